@@ -1,0 +1,140 @@
+"""What a backend implements: an emitter and a driver, and nothing about operators.
+
+A backend is a module with `adapters() -> list[Adapter]`. That call loads the driver, and raises
+`DeviceError` or `ImportError` with the reason if there is none.
+
+The runtime holds one lock around all calls to a `Driver`, which may come from any thread. Commands
+take effect in the order given. Failures raise `MemoryError` (the device stays usable),
+`DeviceLostError` or `DeviceError`.
+"""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygpu.lang import _ir as ir
+from anygpu.lang._target import Target
+
+Bytes = NDArray[np.uint8]  # one-dimensional and contiguous
+
+
+class Kind(enum.IntEnum):
+    """Sorts of device, best first."""
+
+    DISCRETE = 0
+    INTEGRATED = 1
+    CPU = 2
+    SOFTWARE = 3
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """A device's features and limits. The defaults are the floor."""
+
+    target: Target = Target()  # noqa: RUF009 (frozen)
+    memory_bytes: int = 1 << 30  # what this process can hope to allocate
+    max_allocation: int = 256 << 20
+    max_binding: int = 128 << 20
+    max_groups: tuple[int, int, int] = (65535, 65535, 65535)
+    compute_units: int = 16  # multiprocessors, or CPU threads; an estimate where the API is silent
+    # Where a subgroup is the SIMD lanes of one thread: how many values as wide as a subgroup fit
+    # in registers. Such a device wants a workgroup of one subgroup and neighbouring lanes on
+    # neighbouring elements, and has finished each command when the call returns. 0 on GPUs.
+    simd_registers: int = 0
+
+
+class Span(NamedTuple):
+    """A byte range of an allocation, never empty."""
+
+    allocation: Any
+    offset: int
+    size: int
+
+
+class Launch(NamedTuple):
+    """One dispatch, within every limit.
+
+    Span offsets are multiples of `Target.binding_alignment`, and aligned for each access; where
+    that alignment is not 1, sizes are multiples of 16. Spans may share an allocation and overlap.
+    """
+
+    program: Any
+    spans: tuple[Span, ...]  # as `Kernel.buffers`
+    scalars: bytes  # as `Kernel.scalars`; there is no bound on how many
+    groups: tuple[int, int, int]
+    barrier: bool  # False if it may overlap all launches since the last barrier
+
+
+class Driver(Protocol):
+    """An open device.
+
+    Uploads, copies, downloads and replays are ordered against everything around them. Only
+    neighbouring launches may overlap, as their `barrier` allows.
+    """
+
+    capabilities: Capabilities
+    identity: str  # names all that `translate` depends on besides the kernel and its own source
+
+    def translate(self, kernel: ir.Kernel) -> bytes:
+        """Compile to something that the disk cache can keep."""
+
+    def load(self, kernel: ir.Kernel, code: bytes) -> Any:
+        """Make a program from what `translate` returned, perhaps in another process."""
+
+    def allocate(self, size: int) -> Any:
+        """Uninitialised memory; `size` is a multiple of 256. The runtime pools these."""
+
+    def free(self, allocation: Any) -> None:
+        """Release memory that no queued command uses."""
+
+    def upload(self, span: Span, data: Bytes) -> None:
+        """Queue a write; `data` may change once this returns.
+
+        In uploads, copies and downloads, offsets and sizes are multiples of 4.
+        """
+
+    def copy(self, destination: Span, source: Span) -> None:
+        """Queue a copy between ranges that do not overlap, perhaps of one allocation."""
+
+    def download(self, spans: Sequence[Span]) -> Callable[[], list[Bytes]]:
+        """Queue reads and flush.
+
+        The result, called at most once, waits for these reads and for nothing queued after them.
+        """
+
+    def dispatch(self, launch: Launch) -> None:
+        """Queue one launch."""
+
+    def record(self, launches: Sequence[Launch]) -> Any:
+        """Prepare launches for `replay`, doing all per-launch host work now."""
+
+    def replay(self, recording: Any) -> None:
+        """Queue a recording, even if it is still running."""
+
+    def discard(self, recording: Any) -> None:
+        """Release a recording that no queued command uses."""
+
+    def measure(self, launches: Sequence[Launch]) -> list[tuple[float, float]]:
+        """Run launches one after another, and wait: the start and duration of each, in seconds."""
+
+    def flush(self) -> None:
+        """Hand everything queued to the device, as one submission where the API allows."""
+
+    def synchronize(self) -> None:
+        """Flush and wait."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A device that could be opened."""
+
+    description: str  # the product's name
+    driver: str  # the driver's name and version
+    kind: Kind
+    open: Callable[[frozenset[str]], Driver]  # takes a subset of `options`
+    options: frozenset[str] = frozenset()  # each turns a driver feature off: "vulkan+descriptors"
+    layered: bool = False  # translated onto another API, so a native driver is better

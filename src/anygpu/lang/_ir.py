@@ -1,0 +1,417 @@
+"""The typed, structured IR that emitters consume.
+
+All arithmetic is scalar: vectors, helpers, unrolling, signed division and every fallback for
+absent hardware are resolved while tracing, so an emitter only meets what its `Target` offers.
+
+A `Value` is assigned once and is visible to the end of the block that defines it, nested blocks
+included. Anything that outlives its block travels through a `Variable`. A workgroup is
+one-dimensional, and subgroup k holds the local indices from k * size to (k + 1) * size - 1.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+
+class Type(enum.Enum):
+    """A scalar type. U8, U16 and F16 exist only in buffers, and BOOL only in registers."""
+
+    BOOL = "bool"
+    I32 = "i32"
+    U32 = "u32"
+    F32 = "f32"
+    I64 = "i64"
+    U64 = "u64"
+    F64 = "f64"
+    U8 = "u8"
+    U16 = "u16"
+    F16 = "f16"
+
+    def __init__(self, label: str) -> None:
+        self.size = 1 if label == "bool" else int(label[1:]) // 8
+        self.is_float = label[0] == "f"
+        self.is_signed = label[0] == "i"
+        self.is_integer = label[0] in "iu"
+
+    __hash__ = object.__hash__  # Enum's own hash is a Python call, and tracing hashes a lot
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class Role(enum.Enum):
+    """A matrix tile's place in `left @ right + accumulator`."""
+
+    LEFT = 0
+    RIGHT = 1
+    ACCUMULATOR = 2
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixType:
+    """A tile held by a whole subgroup: F16 as a factor, F32 as an accumulator."""
+
+    element: Type
+    rows: int
+    columns: int
+    role: Role
+
+    def __str__(self) -> str:
+        return f"{self.element}[{self.rows}x{self.columns},{self.role.name.lower()}]"
+
+
+class Op(enum.Enum):
+    """What a `Compute` does. Operands have the result's type unless a comment says otherwise."""
+
+    __hash__ = object.__hash__
+
+    # No operands; I32.
+    LOCAL_INDEX = enum.auto()
+    GROUP_X = enum.auto()
+    GROUP_Y = enum.auto()
+    GROUP_Z = enum.auto()
+    # Integers wrap. Floats must not be reassociated. ADD and MUL also take accumulator tiles.
+    ADD = enum.auto()
+    SUB = enum.auto()
+    MUL = enum.auto()
+    NEG = enum.auto()
+    DIV = enum.auto()  # floats and unsigned; an integer over zero gives any value, never a trap
+    REM = enum.auto()  # unsigned
+    MUL_HIGH = enum.auto()  # U32: the upper half of the 64-bit product
+    MIN = enum.auto()  # with a NaN operand, either operand
+    MAX = enum.auto()
+    # Integers; AND, OR, XOR and NOT also take BOOL. A shift's count is below the type's width.
+    AND = enum.auto()
+    OR = enum.auto()
+    XOR = enum.auto()
+    NOT = enum.auto()
+    SHIFT_LEFT = enum.auto()
+    SHIFT_RIGHT = enum.auto()  # arithmetic when signed
+    COUNT_ONES = enum.auto()  # U32
+    LEADING_ZEROS = enum.auto()  # U32; 32 for zero
+    # Two numbers of one type; BOOL. With a NaN only NOT_EQUAL holds.
+    EQUAL = enum.auto()
+    NOT_EQUAL = enum.auto()
+    LESS = enum.auto()
+    LESS_EQUAL = enum.auto()
+    SELECT = enum.auto()  # (BOOL, if true, if false)
+    # One number of another type, never BOOL. Float to integer truncates, and gives any value out
+    # of range. Integer to integer extends by the operand's sign, or drops high bits.
+    CONVERT = enum.auto()
+    BITCAST = enum.auto()  # the same width
+    # Floats.
+    ABS = enum.auto()
+    FMA = enum.auto()  # fused or not, whichever is faster
+    FLOOR = enum.auto()
+    CEIL = enum.auto()
+    TRUNC = enum.auto()
+    ROUND_EVEN = enum.auto()
+    SQRT = enum.auto()
+    RSQRT = enum.auto()
+    EXP2 = enum.auto()  # F32, with Target.native_exp
+    LOG2 = enum.auto()
+    # Pairs of halves in a U32, the first in the low bits.
+    PACK_HALVES = enum.auto()  # (F32, F32), rounding to nearest even where the driver can
+    LOW_HALF = enum.auto()  # (U32) to F32
+    HIGH_HALF = enum.auto()
+    FMA_HALVES = enum.auto()  # three U32, in half precision; only with Target.matrix
+    # With Target.subgroup_size; 32-bit numbers. The whole subgroup takes part.
+    SUBGROUP_SUM = enum.auto()
+    SUBGROUP_MIN = enum.auto()
+    SUBGROUP_MAX = enum.auto()
+    SUBGROUP_PREFIX_SUM = enum.auto()  # inclusive
+    SUBGROUP_SHUFFLE = enum.auto()  # (value, I32 lane to read)
+    SUBGROUP_SHUFFLE_XOR = enum.auto()  # (value, constant I32 mask)
+    # With Target.matrix. The whole subgroup takes part, with the same operands.
+    MATRIX_FILL = enum.auto()  # (F32) to an accumulator
+    MATRIX_MULTIPLY_ADD = enum.auto()  # (left, right, accumulator)
+
+
+class AtomicOp(enum.Enum):
+    ADD = enum.auto()
+    MIN = enum.auto()
+    MAX = enum.auto()
+    AND = enum.auto()
+    OR = enum.auto()
+    XOR = enum.auto()
+    EXCHANGE = enum.auto()
+    COMPARE_EXCHANGE = enum.auto()  # strong
+
+
+class Space(enum.Enum):
+    BUFFER = "buffer"
+    SHARED = "shared"
+    PRIVATE = "private"
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    id: int
+    type: Type | MatrixType
+
+    def __str__(self) -> str:
+        return f"v{self.id}"
+
+
+@dataclass(eq=False, slots=True)
+class Constant:
+    """A literal within its type's range. A float may be infinite or NaN."""
+
+    value: bool | int | float
+    type: Type
+
+    def __str__(self) -> str:
+        return f"{self.type}({self.value!r})"
+
+
+Operand: TypeAlias = Value | Constant
+
+
+@dataclass(eq=False, slots=True)
+class Variable:
+    """One invocation's mutable cell, declared for the whole kernel and written before any read."""
+
+    id: int
+    type: Type | MatrixType
+
+    def __str__(self) -> str:
+        return f"var{self.id}"
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """A buffer argument, or an uninitialised array of a workgroup or of one invocation.
+
+    A buffer has no type of its own: each access names one. Shared and private arrays are always
+    accessed as `element`, which is 32 or 64 bits wide. Buffers may overlap one another.
+    """
+
+    id: int
+    space: Space
+    name: str
+    element: Type = Type.U32
+    length: int = 0  # a multiple of `widest`; 0 for buffers
+    widest: int = 1  # the most elements that one access moves; 4 if a matrix tile touches it
+    read: bool = False
+    written: bool = False
+    atomic: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.space.value}{self.id}"
+
+
+@dataclass(slots=True)
+class Compute:
+    result: Value
+    op: Op
+    operands: tuple[Operand, ...]
+
+
+@dataclass(slots=True)
+class Dot:
+    """`addend` (I32) plus the products of the signed bytes of equally many U32 words.
+
+    Only with Target.int8_dot. No byte of `right` is -128. With a `left_limit` (at most 127) the
+    bytes of `left` lie in 0..left_limit, so that a CPU can keep partial sums in 16 bits.
+    """
+
+    result: Value
+    left: tuple[Operand, ...]
+    right: tuple[Operand, ...]
+    addend: Operand
+    left_limit: int | None
+
+
+@dataclass(slots=True)
+class Load:
+    """Read 1, 2 or 4 neighbouring elements, 16 bytes at most and aligned to their total size.
+
+    `index` (I32, not negative) counts `element`s, so the byte offset can need more than 32 bits.
+    U8 and U16 come one at a time and widen to U32; so does F16, to F32.
+    """
+
+    results: tuple[Value, ...]
+    memory: Memory
+    element: Type
+    index: Operand
+
+
+@dataclass(slots=True)
+class Store:
+    """The reverse of `Load`. Narrow integers keep their low bits; F16 rounds as PACK_HALVES."""
+
+    memory: Memory
+    element: Type
+    index: Operand
+    values: tuple[Operand, ...]
+
+
+@dataclass(slots=True)
+class Atomic:
+    """A relaxed update of an I32 or U32 in a buffer or shared array; the result is the old value."""
+
+    result: Value
+    op: AtomicOp
+    memory: Memory
+    index: Operand
+    value: Operand
+    expected: Operand | None = None
+
+
+@dataclass(slots=True)
+class MatrixLoad:
+    """Read a tile from a buffer or a shared U32 array.
+
+    `index` and `stride` count 32-bit words whatever the tile holds, and are multiples of 4.
+    """
+
+    result: Value
+    memory: Memory
+    index: Operand
+    stride: Operand
+    column_major: bool
+
+
+@dataclass(slots=True)
+class MatrixStore:
+    value: Operand
+    memory: Memory
+    index: Operand
+    stride: Operand
+    column_major: bool
+
+
+@dataclass(slots=True)
+class Read:
+    result: Value
+    variable: Variable
+
+
+@dataclass(slots=True)
+class Write:
+    variable: Variable
+    value: Operand
+
+
+@dataclass(slots=True)
+class If:
+    condition: Operand
+    then: Block
+    otherwise: Block
+
+
+@dataclass(slots=True)
+class Loop:
+    """Repeats until a `Break` or `Return`. Counted loops open with an `If` that only breaks."""
+
+    body: Block
+
+
+@dataclass(slots=True)
+class Break:
+    """Leaves the innermost loop. Like `Continue` and `Return`, it is last in its block."""
+
+
+@dataclass(slots=True)
+class Continue:
+    pass
+
+
+@dataclass(slots=True)
+class Return:
+    pass
+
+
+@dataclass(slots=True)
+class Barrier:
+    """The whole workgroup meets here, and then sees its own writes to shared memory and buffers.
+
+    Conditions around a barrier are equal in all invocations, even where they were computed from
+    loads or local indices. Buffer writes are only promised with `buffers`.
+    """
+
+    buffers: bool = False
+
+
+Statement: TypeAlias = (
+    Compute
+    | Dot
+    | Load
+    | Store
+    | Atomic
+    | MatrixLoad
+    | MatrixStore
+    | Read
+    | Write
+    | If
+    | Loop
+    | Break
+    | Continue
+    | Return
+    | Barrier
+)
+Block: TypeAlias = list[Statement]
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    """One specialisation of a kernel function.
+
+    A launch supplies `buffers` in order, and `scalars` (each I32, U32 or F32) packed in order.
+    Every buffer is used, and there are at most eight.
+    """
+
+    name: str
+    workgroup: int
+    subgroup_size: int = 0  # the width that it relies on, which divides `workgroup`; 0 for none
+    buffers: list[Memory] = field(default_factory=list)
+    scalars: list[Value] = field(default_factory=list)
+    arrays: list[Memory] = field(default_factory=list)  # shared and private
+    variables: list[Variable] = field(default_factory=list)
+    body: Block = field(default_factory=list)
+
+
+def walk(block: Block) -> Iterator[Statement]:
+    """Every statement in program order, each parent before its children."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, If):
+            yield from walk(statement.then)
+            yield from walk(statement.otherwise)
+        elif isinstance(statement, Loop):
+            yield from walk(statement.body)
+
+
+def operands(statement: Statement) -> tuple[Operand, ...]:
+    """What a statement reads, apart from its nested blocks."""
+    match statement:
+        case Compute():
+            return statement.operands
+        case Load():
+            return (statement.index,)
+        case Write():
+            return (statement.value,)
+        case Dot():
+            return (*statement.left, *statement.right, statement.addend)
+        case Store():
+            return (statement.index, *statement.values)
+        case If():
+            return (statement.condition,)
+        case Atomic():
+            expected = () if statement.expected is None else (statement.expected,)
+            return (statement.index, statement.value, *expected)
+        case MatrixLoad():
+            return (statement.index, statement.stride)
+        case MatrixStore():
+            return (statement.value, statement.index, statement.stride)
+    return ()
+
+
+def results(statement: Statement) -> tuple[Value, ...]:
+    """The values that a statement defines."""
+    if isinstance(statement, Compute | Read | Dot | Atomic | MatrixLoad):
+        return (statement.result,)
+    return statement.results if isinstance(statement, Load) else ()

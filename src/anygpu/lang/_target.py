@@ -1,0 +1,23 @@
+"""What a device offers to a kernel."""
+
+from dataclasses import dataclass
+
+from anygpu.lang._ir import Type
+
+MAX_BUFFERS = 8
+
+
+@dataclass(frozen=True)
+class Target:
+    """The features that tracing may use. The defaults are the floor that every device has."""
+
+    max_workgroup: int = 128
+    shared_bytes: int = 16384
+    subgroup_size: int = 0  # 0 unless the backend can guarantee one width, with full subgroups
+    narrow: frozenset[Type] = frozenset()  # which of U8, U16 and F16 a buffer can be accessed as
+    int64: bool = False
+    float64: bool = False
+    int8_dot: bool = False
+    native_exp: bool = True  # without it, EXP2 and LOG2 become polynomials
+    matrix: tuple[int, int, int] | None = None  # M, N, K of a tile product, f16 into f32
+    binding_alignment: int = 256  # in bytes; 1 where a buffer argument may start anywhere
