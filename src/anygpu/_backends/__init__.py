@@ -1,0 +1,1 @@
+"""An emitter and a driver for each API, loaded on first use."""

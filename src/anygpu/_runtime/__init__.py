@@ -1,0 +1,1 @@
+"""Devices, memory, the launcher and the backend protocol."""

@@ -251,7 +251,7 @@ class Store:
 
 @dataclass(slots=True)
 class Atomic:
-    """A relaxed update of an I32 or U32 in a buffer or shared array; the result is the old value."""
+    """A relaxed update of an I32 or U32 in a buffer or shared array, giving the old value."""
 
     result: Value
     op: AtomicOp

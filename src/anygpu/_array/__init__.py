@@ -1,0 +1,1 @@
+"""The array, and the operators that every other one builds on."""

@@ -1,0 +1,62 @@
+"""Kernels that users write."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from anygpu._array.array import Array
+from anygpu._graph.operator import Operator, apply
+from anygpu._runtime.launcher import Command, Extent, Kernel
+from anygpu._runtime.storage import Storage
+
+
+@dataclass(eq=False)
+class Prepared(Operator):
+    """An operator that is one kernel call, and takes no part in fusion."""
+
+    command: Command
+
+    def reads(self) -> Iterable[Storage]:
+        return [self.command.bindings[i].storage for i in self.command.program.reads]
+
+    def writes(self) -> Iterable[Storage]:
+        return [self.command.bindings[i].storage for i in self.command.program.writes]
+
+    def commands(self) -> Iterable[Command]:
+        return [self.command]
+
+
+def launch(command: Command) -> None:
+    apply(Prepared(command))
+
+
+def kernel(function: Callable[..., None], *, checked: bool = True) -> Callable[..., None]:
+    """Compile a function written with `anygpu.lang` for whichever device its arrays are on.
+
+    Call the result with contiguous arrays, numbers, and a grid: either `threads=` (rounded up to
+    whole workgroups) or `groups=` and `workgroup=`, each of one to three sizes. While `checked`,
+    an access out of range is skipped, and the next read from the device raises IndexError.
+    """
+    compiled = Kernel(function, checked)
+
+    @functools.wraps(function)
+    def call(
+        *arguments: Any,
+        threads: Extent | None = None,
+        groups: Extent | None = None,
+        workgroup: Extent | None = None,
+        **keywords: Any,
+    ) -> None:
+        arguments = compiled.function.positional(arguments, keywords)
+        for argument in arguments:
+            if isinstance(argument, Array) and not argument._layout.is_dense:
+                raise ValueError(
+                    f"kernel {function.__name__} takes contiguous arrays; pass `.copy()` of the "
+                    f"view with shape {argument.shape}"
+                )
+        launch(compiled(*arguments, threads=threads, groups=groups, workgroup=workgroup))
+
+    return call

@@ -1,0 +1,1 @@
+"""Operator records, tracing, rewriting and memory planning, for no operator in particular."""

@@ -1,0 +1,277 @@
+"""An open device: its memory, its compiled kernels and its queue."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anygpu._errors import DeviceError, DeviceLostError
+from anygpu._runtime import cache
+from anygpu._runtime.backend import Adapter, Bytes, Capabilities, Driver, Kind, Launch, Span
+from anygpu._runtime.hazards import Hazards
+from anygpu._runtime.launcher import Command, Program
+from anygpu._runtime.pool import Pool
+from anygpu._runtime.storage import Storage
+from anygpu.lang._builder import Shape
+from anygpu.lang._finish import as_text
+from anygpu.lang._function import Function
+from anygpu.lang._target import Target
+
+_FLOOR = Capabilities()
+
+
+def _without(**features: Any) -> Callable[[Capabilities], Capabilities]:
+    return lambda offered: replace(offered, target=replace(offered.target, **features))
+
+
+def _at_floor(offered: Capabilities) -> Capabilities:
+    return replace(
+        _FLOOR,
+        target=Target(native_exp=offered.target.native_exp),
+        memory_bytes=offered.memory_bytes,
+        compute_units=offered.compute_units,
+    )
+
+
+# Options that any device takes, as in "vulkan+no-matrix".
+LOWERINGS = {
+    "floor": _at_floor,
+    "no-matrix": _without(matrix=None),
+    "no-subgroups": _without(matrix=None, subgroup_size=0),
+    "no-dot": _without(int8_dot=False),
+}
+CHECKED = "checked"  # tests every memory access of every kernel
+_MOST_DISCARDED = 16
+_NO_PLACES: Mapping[Storage, Span] = {}
+
+
+class Recording:
+    """Launches that the driver has prepared, in parts that each fit one submission."""
+
+    def __init__(self, device: Device, parts: list[Any], launches: list[Launch], errors: bool):
+        self.parts = parts
+        self.launch_count = len(launches)
+        self.barrier_count = sum(launch.barrier for launch in launches)
+        self.reports_errors = errors
+        weakref.finalize(self, device.discarded.extend, parts).atexit = False
+
+
+class Device:
+    """Where arrays live and kernels run. Get one from `anygpu.devices()` or `array.device`."""
+
+    def __init__(self, name: str, adapter: Adapter, options: frozenset[str] = frozenset()) -> None:
+        self.name = name
+        self.adapter = adapter
+        self.options = options
+        self.discarded: deque[Any] = deque()
+        self._lock = threading.RLock()
+        self._failure: DeviceError | None = None
+        self._driver: Driver | None = None
+        self._programs: dict[Hashable, Program] = {}
+        self._hazards = Hazards()
+        self._queued_work = 0.0
+        self._error_possible = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name}: {self.adapter.description}>"
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        if self.adapter.kind is not Kind.CPU:
+            self._failure = DeviceError(
+                f"{self} cannot be used in a forked process; start workers with "
+                'multiprocessing.get_context("spawn")'
+            )
+
+    def __enter__(self) -> Driver:
+        """Hold the driver, opening it on first use."""
+        if self._failure is not None:
+            raise type(self._failure)(*self._failure.args)
+        self._lock.acquire()
+        if self._driver is None:
+            try:
+                self._driver = self.adapter.open(self.options & self.adapter.options)
+            except BaseException:
+                self._lock.release()
+                raise
+        return self._driver
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, DeviceLostError) and self._failure is None:
+            self._failure = DeviceLostError(f"{self} was lost, and its arrays with it: {error}")
+        self._lock.release()
+
+    @property
+    def is_open(self) -> bool:
+        return self._driver is not None and self._failure is None
+
+    @functools.cached_property
+    def capabilities(self) -> Capabilities:
+        with self as driver:
+            offered = driver.capabilities
+        for option in sorted(self.options & LOWERINGS.keys()):
+            offered = LOWERINGS[option](offered)
+        if len(offered.target.narrow) < 3 and offered.target.binding_alignment < 16:
+            # Narrow elements are then reached through whole words, so bindings start on one.
+            offered = _without(binding_alignment=16)(offered)
+        return offered
+
+    @functools.cached_property
+    def target(self) -> Target:
+        return self.capabilities.target
+
+    @functools.cached_property
+    def work_per_submission(self) -> float:
+        """Operations that even a slow device of this kind finishes well inside a 2 s watchdog."""
+        discrete = self.adapter.kind is Kind.DISCRETE
+        return max(4e10, 4e9 * self.capabilities.compute_units * discrete)
+
+    @functools.cached_property
+    def pool(self) -> Pool:
+        with self as driver:
+            return Pool(self.name, driver, self.capabilities)
+
+    @functools.cached_property
+    def error_word(self) -> Span:
+        with self as driver:
+            span = self.pool.allocate(16)._replace(size=16)
+            driver.upload(span, np.zeros(16, np.uint8))
+        return span
+
+    def program(
+        self, function: Function, arguments: tuple[Any, ...], key: Hashable, workgroup: Shape
+    ) -> Program:
+        try:
+            program = self._programs.get((function, key, workgroup))
+        except TypeError as error:
+            raise TypeError(f"kernel {function.name}: a Const argument is {error}") from None
+        if program is None:
+            found = function.specialize(arguments, self.target, workgroup, CHECKED in self.options)
+            with self as driver:
+                emitter = cache.source_stamp(Path(inspect.getfile(type(driver))).parent)
+                entry = ("kernel", driver.identity, emitter, as_text(found.kernel))
+                code = cache.load(*entry)
+                if code is None:
+                    code = driver.translate(found.kernel)
+                    cache.store(code, *entry)
+                program = Program(found, driver.load(found.kernel, code))
+            self._programs[function, key, workgroup] = program
+        return program
+
+    @property
+    def program_count(self) -> int:
+        return len(self._programs)
+
+    def run(self, command: Command) -> None:
+        if 0 in command.groups:
+            return
+        with self as driver:
+            launches = command.launches(_NO_PLACES, self._hazards)
+            self._error_possible |= command.program.reports_errors
+            for launch in launches:
+                self._queued_work += command.work / len(launches)
+                if self._queued_work > self.work_per_submission:
+                    driver.flush()
+                    self._queued_work = command.work / len(launches)
+                driver.dispatch(launch)
+
+    def record(self, commands: Sequence[Command], places: Mapping[Storage, Span]) -> Recording:
+        with self as driver:
+            if len(self.discarded) > _MOST_DISCARDED:
+                self.synchronize()
+            hazards, work = Hazards(), 0.0
+            parts: list[list[Launch]] = []
+            for command in commands:
+                launches = command.launches(places, hazards)
+                for launch in launches:
+                    work += command.work / len(launches)
+                    if not parts or work > self.work_per_submission:
+                        parts.append([])
+                        work = command.work / len(launches)
+                    parts[-1].append(launch)
+            prepared = [driver.record(part) for part in parts]
+        errors = any(command.program.reports_errors for command in commands)
+        return Recording(self, prepared, [launch for part in parts for launch in part], errors)
+
+    def replay(self, recording: Recording) -> None:
+        with self as driver:
+            self._error_possible |= recording.reports_errors
+            # Whatever is queued may be long as well, so a second replay starts a new submission.
+            for part in recording.parts:
+                if self._queued_work >= self.work_per_submission:
+                    driver.flush()
+                driver.replay(part)
+                self._queued_work = self.work_per_submission
+
+    def measure(
+        self, commands: Iterable[Command], places: Mapping[Storage, Span] = _NO_PLACES
+    ) -> list[tuple[float, float]]:
+        """Run commands one after another: the start and duration of each, in seconds."""
+        with self as driver:
+            sliced = [command.launches(places, Hazards()) for command in commands]
+            times = iter(driver.measure([launch for slices in sliced for launch in slices]))
+        grouped = [[next(times) for _ in slices] for slices in sliced]
+        return [(parts[0][0], sum(duration for _, duration in parts)) for parts in grouped]
+
+    def upload(self, span: Span, data: Bytes) -> None:
+        """Write at the start of `span`, and zeros up to the next whole word."""
+        if data.size % 4:
+            data = np.concatenate([data, np.zeros(-data.size % 4, np.uint8)])
+        if data.size:
+            with self as driver:
+                driver.upload(Span(span.allocation, span.offset, data.size), data)
+
+    def copy(self, destination: Span, source: Span, size: int) -> None:
+        size += -size % 4
+        if size:
+            with self as driver:
+                driver.copy(destination._replace(size=size), source._replace(size=size))
+
+    def download(self, storage: Storage, offset: int, size: int) -> Callable[[], Bytes]:
+        """Queue a read. Calling the result waits for it, but not for work queued later."""
+        lead = offset % 4
+        allocation, start, _ = storage.span
+        spans = [Span(allocation, start + offset - lead, max(4, (lead + size + 3) // 4 * 4))]
+        with self as driver:
+            if self._error_possible:
+                spans.append(self.error_word._replace(size=4))
+            self._error_possible, self._queued_work = False, 0.0
+            wait = driver.download(spans)
+
+        def finish() -> Bytes:
+            with self as driver:
+                data, *error = wait()
+                if error and error[0][0]:
+                    driver.upload(self.error_word, np.zeros(16, np.uint8))
+                    raise IndexError(f"an index was out of range in an earlier operation on {self}")
+            return data[lead : lead + size]
+
+        return finish
+
+    def synchronize(self) -> None:
+        with self as driver:
+            driver.synchronize()
+            self._queued_work = 0.0
+            while self.discarded:
+                driver.discard(self.discarded.popleft())
+
+    def trim(self) -> None:
+        """Give unused memory back to the driver."""
+        with self:
+            self.synchronize()
+            self.pool.trim()

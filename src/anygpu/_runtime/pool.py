@@ -1,0 +1,128 @@
+"""Carves arrays out of a few large allocations, which drivers are slow to make and limit."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from anygpu._runtime.backend import Capabilities, Driver, Span
+
+ALIGNMENT = 256
+_SMALLEST_CHUNK = 4 << 20
+_LARGEST_CHUNK = 256 << 20
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}"
+        count /= 1024
+    return f"{count:.1f} GiB"
+
+
+@dataclass
+class _Chunk:
+    number: int
+    allocation: Any
+    size: int
+    gap_ends: dict[int, int] = field(default_factory=dict)  # by start
+    gap_starts: dict[int, int] = field(default_factory=dict)  # by end
+
+
+class Pool:
+    """Best fit. Memory is reused at once, since commands take effect in order."""
+
+    def __init__(self, name: str, driver: Driver, capabilities: Capabilities) -> None:
+        self.name = name
+        self.driver = driver
+        self.limit = capabilities.memory_bytes
+        self.largest = capabilities.max_allocation // ALIGNMENT * ALIGNMENT
+        self.reserved = 0
+        self.released: deque[Span] = deque()  # finalizers append here, from any thread
+        self._used = 0
+        self._numbers = itertools.count()
+        self._chunks: dict[int, _Chunk] = {}  # by the allocation's id
+        self._gaps: list[tuple[int, int, int, _Chunk]] = []  # size, chunk number, start; sorted
+
+    @property
+    def used(self) -> int:
+        self._collect()
+        return self._used
+
+    def allocate(self, size: int) -> Span:
+        size = max(ALIGNMENT, size + -size % ALIGNMENT)
+        self._collect()
+        position = bisect.bisect_left(self._gaps, (size,))
+        if position == len(self._gaps):
+            self._grow(size)
+            position = bisect.bisect_left(self._gaps, (size,))
+        room, _, start, chunk = self._gaps[position]
+        self._remove_gap(chunk, start)
+        if room > size:
+            self._add_gap(chunk, start + size, start + room)
+        self._used += size
+        return Span(chunk.allocation, start, size)
+
+    def trim(self) -> None:
+        """Give wholly unused allocations back to the driver."""
+        self._collect()
+        idle = [chunk for chunk in self._chunks.values() if chunk.gap_ends.get(0) == chunk.size]
+        if idle:
+            self.driver.synchronize()
+        for chunk in idle:
+            self._remove_gap(chunk, 0)
+            del self._chunks[id(chunk.allocation)]
+            self.reserved -= chunk.size
+            self.driver.free(chunk.allocation)
+
+    def _grow(self, size: int) -> None:
+        if size > self.largest:
+            raise MemoryError(
+                f"{self.name} cannot hold one array of {size_text(size)}; "
+                f"its limit is {size_text(self.largest)}"
+            )
+        self.trim()
+        roomy = min(max(self.reserved // 16, _SMALLEST_CHUNK), _LARGEST_CHUNK, self.largest)
+        roomy -= roomy % size  # equal sizes tend to follow one another
+        for attempt in (max(size, roomy), size):
+            if self.reserved + attempt > self.limit:
+                continue
+            try:
+                allocation = self.driver.allocate(attempt)
+            except MemoryError:
+                self.driver.synchronize()
+                continue
+            chunk = _Chunk(next(self._numbers), allocation, attempt)
+            self._chunks[id(allocation)] = chunk
+            self.reserved += attempt
+            self._add_gap(chunk, 0, attempt)
+            return
+        raise MemoryError(
+            f"{self.name} is out of memory: {size_text(size)} more is needed, "
+            f"with {size_text(self._used)} of {size_text(self.limit)} in use"
+        )
+
+    def _collect(self) -> None:
+        while self.released:
+            allocation, start, size = self.released.popleft()
+            chunk, end = self._chunks[id(allocation)], start + size
+            self._used -= size
+            if start in chunk.gap_starts:
+                start = chunk.gap_starts[start]
+                self._remove_gap(chunk, start)
+            if end in chunk.gap_ends:
+                end = self._remove_gap(chunk, end)
+            self._add_gap(chunk, start, end)
+
+    def _add_gap(self, chunk: _Chunk, start: int, end: int) -> None:
+        chunk.gap_ends[start], chunk.gap_starts[end] = end, start
+        bisect.insort(self._gaps, (end - start, chunk.number, start, chunk))
+
+    def _remove_gap(self, chunk: _Chunk, start: int) -> int:
+        end = chunk.gap_ends.pop(start)
+        del chunk.gap_starts[end]
+        del self._gaps[bisect.bisect_left(self._gaps, (end - start, chunk.number, start))]
+        return end

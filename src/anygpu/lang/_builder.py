@@ -1,0 +1,130 @@
+"""Collects statements while a kernel is traced."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from anygpu._errors import KernelError
+from anygpu.lang import _ir as ir
+from anygpu.lang._target import Target
+
+Shape = tuple[int, int, int]
+# Where the launcher finds a scalar or buffer: ("argument", 2), ("offset", 0), ("base", 1), ...
+Source = tuple[str, int]
+
+_active: ContextVar[Builder] = ContextVar("builder")
+
+
+def builder() -> Builder:
+    try:
+        return _active.get()
+    except LookupError:
+        raise KernelError("this function only works inside a kernel") from None
+
+
+class Builder:
+    def __init__(self, name: str, target: Target, shape: Shape, checked: bool) -> None:
+        self.kernel = ir.Kernel(name, shape[0] * shape[1] * shape[2])
+        self.target = target
+        self.shape = shape
+        self.checked = checked
+        self.block = self.kernel.body
+        self.scalars: dict[Source, ir.Value] = {}
+        self.buffers: dict[Source, ir.Memory] = {}
+        self.alignments: dict[int, int] = {}  # bytes that each buffer argument must be aligned to
+        self._ids = itertools.count()
+        self._open_blocks = {id(self.block)}
+        self._homes: dict[ir.Value, ir.Block] = {}
+        self._computed: dict[tuple[Any, ...], ir.Value] = {}
+        self._constants: dict[tuple[ir.Type, str], ir.Constant] = {}
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    @contextmanager
+    def inside(self, block: ir.Block) -> Iterator[None]:
+        outer, self.block = self.block, block
+        self._open_blocks.add(id(block))
+        try:
+            yield
+        finally:
+            self._open_blocks.remove(id(block))
+            self.block = outer
+
+    def value(self, type: ir.Type | ir.MatrixType) -> ir.Value:
+        if type is ir.Type.F64 and not self.target.float64:
+            raise KernelError('this device has no float64; use float32, or device="cpu"')
+        if type in (ir.Type.I64, ir.Type.U64) and not self.target.int64:
+            raise KernelError('this device has no 64-bit integers; use int32, or device="cpu"')
+        value = ir.Value(next(self._ids), type)
+        self._homes[value] = self.block
+        return value
+
+    def constant(self, value: bool | int | float, type: ir.Type) -> ir.Constant:
+        return self._constants.setdefault((type, repr(value)), ir.Constant(value, type))
+
+    def variable(self, type: ir.Type | ir.MatrixType) -> ir.Variable:
+        variable = ir.Variable(next(self._ids), type)
+        self.kernel.variables.append(variable)
+        return variable
+
+    def scalar(self, source: Source, type: ir.Type) -> ir.Value:
+        if source not in self.scalars:
+            self.scalars[source] = value = self.value(type)
+            self._homes[value] = self.kernel.body
+        return self.scalars[source]
+
+    def buffer(self, source: Source, name: str) -> ir.Memory:
+        if source not in self.buffers:
+            self.buffers[source] = ir.Memory(next(self._ids), ir.Space.BUFFER, name)
+        return self.buffers[source]
+
+    def array(self, space: ir.Space, element: ir.Type, length: int) -> ir.Memory:
+        memory = ir.Memory(next(self._ids), space, space.value, element, length)
+        self.kernel.arrays.append(memory)
+        return memory
+
+    def emit(self, statement: ir.Statement) -> None:
+        for operand in ir.operands(statement):
+            if type(operand) is ir.Value and id(self._homes[operand]) not in self._open_blocks:
+                raise KernelError(
+                    "a value is used outside the `if` or loop that made it; "
+                    "assign it to a name instead of appending it to a list"
+                )
+        self.block.append(statement)
+
+    def compute(self, op: ir.Op, type: ir.Type | ir.MatrixType, *operands: ir.Operand) -> ir.Value:
+        """Emit a pure operation, unless its result is already in scope."""
+        key = (op, type, *operands)
+        known = self._computed.get(key)
+        if known is None or id(self._homes[known]) not in self._open_blocks:
+            known = self._computed[key] = self.value(type)
+            self.emit(ir.Compute(known, op, operands))
+        return known
+
+    def hoist(self, block: ir.Block) -> None:
+        """Move a finished block's statements to the current one."""
+        for statement in block:
+            for result in ir.results(statement):
+                self._homes[result] = self.block
+        self.block.extend(block)
+
+    def use_subgroups(self) -> int:
+        size = self.target.subgroup_size
+        if not size:
+            raise KernelError("this device has no subgroups; test `target().subgroup_size` first")
+        if self.kernel.workgroup % size:
+            raise KernelError(
+                f"a workgroup of {self.kernel.workgroup} is not whole subgroups of {size}"
+            )
+        self.kernel.subgroup_size = size
+        return size

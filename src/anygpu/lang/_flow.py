@@ -1,0 +1,157 @@
+"""Run-time branches, and the variables that carry values out of them and around loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anygpu._errors import KernelError
+from anygpu.lang import _ir as ir
+from anygpu.lang._builder import builder
+from anygpu.lang._values import Matrix, Scalar, Vector, as_scalar, coerce, common_type, convert
+from anygpu.lang._values import select as select_scalar
+
+_LEAVES = (Scalar, Matrix, bool, int, float, np.number, np.bool_)
+_GROUPS = (tuple, list, Vector)
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Stands in for a name that has no single value here. Reading it is the error."""
+
+    reason: str
+
+
+def can_vary(value: Any) -> bool:
+    """Whether this is numbers only, perhaps in tuples, lists and vectors."""
+    if isinstance(value, _GROUPS):
+        return all(map(can_vary, value))
+    return isinstance(value, _LEAVES)
+
+
+def rebuild(like: Any, items: Iterator[Any] | list[Any]) -> Any:
+    return like._make(items) if hasattr(like, "_make") else type(like)(items)
+
+
+def _same_form(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and len(a) == len(b)
+
+
+def _read(variable: ir.Variable) -> Scalar | Matrix:
+    result = builder().value(variable.type)
+    builder().emit(ir.Read(result, variable))
+    return Matrix(result) if isinstance(variable.type, ir.MatrixType) else Scalar(result)
+
+
+class Carried:
+    """The variables that hold one name's value across the turns of a loop."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name = name
+        self.variables = self._declare(value)
+        self.write(value)
+
+    def _declare(self, value: Any) -> Any:
+        if isinstance(value, _GROUPS):
+            return rebuild(value, map(self._declare, value))
+        return builder().variable((value if isinstance(value, Matrix) else as_scalar(value)).type)
+
+    def read(self, variables: Any = None) -> Any:
+        variables = self.variables if variables is None else variables
+        if isinstance(variables, ir.Variable):
+            return _read(variables)
+        return rebuild(variables, map(self.read, variables))
+
+    def write(self, value: Any, variables: Any = None) -> None:
+        variables = self.variables if variables is None else variables
+        if isinstance(value, Unavailable):
+            raise KernelError(f"`{self.name}` {value.reason}")
+        if not isinstance(variables, ir.Variable):
+            if not _same_form(value, variables):
+                raise KernelError(f"`{self.name}` changes its length or form inside the loop")
+            for item, variable in zip(value, variables, strict=True):
+                self.write(item, variable)
+            return
+        if isinstance(variables.type, ir.Type) and isinstance(value, int | float):
+            exact = isinstance(value, int) or variables.type.is_float
+            value = coerce(value, variables.type) if exact else as_scalar(value)
+        if not isinstance(value, Scalar | Matrix) or value.type != variables.type:
+            raise KernelError(
+                f"`{self.name}` enters the loop as {variables.type} and becomes "
+                f"{getattr(value, 'type', repr(value))}; give it one type from the start"
+            )
+        builder().emit(ir.Write(variables, value.operand))
+
+
+def merge(a: Any, b: Any, join: Callable[[Any, Any], Any]) -> Any:
+    """One value from those that two branches left, `join` uniting each pair of numbers."""
+    if a is b:
+        return a
+    if isinstance(a, _GROUPS) and _same_form(a, b):
+        return rebuild(a, [merge(x, y, join) for x, y in zip(a, b, strict=True)])
+    if not isinstance(a, _LEAVES) or not isinstance(b, _LEAVES):
+        raise KernelError(f"the branches give {a!r} and {b!r}, which cannot be chosen at run time")
+    if type(a) is type(b) and not isinstance(a, Scalar | Matrix) and repr(a) == repr(b):
+        return a
+    return join(a, b)
+
+
+def joiner(then: ir.Block, otherwise: ir.Block) -> Callable[[Any, Any], Any]:
+    """Unites values of an `If` that has just been emitted."""
+
+    def join(a: Any, b: Any) -> Any:
+        tiles = isinstance(a, Matrix) and isinstance(b, Matrix) and a.type == b.type
+        variable = builder().variable(a.type if tiles else common_type(a, b))
+        for block, value in ((then, a), (otherwise, b)):
+            with builder().inside(block):
+                held = coerce(value, variable.type) if isinstance(variable.type, ir.Type) else value
+                builder().emit(ir.Write(variable, held.operand))
+        return _read(variable)
+
+    return join
+
+
+def condition_of(value: Any) -> Scalar | bool:
+    if type(value) is not Scalar:
+        return bool(value)
+    return convert(value, ir.Type.BOOL) if value.known is None else bool(value.known)
+
+
+def _is_arithmetic(statement: ir.Statement) -> bool:
+    return type(statement) is ir.Compute and not statement.op.name.startswith(
+        ("SUBGROUP", "MATRIX")
+    )
+
+
+def choose(test: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`if_true() if test else if_false()`. Only the chosen side touches memory."""
+    condition = condition_of(test)
+    if isinstance(condition, bool):
+        return if_true() if condition else if_false()
+    branch = ir.If(condition.operand, [], [])
+    with builder().inside(branch.then):
+        a = if_true()
+    with builder().inside(branch.otherwise):
+        b = if_false()
+    statements = branch.then + branch.otherwise
+    if len(statements) <= 8 and all(map(_is_arithmetic, statements)) and type(a) is not Matrix:
+        builder().hoist(statements)
+        return merge(a, b, lambda x, y: select_scalar(condition, x, y))
+    builder().emit(branch)
+    return merge(a, b, joiner(branch.then, branch.otherwise))
+
+
+def both(first: Any, second: Callable[[], Any]) -> Any:
+    return choose(first, second, lambda: first)
+
+
+def either(first: Any, second: Callable[[], Any]) -> Any:
+    return choose(first, lambda: first, second)
+
+
+def negate(value: Any) -> Any:
+    condition = condition_of(value)
+    return not condition if isinstance(condition, bool) else ~condition

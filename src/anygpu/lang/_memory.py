@@ -1,0 +1,243 @@
+"""Buffers, shared arrays and private arrays, as a kernel sees them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any, Generic, TypeVar
+
+from anygpu._errors import KernelError
+from anygpu.lang import _ir as ir
+from anygpu.lang._builder import builder
+from anygpu.lang._flow import choose
+from anygpu.lang._ir import AtomicOp, Op, Type
+from anygpu.lang._types import Element, element_of
+from anygpu.lang._values import Scalar, Vector, coerce, compute, convert, literal, natural_type
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_WIDEST_ACCESS = 16
+
+
+def report_bad_index() -> None:
+    """Make the host's next read from this device raise IndexError."""
+    memory = builder().buffer(("error", 0), "error")
+    zero, one = literal(0, Type.I32), literal(1, Type.U32)
+    builder().emit(ir.Store(memory, Type.U32, zero.operand, (one.operand,)))
+
+
+def checked_index(index: int, length: int) -> int:
+    """`index`, counted from the end if negative. One out of range is reported, and becomes 0."""
+    value: Any = coerce(index, natural_type(index))
+    size: Any = convert(length, value.type)
+    if value.type.is_signed:
+        value = choose(value < 0, lambda: value + size, lambda: value)
+
+    def refuse() -> int:
+        report_bad_index()
+        return 0
+
+    valid = (value >= 0) & (value < size)
+    return choose(valid, lambda: convert(value, Type.I32), refuse)  # type: ignore[no-any-return]
+
+
+class Buffer(Generic[T]):
+    """A flat run of numbers: an array argument, or the result of `shared` or `private`.
+
+    Elements narrower than 32 bits widen to f32, i32 or u32 when loaded, and narrow when stored.
+    """
+
+    def __init__(self, memory: ir.Memory, element: Element, argument: int | None = None) -> None:
+        self._memory = memory
+        self._argument = argument
+        self._unit = element.stored.size  # of the array that was passed
+        self.element = element
+
+    def __repr__(self) -> str:
+        return f"<buffer {self._memory.name} of {self.element}>"
+
+    def __iter__(self) -> Any:
+        raise KernelError("loop over a buffer with `for i in range(buffer.size)`")
+
+    @property
+    def size(self) -> int:
+        """How many elements it holds."""
+        if self._argument is None:
+            return self._memory.length
+        count: Any = Scalar(builder().scalar(("size", self._argument), Type.I32))
+        size = self.element.stored.size
+        return count * max(1, self._unit // size) // max(1, size // self._unit)  # type: ignore[no-any-return]
+
+    def view(self, element: type[U]) -> Buffer[U]:
+        """The same bytes as another type. Only for array arguments."""
+        if self._argument is None:
+            raise KernelError("shared and private arrays have one type; use `bitcast`")
+        other: Buffer[U] = Buffer(self._memory, element_of(element), self._argument)
+        other._unit = self._unit
+        return other
+
+    def __getitem__(self, index: int) -> T:
+        return self.load(index, 1)[0]
+
+    def __setitem__(self, index: int, value: T) -> None:
+        self.store(index, (value,))
+
+    def load(self, index: int, count: int) -> Vector[T]:
+        """`count` neighbours, a power of two. `index` is a multiple of it, or of 16 bytes."""
+        zeros = [literal(0, self.element.loaded)] * count
+        return Vector(self._guard(index, count, lambda at: self._load(at, count), zeros))
+
+    def store(self, index: int, values: Iterable[T]) -> None:
+        """Write neighbours, aligned as for `load`."""
+        items = [coerce(value, self.element.loaded) for value in values]
+        self._guard(index, len(items), lambda at: self._store(at, items), None)
+
+    def _guard(self, index: Any, count: int, access: Callable[[Any], Any], refused: Any) -> Any:
+        if count < 1 or count & (count - 1):
+            raise KernelError(f"loads and stores move a power of two of elements, not {count}")
+        if not natural_type(index).is_integer:
+            raise KernelError(f"an index is an integer, not {natural_type(index)}")
+        position: Any = convert(index, Type.I32)
+        size = self.element.stored.size
+        if self._argument is None and position.known is not None:
+            if not 0 <= position.known <= self._memory.length - count:
+                raise KernelError(f"index {position.known} is outside {self._memory.length} items")
+        elif builder().checked:
+
+            def refuse() -> Any:
+                report_bad_index()
+                return refused
+
+            aligned = position % min(count, _WIDEST_ACCESS // size) == 0
+            valid = (position >= 0) & (position <= self.size - count) & aligned
+            return choose(valid, lambda: access(self._locate(position, size, count)), refuse)
+        return access(self._locate(position, size, count))
+
+    def _locate(self, index: Any, size: int, count: int) -> Any:
+        """The index within the binding, which may begin before the array does."""
+        if self._argument is None:
+            return index
+        alignments = builder().alignments
+        needed = min(size * count, _WIDEST_ACCESS)
+        alignments[self._argument] = max(alignments.get(self._argument, 1), needed)
+        if builder().target.binding_alignment == 1:
+            return index
+        offset: Any = Scalar(builder().scalar(("offset", self._argument), Type.I32))
+        return offset // size + index
+
+    def _read(self, index: Any, element: Type, count: int) -> list[Any]:
+        held = {Type.U8: Type.U32, Type.U16: Type.U32, Type.F16: Type.F32}.get(element, element)
+        step = min(count, 4, _WIDEST_ACCESS // element.size)
+        results = [builder().value(held) for _ in range(count)]
+        for start in range(0, count, step):
+            part = tuple(results[start : start + step])
+            builder().emit(ir.Load(part, self._memory, element, (index + start).operand))
+        return [Scalar(result) for result in results]
+
+    def _write(self, index: Any, element: Type, values: list[Any]) -> None:
+        step = min(len(values), 4, _WIDEST_ACCESS // element.size)
+        for start in range(0, len(values), step):
+            part = tuple(value.operand for value in values[start : start + step])
+            builder().emit(ir.Store(self._memory, element, (index + start).operand, part))
+
+    def _load(self, index: Any, count: int) -> list[Any]:
+        element, stored = self.element, self.element.stored
+        if stored.size >= 4:
+            return self._read(index, stored, count)
+        per_word = 4 // stored.size
+        if count >= per_word:
+            words = self._read(index // per_word, Type.U32, count // per_word)
+            return [element.decode(word, slot) for word in words for slot in range(per_word)]
+        if stored not in builder().target.narrow:
+            (word,) = self._read(index // per_word, Type.U32, 1)
+            return [element.decode(word, index % per_word + i) for i in range(count)]
+        raw = [self._read(index + i, stored, 1)[0] for i in range(count)]
+        return raw if stored is Type.F16 else [element.decode(item) for item in raw]
+
+    def _pack(self, values: list[Any]) -> Any:
+        if self.element.stored is Type.F16 and len(values) == 2:
+            return compute(Op.PACK_HALVES, Type.U32, *values)
+        bits = 8 * self.element.stored.size
+        return reduce(
+            operator.or_, (self.element.encode(v) << i * bits for i, v in enumerate(values))
+        )
+
+    def _store(self, index: Any, values: list[Any]) -> None:
+        stored = self.element.stored
+        if stored.size >= 4:
+            self._write(index, stored, values)
+            return
+        per_word = 4 // stored.size
+        if len(values) >= per_word:
+            words = [self._pack(values[i : i + per_word]) for i in range(0, len(values), per_word)]
+            self._write(index // per_word, Type.U32, words)
+        elif stored in builder().target.narrow:
+            for i, value in enumerate(values):
+                raw = value if stored is Type.F16 else self.element.encode(value)
+                self._write(index + i, stored, [raw])
+        else:
+            # Neighbouring invocations share the word, so each changes only its own bits.
+            shift = index % per_word * 8 * stored.size
+            mask: Any = literal((1 << 8 * stored.size * len(values)) - 1, Type.U32)
+            self._update(AtomicOp.AND, index // per_word, ~(mask << shift))
+            self._update(AtomicOp.OR, index // per_word, self._pack(values) << shift)
+
+    def _update(self, op: AtomicOp, index: Any, value: Any, expected: Any = None) -> Scalar:
+        result = builder().value(value.type)
+        wanted = None if expected is None else coerce(expected, value.type).operand
+        builder().emit(ir.Atomic(result, op, self._memory, index.operand, value.operand, wanted))
+        return Scalar(result)
+
+    def _atomic(self, op: AtomicOp, index: int, value: Any, expected: Any = None) -> Any:
+        kind = self.element.stored
+        if kind not in (Type.I32, Type.U32) or self._memory.space is ir.Space.PRIVATE:
+            raise KernelError(f"atomics take a buffer or shared array of i32 or u32, not {self!r}")
+        operand = coerce(value, kind)
+        return self._guard(
+            index, 1, lambda at: self._update(op, at, operand, expected), literal(0, kind)
+        )
+
+
+def _array(space: ir.Space, element: Any, length: int) -> Buffer[Any]:
+    kind = element_of(element)
+    if kind.stored.size < 4:
+        raise KernelError(f"{space.value} arrays hold 32- or 64-bit numbers; pack {kind} into u32")
+    if operator.index(length) < 1:
+        raise KernelError(f"a {space.value} array cannot have {length} items")
+    return Buffer(builder().array(space, kind.stored, length), kind)
+
+
+def shared(element: type[T], length: int) -> Buffer[T]:
+    """An uninitialised array that the whole workgroup sees. Separate its uses with `barrier`."""
+    return _array(ir.Space.SHARED, element, length)
+
+
+def private(element: type[T], length: int) -> Buffer[T]:
+    """An uninitialised array of one invocation. Unlike a list, it takes run-time indices."""
+    return _array(ir.Space.PRIVATE, element, length)
+
+
+def _atomic(op: AtomicOp) -> Callable[[Buffer[int], int, int], int]:
+    def update(buffer: Buffer[int], index: int, value: int) -> int:
+        return buffer._atomic(op, index, value)  # type: ignore[no-any-return]
+
+    update.__name__ = f"atomic_{op.name.lower()}"
+    update.__doc__ = f"Apply {op.name.lower()} to an element in one step; return its old value."
+    return update
+
+
+atomic_add = _atomic(AtomicOp.ADD)
+atomic_min = _atomic(AtomicOp.MIN)
+atomic_max = _atomic(AtomicOp.MAX)
+atomic_and = _atomic(AtomicOp.AND)
+atomic_or = _atomic(AtomicOp.OR)
+atomic_xor = _atomic(AtomicOp.XOR)
+atomic_exchange = _atomic(AtomicOp.EXCHANGE)
+
+
+def atomic_compare_exchange(buffer: Buffer[int], index: int, expected: int, value: int) -> int:
+    """Store `value` if the element equals `expected`; return its old value."""
+    old: int = buffer._atomic(AtomicOp.COMPARE_EXCHANGE, index, value, expected)
+    return old

@@ -1,0 +1,132 @@
+"""Arithmetic on the bits of 32-bit words, and on matrix tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from anygpu._errors import KernelError
+from anygpu.lang import _ir as ir
+from anygpu.lang._builder import builder
+from anygpu.lang._ir import Op, Role, Type
+from anygpu.lang._memory import Buffer
+from anygpu.lang._types import ELEMENTS
+from anygpu.lang._values import Matrix, Scalar, Vector, coerce, compute
+
+
+def _on_words(op: Op, result: Type, *words: Any) -> Any:
+    return compute(op, result, *(coerce(word, Type.U32) for word in words))
+
+
+def mul_high(a: int, b: int) -> int:
+    """The upper 32 bits of the product of two u32."""
+    return _on_words(Op.MUL_HIGH, Type.U32, a, b)  # type: ignore[no-any-return]
+
+
+def count_ones(word: int) -> int:
+    """How many bits of a u32 are set."""
+    return _on_words(Op.COUNT_ONES, Type.U32, word)  # type: ignore[no-any-return]
+
+
+def leading_zeros(word: int) -> int:
+    """How many of a u32's highest bits are clear."""
+    return _on_words(Op.LEADING_ZEROS, Type.U32, word)  # type: ignore[no-any-return]
+
+
+def pack_halves(low: float, high: float) -> int:
+    """Two numbers rounded to f16, in one u32."""
+    word: Any = compute(Op.PACK_HALVES, Type.U32, coerce(low, Type.F32), coerce(high, Type.F32))
+    return word  # type: ignore[no-any-return]
+
+
+def unpack_halves(word: int) -> Vector[float]:
+    """The two f16 numbers in a u32, the low one first."""
+    return Vector(_on_words(op, Type.F32, word) for op in (Op.LOW_HALF, Op.HIGH_HALF))
+
+
+def fma_halves(a: int, b: int, c: int) -> int:
+    """`a * b + c` on pairs of f16 numbers packed in u32."""
+    if builder().target.matrix:
+        return _on_words(Op.FMA_HALVES, Type.U32, a, b, c)  # type: ignore[no-any-return]
+    return pack_halves(*(unpack_halves(a) * unpack_halves(b) + unpack_halves(c)))
+
+
+def dot_bytes(
+    left: Iterable[int], right: Iterable[int], addend: int = 0, left_limit: int | None = None
+) -> int:
+    """`addend` plus the products of the signed bytes packed in two equal runs of u32.
+
+    No byte of `right` may be -128. Promising that those of `left` lie in 0..`left_limit`
+    makes it faster on CPUs.
+    """
+    lefts, rights = ([coerce(word, Type.U32) for word in side] for side in (left, right))
+    if len(lefts) != len(rights) or not lefts:
+        raise KernelError(f"dot_bytes got {len(lefts)} and {len(rights)} words")
+    if left_limit is not None and not 0 < left_limit <= 127:
+        raise KernelError(f"left_limit lies in 1..127, not {left_limit}")
+    total: Any = coerce(addend, Type.I32)
+    if builder().target.int8_dot:
+        result = builder().value(Type.I32)
+        a, b = (tuple(word.operand for word in side) for side in (lefts, rights))
+        builder().emit(ir.Dot(result, a, b, total.operand, left_limit))
+        return Scalar(result)  # type: ignore[return-value]
+    byte = ELEMENTS["int8"].decode
+    for x, y in zip(lefts, rights, strict=True):
+        for slot in range(4):
+            total += byte(x, slot) * byte(y, slot)
+    return total  # type: ignore[no-any-return]
+
+
+def _tile(role: Role) -> ir.MatrixType:
+    shape = builder().target.matrix
+    if shape is None:
+        raise KernelError("this device has no matrix units; test `target().matrix` first")
+    builder().use_subgroups()
+    m, n, k = shape
+    rows, columns = {Role.LEFT: (m, k), Role.RIGHT: (k, n), Role.ACCUMULATOR: (m, n)}[role]
+    return ir.MatrixType(Type.F32 if role is Role.ACCUMULATOR else Type.F16, rows, columns, role)
+
+
+def _tile_place(words: Buffer[int], index: int, stride: int) -> tuple[ir.Memory, Any, Any]:
+    if words.element.name != "u32" or words._memory.space is ir.Space.PRIVATE:
+        raise KernelError(f"tiles live in a buffer or shared array of u32, not {words!r}")
+    start = words._locate(coerce(index, Type.I32), 4, 4)
+    return words._memory, start.operand, coerce(stride, Type.I32).operand
+
+
+def matrix_fill(value: float) -> Matrix:
+    """An accumulator tile of one value. Tiles have the shapes that `target().matrix` gives."""
+    operand = coerce(value, Type.F32).operand
+    return Matrix(builder().compute(Op.MATRIX_FILL, _tile(Role.ACCUMULATOR), operand))
+
+
+def matrix_load(
+    role: Literal["left", "right", "accumulator"],
+    words: Buffer[int],
+    index: int,
+    stride: int,
+    column_major: bool = False,
+) -> Matrix:
+    """A tile of packed f16 (a factor) or of f32 bits (an accumulator).
+
+    `index` and `stride` count u32 words, and are multiples of 4.
+    """
+    result = builder().value(_tile(Role[role.upper()]))
+    builder().emit(ir.MatrixLoad(result, *_tile_place(words, index, stride), column_major))
+    return Matrix(result)
+
+
+def matrix_store(
+    tile: Matrix, words: Buffer[int], index: int, stride: int, column_major: bool = False
+) -> None:
+    """Write a tile, addressed as in `matrix_load`."""
+    builder().emit(ir.MatrixStore(tile.operand, *_tile_place(words, index, stride), column_major))
+
+
+def matrix_multiply_add(left: Matrix, right: Matrix, accumulator: Matrix) -> Matrix:
+    """`left @ right + accumulator`."""
+    tiles = (left, right, accumulator)
+    if [tile.type.role for tile in tiles] != list(Role):
+        raise KernelError("matrix_multiply_add takes a left, a right and an accumulator tile")
+    operands = (tile.operand for tile in tiles)
+    return Matrix(builder().compute(Op.MATRIX_MULTIPLY_ADD, accumulator.type, *operands))
