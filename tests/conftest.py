@@ -18,7 +18,9 @@ DRIVERS = ["vulkan"]
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         smoke = metafunc.definition.get_closest_marker("smoke")
-        metafunc.parametrize("device", REQUIRED or ["cpu", *(DRIVERS if smoke else [])], True)
+        metafunc.parametrize(
+            "device", REQUIRED or ["cpu", *(DRIVERS if smoke else [])], indirect=True
+        )
 
 
 @pytest.fixture
