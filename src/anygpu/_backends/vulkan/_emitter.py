@@ -1,0 +1,344 @@
+"""Translates the statements of a kernel to SPIR-V 1.3, with extensions where it needs more."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from anygpu._backends.vulkan import _spirv as spirv
+from anygpu._backends.vulkan._addressing import FIRST_FREE_ID, Addressing, Index
+from anygpu._backends.vulkan._interface import SPILL_BINDING, Dialect, place_parameters
+from anygpu._backends.vulkan._module import Module
+from anygpu._backends.vulkan._operations import ATOMICS, Operations
+from anygpu._backends.vulkan._spirv import (
+    BuiltIn,
+    Capability,
+    Code,
+    Decoration,
+    Scope,
+    Semantics,
+    Storage,
+)
+from anygpu.lang import _ir as ir
+from anygpu.lang._ir import Op, Type
+
+_GROUP_AXES = {Op.GROUP_X: 0, Op.GROUP_Y: 1, Op.GROUP_Z: 2}
+_LINEAR = {Op.ADD, Op.SUB, Op.MUL, Op.SHIFT_LEFT}
+_JUMPS = (ir.Break, ir.Continue, ir.Return)
+
+
+def emit(kernel: ir.Kernel, dialect: Dialect) -> bytes:
+    return _Emitter(kernel, dialect).finish()
+
+
+def _wrapped(number: int) -> int:
+    return (number + (1 << 31) & 0xFFFFFFFF) - (1 << 31)
+
+
+class _Emitter:
+    def __init__(self, kernel: ir.Kernel, dialect: Dialect) -> None:
+        self._kernel = kernel
+        self._dialect = dialect
+        self._module = module = Module(FIRST_FREE_ID)
+        self._ids: dict[ir.Operand, int] = {}
+        self._indices: dict[ir.Value, Index] = {}
+        self._built_ins: dict[int, int] = {}
+        self._loops: list[tuple[int, int]] = []  # where Break and Continue go
+        self._operations = Operations(module, dialect)
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            ir.Compute: self._compute,
+            ir.Dot: self._dot,
+            ir.Load: self._load,
+            ir.Store: self._store,
+            ir.Atomic: self._atomic,
+            ir.MatrixLoad: self._matrix_load,
+            ir.MatrixStore: self._matrix_store,
+            ir.Read: self._read,
+            ir.Write: self._write,
+            ir.If: self._if,
+            ir.Loop: self._loop,
+            ir.Break: lambda _: module.do(Code.BRANCH, self._loops[-1][0]),
+            ir.Continue: lambda _: module.do(Code.BRANCH, self._loops[-1][1]),
+            ir.Return: lambda _: module.do(Code.RETURN),
+            ir.Barrier: self._barrier,
+        }
+
+        shares_buffers = has_tiles = False
+        for statement in ir.walk(kernel.body):
+            if type(statement) is ir.Compute:
+                has_tiles |= statement.op is Op.MATRIX_FILL
+            elif type(statement) is ir.Barrier:
+                shares_buffers |= statement.buffers
+            else:
+                has_tiles |= type(statement) is ir.MatrixLoad
+        # The older model can share buffer writes only by bypassing the nearest cache.
+        self._vulkan_model = has_tiles or (shares_buffers and dialect.memory_model)
+        if self._vulkan_model:
+            module.capabilities.add(Capability.VULKAN_MEMORY_MODEL)
+
+        addresses = self._load_parameters()
+        self._addressing = Addressing(module, kernel, dialect, addresses, shares_buffers)
+        self._variables = {
+            variable: module.variable(Storage.FUNCTION, module.type(variable.type))
+            for variable in kernel.variables
+        }
+
+    def finish(self) -> bytes:
+        self._block(self._kernel.body, Code.RETURN)
+        self._addressing.decorate_views()
+        return self._module.finish(self._kernel.workgroup, self._dialect.float_modes)
+
+    def _id(self, operand: ir.Operand) -> int:
+        if isinstance(operand, ir.Value):
+            return self._ids[operand]
+        return self._module.constant(operand.type, operand.value)
+
+    # Inputs.
+
+    def _load_parameters(self) -> list[int]:
+        """Defines the scalars, and returns the buffers' addresses."""
+        scalars = self._kernel.scalars
+        addresses, pushed, _ = place_parameters(self._kernel, self._dialect)
+        if addresses:
+            self._module.capabilities.add(Capability.PHYSICAL_STORAGE_BUFFER_ADDRESSES)
+        kinds = [scalar.type for scalar in scalars if isinstance(scalar.type, Type)]
+        loaded = self._load_block(Storage.PUSH_CONSTANT, [Type.U64] * addresses + kinds[:pushed])
+        loaded += self._load_block(Storage.UNIFORM, kinds[pushed:])
+        self._ids.update(zip(scalars, loaded[addresses:], strict=True))
+        return loaded[:addresses]
+
+    def _load_block(self, storage: int, kinds: Sequence[Type]) -> list[int]:
+        if not kinds:
+            return []
+        module = self._module
+        members = [(module.type(kind), kind.size) for kind in kinds]
+        block = module.variable(storage, module.block(members))
+        if storage == Storage.UNIFORM:
+            module.bind(block, SPILL_BINDING)
+        loaded = []
+        for position, (kind, _) in enumerate(members):
+            pointer = module.pointer(storage, kind)
+            member = module.value(Code.ACCESS_CHAIN, pointer, block, module.integer(position))
+            loaded.append(module.value(Code.LOAD, kind, member))
+        return loaded
+
+    def _built_in(self, which: int, axis: int | None = None) -> int:
+        module = self._module
+        kind = module.vector(Type.U32, 1 if axis is None else 3)
+        if which not in self._built_ins:
+            self._built_ins[which] = module.variable(Storage.INPUT, kind)
+            module.decorate(self._built_ins[which], Decoration.BUILT_IN, which)
+        value = module.reused(Code.LOAD, kind, self._built_ins[which])
+        if axis is not None:
+            value = module.reused(Code.COMPOSITE_EXTRACT, module.type(Type.U32), value, axis)
+        return module.reused(Code.BITCAST, module.type(Type.I32), value)
+
+    def _local_index(self) -> int:
+        module, size = self._module, self._kernel.subgroup_size
+        if not size:
+            return self._built_in(BuiltIn.LOCAL_INVOCATION_ID, 0)
+        # Vulkan does not say which invocations form a subgroup, so number them by subgroup.
+        module.capabilities.add(Capability.GROUP_NON_UNIFORM)
+        lane = self._built_in(BuiltIn.SUBGROUP_LOCAL_INVOCATION_ID)
+        if size == self._kernel.workgroup:
+            return lane
+        integer = module.type(Type.I32)
+        subgroup = self._built_in(BuiltIn.SUBGROUP_ID)
+        first = module.reused(Code.I_MUL, integer, subgroup, module.integer(size))
+        return module.reused(Code.I_ADD, integer, first, lane)
+
+    # Arithmetic.
+
+    def _compute(self, statement: ir.Compute) -> None:
+        op, result, operands = statement.op, statement.result, statement.operands
+        if not operands:
+            if op is Op.LOCAL_INDEX:
+                self._ids[result] = self._local_index()
+            else:
+                self._ids[result] = self._built_in(BuiltIn.WORKGROUP_ID, _GROUP_AXES[op])
+            return
+        ids = [self._id(operand) for operand in operands]
+        self._ids[result] = self._operations.compute(op, result.type, operands[0].type, ids)
+        if result.type is Type.I32 and op in _LINEAR:
+            self._track_offset(result, op, self._index(operands[0]), self._index(operands[1]))
+
+    def _index(self, operand: ir.Operand) -> Index:
+        if isinstance(operand, ir.Constant):
+            return Index(0, int(operand.value))
+        return self._indices.get(operand) or Index(self._ids[operand], 0)
+
+    def _track_offset(self, result: ir.Value, op: Op, left: Index, right: Index) -> None:
+        """Keep the constant term of an integer apart, in case it becomes an index.
+
+        A driver cannot move a constant out of a 32-bit sum and into a 64-bit address, because the
+        sum might wrap. We can, as an index is never negative.
+        """
+        module = self._module
+        if op is Op.ADD or (op is Op.SUB and not right.root):
+            offset = left.offset + (right.offset if op is Op.ADD else -right.offset)
+            code, factors = Code.I_ADD, (left.root, right.root)
+        elif op is not Op.SUB and not right.root and left.root:
+            scale = right.offset if op is Op.MUL else _wrapped(1 << (right.offset & 31))
+            offset = left.offset * scale
+            code, factors = Code.I_MUL, (left.root, module.integer(scale) if offset else 0)
+        elif op is Op.MUL and not left.root and right.root:
+            self._track_offset(result, op, right, left)
+            return
+        else:
+            return
+        if offset:
+            integer = module.type(Type.I32)
+            root = module.reused(code, integer, *factors) if all(factors) else max(factors)
+            self._indices[result] = Index(root, _wrapped(offset))
+
+    def _dot(self, statement: ir.Dot) -> None:
+        module = self._module
+        module.capabilities |= {Capability.DOT_PRODUCT, Capability.DOT_PRODUCT_INPUT_4X8_BIT_PACKED}
+        integer = module.type(Type.I32)
+        total = self._id(statement.addend)
+        for left, right in zip(statement.left, statement.right, strict=True):
+            words = (self._id(left), self._id(right))
+            product = module.value(Code.S_DOT, integer, *words, spirv.PACKED_4X8)
+            total = module.value(Code.I_ADD, integer, product, total)
+        self._ids[statement.result] = total
+
+    # Memory.
+
+    def _load(self, statement: ir.Load) -> None:
+        module, addressing = self._module, self._addressing
+        memory, element, results = statement.memory, statement.element, statement.results
+        root, offset = self._index(statement.index)
+        width = addressing.unit(memory, len(results))
+        access = addressing.access(memory, element.size * width, writing=False)
+        for first in range(0, len(results), width):
+            pointer = addressing.pointer(memory, element, width, Index(root, offset + first))
+            value = module.value(Code.LOAD, module.vector(element, width), pointer, *access)
+            if width > 1:
+                for component, result in enumerate(results):
+                    self._ids[result] = module.value(
+                        Code.COMPOSITE_EXTRACT, module.type(element), value, component
+                    )
+                continue
+            if element.size < 4:
+                code = Code.F_CONVERT if element.is_float else Code.U_CONVERT
+                value = module.value(code, module.type(results[0].type), value)
+            self._ids[results[first]] = value
+
+    def _store(self, statement: ir.Store) -> None:
+        module, addressing = self._module, self._addressing
+        memory, element = statement.memory, statement.element
+        root, offset = self._index(statement.index)
+        values = [self._id(value) for value in statement.values]
+        width = addressing.unit(memory, len(values))
+        kind = module.vector(element, width)
+        if width > 1:
+            values = [module.value(Code.COMPOSITE_CONSTRUCT, kind, *values)]
+        elif element.size < 4:
+            code = Code.F_CONVERT if element.is_float else Code.U_CONVERT
+            values = [module.value(code, kind, *values)]
+        access = addressing.access(memory, element.size * width, writing=True)
+        for position, value in enumerate(values):
+            pointer = addressing.pointer(memory, element, width, Index(root, offset + position))
+            module.do(Code.STORE, pointer, value, *access)
+
+    def _atomic(self, statement: ir.Atomic) -> None:
+        module, kind = self._module, statement.result.type
+        assert isinstance(kind, Type)
+        pointer = self._addressing.pointer(statement.memory, kind, 1, self._index(statement.index))
+        if statement.memory.space is ir.Space.SHARED:
+            scope = Scope.WORKGROUP
+        else:
+            scope = Scope.QUEUE_FAMILY if self._vulkan_model else Scope.DEVICE
+        relaxed = module.word(0)
+        operands = [relaxed, self._id(statement.value)]
+        if statement.expected is not None:
+            operands = [relaxed, *operands, self._id(statement.expected)]
+        self._ids[statement.result] = module.value(
+            ATOMICS[statement.op, kind], module.type(kind), pointer, module.word(scope), *operands
+        )
+
+    def _tile(self, statement: ir.MatrixLoad | ir.MatrixStore) -> tuple[int, ...]:
+        """The pointer, layout, stride and memory operands."""
+        module, addressing, memory = self._module, self._addressing, statement.memory
+        width = addressing.unit(memory, 4)
+        pointer = addressing.pointer(memory, Type.U32, width, self._index(statement.index))
+        if isinstance(statement.stride, ir.Constant):
+            stride = module.word(int(statement.stride.value) // width)
+        else:
+            words, shift = self._id(statement.stride), module.word(width.bit_length() - 1)
+            stride = module.reused(Code.SHIFT_RIGHT_LOGICAL, module.type(Type.U32), words, shift)
+        access = addressing.access(memory, 16, writing=isinstance(statement, ir.MatrixStore))
+        return (pointer, module.word(statement.column_major), stride, *access)
+
+    def _matrix_load(self, statement: ir.MatrixLoad) -> None:
+        kind = self._module.type(statement.result.type)
+        tile = self._module.value(Code.COOPERATIVE_MATRIX_LOAD, kind, *self._tile(statement))
+        self._ids[statement.result] = tile
+
+    def _matrix_store(self, statement: ir.MatrixStore) -> None:
+        pointer, *layout = self._tile(statement)
+        self._module.do(Code.COOPERATIVE_MATRIX_STORE, pointer, self._id(statement.value), *layout)
+
+    def _read(self, statement: ir.Read) -> None:
+        module, variable = self._module, statement.variable
+        value = module.value(Code.LOAD, module.type(variable.type), self._variables[variable])
+        self._ids[statement.result] = value
+
+    def _write(self, statement: ir.Write) -> None:
+        self._module.do(Code.STORE, self._variables[statement.variable], self._id(statement.value))
+
+    def _barrier(self, statement: ir.Barrier) -> None:
+        module = self._module
+        semantics = Semantics.ACQUIRE_RELEASE | Semantics.WORKGROUP_MEMORY
+        if statement.buffers:
+            semantics |= Semantics.UNIFORM_MEMORY
+            if self._vulkan_model:
+                semantics |= Semantics.MAKE_AVAILABLE | Semantics.MAKE_VISIBLE
+        workgroup = module.word(Scope.WORKGROUP)
+        module.do(Code.CONTROL_BARRIER, workgroup, workgroup, module.word(semantics))
+
+    # Control flow.
+
+    def _block(self, block: ir.Block, *ending: int) -> None:
+        """The statements, then the instruction `ending` unless they end in a jump."""
+        handlers = self._handlers
+        scope = self._module.enter_scope()
+        for statement in block:
+            handlers[type(statement)](statement)
+        if not (block and isinstance(block[-1], _JUMPS)):
+            self._module.do(*ending)
+        self._module.leave_scope(scope)
+
+    def _if(self, statement: ir.If) -> None:
+        module = self._module
+        condition, merge = self._id(statement.condition), module.new_id()
+        branches = (statement.then, statement.otherwise)
+        kinds = [type(inner) for branch in branches for inner in branch[:2]]
+        if kinds == [ir.Break]:
+            # A bare exit is the shape in which drivers recognise a counted loop.
+            targets = [self._loops[-1][0] if branch else merge for branch in branches]
+            module.do(Code.BRANCH_CONDITIONAL, condition, *targets)
+        elif kinds:
+            targets = [module.new_id() if branch else merge for branch in branches]
+            module.do(Code.SELECTION_MERGE, merge, 0)
+            module.do(Code.BRANCH_CONDITIONAL, condition, *targets)
+            for label, branch in zip(targets, branches, strict=True):
+                if branch:
+                    module.do(Code.LABEL, label)
+                    self._block(branch, Code.BRANCH, merge)
+        else:
+            return
+        module.do(Code.LABEL, merge)
+
+    def _loop(self, statement: ir.Loop) -> None:
+        module = self._module
+        header, body, again, merge = (module.new_id() for _ in range(4))
+        module.do(Code.BRANCH, header)
+        module.do(Code.LABEL, header)
+        module.do(Code.LOOP_MERGE, merge, again, 0)
+        module.do(Code.BRANCH, body)
+        module.do(Code.LABEL, body)
+        self._loops.append((merge, again))
+        self._block(statement.body, Code.BRANCH, again)
+        self._loops.pop()
+        module.do(Code.LABEL, again)
+        module.do(Code.BRANCH, header)
+        module.do(Code.LABEL, merge)

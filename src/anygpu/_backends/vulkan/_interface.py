@@ -1,0 +1,35 @@
+"""What the emitter and the driver agree on: a device's dialect, and where parameters go."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anygpu.lang import _ir as ir
+from anygpu.lang._target import MAX_BUFFERS
+
+SPILL_BINDING = MAX_BUFFERS
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Everything that emitted code depends on, besides the kernel. The defaults are Vulkan 1.1."""
+
+    addresses: bool = False  # buffers come as device addresses, not as descriptors
+    push_bytes: int = 128
+    memory_model: bool = False
+    float16: bool = False
+    float_modes: tuple[tuple[int, int], ...] = ()  # execution mode and bit width
+    vector_shared: bool = True  # one component of a shared vector can be written alone
+
+
+class Parameters(NamedTuple):
+    """Push constants hold the addresses, then scalars; a uniform buffer holds the rest."""
+
+    addresses: int
+    pushed_scalars: int
+    spilled_scalars: int
+
+
+def place_parameters(kernel: ir.Kernel, dialect: Dialect) -> Parameters:
+    addresses = len(kernel.buffers) if dialect.addresses else 0
+    pushed = min(len(kernel.scalars), (dialect.push_bytes - 8 * addresses) // 4)
+    return Parameters(addresses, pushed, len(kernel.scalars) - pushed)

@@ -1,0 +1,156 @@
+"""Turns a launch into the values that a command buffer needs."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from ctypes import byref, c_uint64
+from typing import TypeAlias
+
+import numpy as np
+
+from anygpu._backends.vulkan import _bindings as vk
+from anygpu._backends.vulkan._addressing import allow_overlap
+from anygpu._backends.vulkan._device import Allocation, Device, Purpose
+from anygpu._backends.vulkan._interface import place_parameters
+from anygpu._backends.vulkan._loader import create
+from anygpu._backends.vulkan._pipelines import Layout, Pipelines
+from anygpu._errors import DeviceError
+from anygpu._runtime.backend import Bytes, Launch, Span
+from anygpu.lang import _ir as ir
+from anygpu.lang._target import MAX_BUFFERS
+
+# The pipeline, its layout, the push constants, the descriptor set if any, and the grid.
+Prepared: TypeAlias = tuple[int, int, bytes, c_uint64 | None, tuple[int, int, int]]
+
+_SETS_PER_POOL = 64
+_PARAMETER_BLOCK = 1 << 16
+_UNIFORM_ALIGNMENT = 256  # the coarsest that a device may ask for
+
+
+class Arena:
+    """The descriptor sets and spilled scalars of launches that finish together."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._pools: list[int] = []
+        self._sets = 0
+        self._blocks: list[tuple[Allocation, Bytes]] = []
+        self._spilled_bytes = 0
+
+    def descriptor_set(self, layout: Layout, descriptors: bytes) -> c_uint64:
+        api, device = self._device.api, self._device.handle
+        position = self._sets // _SETS_PER_POOL
+        if position == len(self._pools):
+            sizes = (vk.DescriptorPoolSize * 2)(
+                vk.DescriptorPoolSize(
+                    vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, _SETS_PER_POOL * MAX_BUFFERS
+                ),
+                vk.DescriptorPoolSize(vk.DESCRIPTOR_TYPE_UNIFORM_BUFFER, _SETS_PER_POOL),
+            )
+            pool = vk.DescriptorPoolCreateInfo(
+                maxSets=_SETS_PER_POOL, poolSizeCount=2, pPoolSizes=sizes
+            )
+            self._pools.append(create(api.vkCreateDescriptorPool, device, pool))
+        self._sets += 1
+        info = vk.DescriptorSetAllocateInfo(
+            descriptorPool=self._pools[position],
+            descriptorSetCount=1,
+            pSetLayouts=ctypes.pointer(c_uint64(layout.descriptors)),
+        )
+        handle = c_uint64()
+        api.vkAllocateDescriptorSets(device, byref(info), byref(handle))
+        api.vkUpdateDescriptorSetWithTemplate(device, handle, layout.template, descriptors)
+        return handle
+
+    def spill(self, scalars: bytes) -> Span:
+        size = len(scalars) + -len(scalars) % _UNIFORM_ALIGNMENT
+        block, offset = divmod(self._spilled_bytes, _PARAMETER_BLOCK)
+        if offset + size > _PARAMETER_BLOCK:
+            block, offset = block + 1, 0
+        if block == len(self._blocks):
+            allocation = self._device.allocate(_PARAMETER_BLOCK, Purpose.PARAMETERS)
+            self._blocks.append((allocation, self._device.map(allocation)))
+        self._spilled_bytes = block * _PARAMETER_BLOCK + offset + size
+        allocation, mapped = self._blocks[block]
+        mapped[offset : offset + len(scalars)] = np.frombuffer(scalars, np.uint8)
+        return Span(allocation, offset, size)
+
+    def reset(self) -> None:
+        if self._sets:
+            for pool in self._pools:
+                self._device.api.vkResetDescriptorPool(self._device.handle, pool, 0)
+        self._sets = self._spilled_bytes = 0
+
+    def destroy(self) -> None:
+        while self._pools:
+            self._device.api.vkDestroyDescriptorPool(self._device.handle, self._pools.pop(), None)
+        while self._blocks:
+            self._device.free(self._blocks.pop()[0])
+
+
+class Program:
+    """A kernel's code, with a pipeline for each way in which its buffers have overlapped."""
+
+    def __init__(self, device: Device, pipelines: Pipelines, kernel: ir.Kernel, code: bytes):
+        self._pipelines = pipelines
+        self._code = code
+        self._name = kernel.name
+        self._subgroup_size = kernel.subgroup_size
+        self._variants: dict[int, int] = {}
+
+        addresses, pushed, spilled = place_parameters(kernel, device.plan.dialect)
+        room = min(device.plan.survey.limits.maxUniformBufferRange, _PARAMETER_BLOCK) // 4
+        if spilled > room:
+            raise DeviceError(
+                f"kernel {kernel.name} has {pushed + spilled} scalar arguments and this device "
+                f"takes {pushed + room}; pass them in a buffer"
+            )
+        self._bound = len(kernel.buffers) - addresses
+        self._spills = spilled > 0
+        self._pushed_bytes = 4 * pushed
+        self._layout = pipelines.layout(self._bound, self._spills)
+        self._pack_addresses = struct.Struct(f"{addresses}Q").pack if addresses else None
+        self._pack_descriptors = struct.Struct(f"{3 * (self._bound + self._spills)}Q").pack
+        written = [memory.written or memory.atomic for memory in kernel.buffers]
+        self._hazards = [
+            (first, second)
+            for second in range(len(written))
+            for first in range(second)
+            if written[first] or written[second]
+        ]
+
+    def prepare(self, launch: Launch, arena: Arena) -> Prepared:
+        _, spans, pushed, groups, _ = launch
+        overlapping = 0
+        for first, second in self._hazards:
+            if spans[first][0] is spans[second][0]:
+                (_, start, size), (_, other, other_size) = spans[first], spans[second]
+                if start < other + other_size and other < start + size:
+                    overlapping |= 1 << first | 1 << second
+        pipeline = self._variants.get(overlapping) or self._build(overlapping)
+
+        descriptors = None
+        if self._layout.descriptors:
+            descriptors = self._describe(spans, pushed[self._pushed_bytes :], arena)
+            pushed = pushed[: self._pushed_bytes]
+        if self._pack_addresses:
+            pushed = self._pack_addresses(*[span[0].address + span[1] for span in spans]) + pushed
+        return pipeline, self._layout.pipeline, pushed, descriptors, groups
+
+    def _describe(self, spans: Sequence[Span], spilled: bytes, arena: Arena) -> c_uint64:
+        bound = list(spans[: self._bound])
+        if self._spills:
+            bound.append(arena.spill(spilled))
+        fields = [
+            field for memory, offset, size in bound for field in (memory.buffer, offset, size)
+        ]
+        return arena.descriptor_set(self._layout, self._pack_descriptors(*fields))
+
+    def _build(self, overlapping: int) -> int:
+        code = allow_overlap(self._code, overlapping) if overlapping else self._code
+        try:
+            pipeline = self._pipelines.build(code, self._layout, self._subgroup_size)
+        except DeviceError as error:
+            raise type(error)(f"kernel {self._name}: {error}") from None
+        self._variants[overlapping] = pipeline
+        return pipeline
