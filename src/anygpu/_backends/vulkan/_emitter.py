@@ -231,9 +231,10 @@ class _Emitter:
         kind = module.vector(element, width)
         if width > 1:
             values = [module.value(Code.COMPOSITE_CONSTRUCT, kind, *values)]
+        elif element is Type.F16:
+            values = [self._operations.rounded(kind, *values)]
         elif element.size < 4:
-            code = Code.F_CONVERT if element.is_float else Code.U_CONVERT
-            values = [module.value(code, kind, *values)]
+            values = [module.value(Code.U_CONVERT, kind, *values)]
         access = addressing.access(memory, element.size * width, writing=True)
         for position, value in enumerate(values):
             pointer = addressing.pointer(memory, element, width, Index(root, offset + position))

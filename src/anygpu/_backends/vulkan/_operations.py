@@ -147,6 +147,8 @@ class Operations:
         if code == Code.F_MUL:
             pinned = self._products.intersection(operands) - self._pinned
             self._products.add(value)
+            if not self._module.zeros.isdisjoint(operands):
+                pinned.add(value)  # Mesa 22 folds NaN * 0 to 0 whatever the float controls say
         elif code in (Code.F_ADD, Code.F_SUB) and self._products.isdisjoint(operands):
             pinned = {value}
         else:
@@ -169,8 +171,7 @@ class Operations:
                 if not self._dialect.float16:
                     return module.glsl(Glsl.PACK_HALF_2X16, result, pair)
                 # Only a conversion is bound by the rounding mode; packing may truncate.
-                halves = module.value(Code.F_CONVERT, self._halves(), pair)
-                return module.value(Code.BITCAST, result, halves)
+                return module.value(Code.BITCAST, result, self.rounded(self._halves(), pair))
             case Op.FMA_HALVES:
                 pairs = [module.value(Code.BITCAST, self._halves(), word) for word in operands]
                 halves = module.glsl(Glsl.FMA, self._halves(), *pairs)
@@ -189,6 +190,12 @@ class Operations:
                 return module.value(_SHUFFLES[op], result, scope, operands[0], lane)
         raise ValueError(f"the IR has no {op.name} of {source}")
 
+    def rounded(self, type_id: int, value: int) -> int:
+        """A conversion between floats that the driver may not cancel against its inverse."""
+        result = self._module.value(Code.F_CONVERT, type_id, value)
+        self._module.decorate(result, Decoration.NO_CONTRACTION)
+        return result
+
     def _halves(self) -> int:
         self._module.capabilities.add(Capability.FLOAT16)
         return self._module.vector(Type.F16, 2)
@@ -196,8 +203,8 @@ class Operations:
     def _convert(self, kind: Type, source: Type, value: int) -> int:
         module = self._module
         if source.is_float and kind.is_float:
-            code = Code.F_CONVERT
-        elif source.is_float:
+            return self.rounded(module.type(kind), value)
+        if source.is_float:
             code = Code.CONVERT_F_TO_S if kind.is_signed else Code.CONVERT_F_TO_U
         elif kind.is_float:
             code = Code.CONVERT_S_TO_F if source.is_signed else Code.CONVERT_U_TO_F
