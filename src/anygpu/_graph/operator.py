@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
+
+T = TypeVar("T")
 
 
 class Operator:
@@ -24,12 +28,15 @@ class Operator:
         """The kernel calls that do the work, in order."""
         raise NotImplementedError
 
-    def identity(self) -> Hashable | None:
-        """Equal for calls that fill their one result with the same bytes; None if unknown."""
-        return None
+
+class Trace:
+    def __init__(self) -> None:
+        self.operators: list[Operator] = []
+        self.write_counts: Counter[Storage] = Counter()
+        self.derived: dict[Hashable, Any] = {}
 
 
-_trace: ContextVar[list[Operator] | None] = ContextVar("trace", default=None)
+_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 def is_tracing() -> bool:
@@ -37,9 +44,9 @@ def is_tracing() -> bool:
 
 
 @contextmanager
-def tracing(operators: list[Operator] | None) -> Iterator[None]:
+def tracing(trace: Trace | None) -> Iterator[None]:
     """Collect operators instead of running them. With None, run them even inside a trace."""
-    token = _trace.set(operators)
+    token = _trace.set(trace)
     try:
         yield
     finally:
@@ -56,4 +63,16 @@ def apply(operator: Operator) -> None:
         for command in operator.commands():
             command.device.run(command)
     else:
-        trace.append(operator)
+        trace.operators.append(operator)
+        trace.write_counts.update(operator.writes())
+
+
+def derive_once(key: Hashable, source: Storage, make: Callable[[], T]) -> T:
+    """Share a private, read-only result within a trace, for as long as `source` is unchanged."""
+    trace = _trace.get()
+    if trace is None:
+        return make()
+    key = (key, source, trace.write_counts[source])
+    if key not in trace.derived:
+        trace.derived[key] = make()
+    return trace.derived[key]  # type: ignore[no-any-return]

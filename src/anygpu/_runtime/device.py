@@ -59,7 +59,10 @@ class Recording:
     """Launches that the driver has prepared, in parts that each fit one submission."""
 
     def __init__(self, device: Device, parts: list[Any], launches: list[Launch], errors: bool):
+        self.device = device
         self.parts = parts
+        # Held so that no new allocation takes the id of one that this recording names.
+        self._allocations = {id(s.allocation): s.allocation for x in launches for s in x.spans}
         self.launch_count = len(launches)
         self.barrier_count = sum(launch.barrier for launch in launches)
         self.reports_errors = errors

@@ -1,0 +1,191 @@
+"""Elementwise functions, with broadcasting and dtype promotion."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from anygpu import lang
+from anygpu._array import dtypes, elementwise
+from anygpu._array.array import Array
+from anygpu._array.creation import as_term, asarray
+from anygpu._array.dtypes import DType
+from anygpu._array.layout import broadcast_shapes
+from anygpu._array.terms import Call, Output, Term
+from anygpu._runtime.device import Device
+from anygpu.lang import helper, isnan, select
+
+Operand = Array | float
+
+
+def operands_of(name: str, values: Sequence[Any]) -> tuple[list[Any], Device]:
+    """Arrays and Python numbers, and the device that they are for."""
+    device = next((value.device for value in values if isinstance(value, Array)), None)
+    if device is None:
+        raise TypeError(f"{name} takes anygpu arrays, not {type(values[0]).__name__}")
+    numbers = [value.item() if isinstance(value, np.generic) else value for value in values]
+    return [
+        value if isinstance(value, Array | int | float) else asarray(value, device=device)
+        for value in numbers
+    ], device
+
+
+def result_dtype(values: Sequence[Any], device: Device) -> DType:
+    dtype = dtypes.bool_
+    for value in sorted(values, key=lambda value: not isinstance(value, Array)):
+        if isinstance(value, Array):
+            dtype = dtypes.promote(dtype, value.dtype)
+        else:
+            dtype = dtypes.promote_with_number(dtype, value, device)
+    return dtypes.check(dtype, device)
+
+
+def compute(
+    name: str,
+    function: Callable[..., Any],
+    *values: Any,
+    takes: str = "bif",
+    gives: DType | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Apply a function of the kernel language to operands promoted to one dtype.
+
+    `takes` lists the kinds allowed: bool, integer, float. With "F", all of them become floats.
+    """
+    operands, device = operands_of(name, values)
+    dtype = result_dtype(operands, device)
+    kind = _kind(dtype)
+    if takes == "F":
+        dtype = dtype if kind == "f" else dtypes.float32
+    elif kind not in takes:
+        raise TypeError(f"{name} does not take {dtype}")
+    shape = broadcast_shapes(name, [value.shape for value in operands if isinstance(value, Array)])
+    parts = tuple(as_term(value, shape, dtype, device) for value in operands)
+    return _finish(name, Call(function, parts, gives or dtype), shape, device, out)
+
+
+def _kind(dtype: DType) -> str:
+    return "f" if dtypes.is_float(dtype) else "b" if dtype == dtypes.bool_ else "i"
+
+
+def _finish(name: str, term: Call, shape: Any, device: Device, out: Array | None) -> Array:
+    if out is None:
+        return elementwise.evaluate(name, term, shape, device)
+    if out.shape != shape:
+        raise ValueError(f"{name}: a result of shape {shape} does not fit in {out.shape}")
+    if "bif".index(_kind(term.dtype)) > "bif".index(_kind(out.dtype)):
+        raise TypeError(f"{name}: a result of {term.dtype} does not fit in {out.dtype}")
+    elementwise.write(name, Output(out, term))
+    return out
+
+
+def _unary(
+    name: str, function: Callable[[Any], Any], takes: str, doc: str, gives: Any = None
+) -> Any:
+    def apply(x: Array, /, *, out: Array | None = None) -> Array:
+        return compute(name, function, x, takes=takes, gives=gives, out=out)
+
+    apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
+    return apply
+
+
+def _binary(
+    name: str, function: Callable[..., Any], takes: str, doc: str, gives: Any = None
+) -> Any:
+    def apply(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
+        return compute(name, function, x1, x2, takes=takes, gives=gives, out=out)
+
+    apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
+    return apply
+
+
+def greater_of(a: Any, b: Any) -> Any:
+    """As NumPy's maximum: NaN wins."""
+    return select((a > b) | isnan(a) if a.type.is_float else a > b, a, b)
+
+
+def lesser_of(a: Any, b: Any) -> Any:
+    return select((a < b) | isnan(a) if a.type.is_float else a < b, a, b)
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    return a // b if a.type.is_float else select(b == 0, 0, a // b)
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    return a % b if a.type.is_float else select(b == 0, 0, a % b)
+
+
+@helper
+def _power(base: Any, exponent: Any) -> Any:
+    if not base.type.is_float:
+        result = base * 0 + 1
+        while exponent > 0:
+            result *= select(exponent & 1 != 0, base, 1)
+            base, exponent = base * base, exponent >> 1
+        return result
+    size = lang.exp2(exponent * lang.log2(builtins.abs(base)))
+    size = select(base == 0.0, select(exponent > 0.0, 0.0, math.inf), size)
+    whole = lang.floor(exponent) == exponent
+    odd = whole & (lang.floor(exponent * 0.5) != exponent * 0.5)
+    signed = select(base < 0.0, select(whole, select(odd, -size, size), math.nan), size)
+    return select((exponent == 0.0) | (base == 1.0), 1.0, signed)
+
+
+_SMALL_POWERS = {n: (lambda x, n=n: x**n) for n in range(5)}
+
+
+def pow(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
+    """`x1 ** x2`."""
+    exact = isinstance(x1, Array) and (isinstance(x2, int) or dtypes.is_float(x1.dtype))
+    if exact and isinstance(x2, int | float) and x2 in _SMALL_POWERS:
+        return compute("pow", _SMALL_POWERS[int(x2)], x1, takes="if", out=out)
+    if exact and isinstance(x2, int) and x2 < 0 and not dtypes.is_float(x1.dtype):  # type: ignore[union-attr]
+        raise ValueError(f"pow: integers have no negative power, such as {x2}")
+    return compute("pow", _power, x1, x2, takes="if", out=out)
+
+
+def where(condition: Array, x1: Operand, x2: Operand, /) -> Array:
+    """`x1` where `condition` holds, and `x2` elsewhere."""
+    (test, *choices), device = operands_of("where", [condition, x1, x2])
+    dtype = result_dtype(choices, device)
+    shape = broadcast_shapes("where", [v.shape for v in (test, *choices) if isinstance(v, Array)])
+    parts: list[Term] = [as_term(test, shape, dtypes.bool_, device)]
+    parts += [as_term(choice, shape, dtype, device) for choice in choices]
+    return _finish("where", Call(select, tuple(parts), dtype), shape, device, None)
+
+
+_BOOL = dtypes.bool_
+
+add = _binary("add", operator.add, "bif", "`x1 + x2`.")
+subtract = _binary("subtract", operator.sub, "if", "`x1 - x2`.")
+multiply = _binary("multiply", operator.mul, "bif", "`x1 * x2`.")
+divide = _binary("divide", operator.truediv, "F", "`x1 / x2`.")
+floor_divide = _binary("floor_divide", _floor_divide, "if", "`x1 // x2`; an integer over 0 is 0.")
+remainder = _binary("remainder", _remainder, "if", "`x1 % x2`, with the sign of `x2`.")
+maximum = _binary("maximum", greater_of, "bif", "The greater of each pair; NaN propagates.")
+minimum = _binary("minimum", lesser_of, "bif", "The lesser of each pair; NaN propagates.")
+bitwise_and = _binary("bitwise_and", operator.and_, "bi", "`x1 & x2`.")
+bitwise_or = _binary("bitwise_or", operator.or_, "bi", "`x1 | x2`.")
+bitwise_xor = _binary("bitwise_xor", operator.xor, "bi", "`x1 ^ x2`.")
+equal = _binary("equal", operator.eq, "bif", "`x1 == x2`.", _BOOL)
+not_equal = _binary("not_equal", operator.ne, "bif", "`x1 != x2`.", _BOOL)
+less = _binary("less", operator.lt, "bif", "`x1 < x2`.", _BOOL)
+less_equal = _binary("less_equal", operator.le, "bif", "`x1 <= x2`.", _BOOL)
+greater = _binary("greater", operator.gt, "bif", "`x1 > x2`.", _BOOL)
+greater_equal = _binary("greater_equal", operator.ge, "bif", "`x1 >= x2`.", _BOOL)
+
+negative = _unary("negative", operator.neg, "if", "`-x`.")
+abs = _unary("abs", builtins.abs, "bif", "The absolute value.")
+bitwise_invert = _unary("bitwise_invert", operator.invert, "bi", "`~x`.")
+sqrt = _unary("sqrt", lang.sqrt, "F", "The square root.")
+exp = _unary("exp", lang.exp, "F", "e to the power `x`.")
+log = _unary("log", lang.log, "F", "The natural logarithm.")
+sin = _unary("sin", lang.sin, "F", "The sine.")
+cos = _unary("cos", lang.cos, "F", "The cosine.")
+tanh = _unary("tanh", lang.tanh, "F", "The hyperbolic tangent.")

@@ -1,0 +1,284 @@
+"""The one operator behind all elementwise work, copies and row writes, and its fusion rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from anygpu._array import hooks, terms
+from anygpu._array.array import Array, allocate
+from anygpu._array.hooks import Writer
+from anygpu._array.layout import Layout, Shape, merge_axes
+from anygpu._array.terms import Input, Output, Result, Term
+from anygpu._graph.operator import Operator, apply
+from anygpu._graph.rewrite import Graph, Stage, rule
+from anygpu._runtime.launcher import MAX_ELEMENTS, Command, Kernel, binding_limit, device_of
+from anygpu._runtime.storage import Storage
+from anygpu.lang import Const, global_id, group_id, i32, local_id, workgroup_size
+from anygpu.lang._target import MAX_BUFFERS
+
+_LONGEST_TERM = 96
+_TURNS_ON_CPU = 64  # keeps the cost of starting a workgroup small
+
+
+@Kernel
+def _elementwise(out: Writer, rows: i32, runs: i32, width: Const[int], turns: Const[int]) -> None:
+    row = global_id(1)
+    if row < rows:
+        first = group_id(0) * turns * workgroup_size(0)
+        if turns == 1:
+            if first + local_id(0) < runs:
+                out.store_run(row, (first + local_id(0)) * width, width, (), ())
+        else:
+            for start in range(
+                first, first + min(runs - first, turns * workgroup_size(0)), workgroup_size(0)
+            ):
+                if start + local_id(0) < runs:
+                    out.store_run(row, (start + local_id(0)) * width, width, (), ())
+
+
+@dataclass(eq=False)
+class Elementwise(Operator):
+    output: Output
+
+    def reads(self) -> Iterable[Storage]:
+        return self.output.reads()
+
+    def writes(self) -> Iterable[Storage]:
+        return [self.output.array._storage]
+
+    def commands(self) -> Iterable[Command]:
+        return [_command(part) for part in _bindable(self.output) if 0 not in part.shape]
+
+
+def _arrays(output: Output) -> list[Array]:
+    own = [output.array] if output.rows is None else []
+    return own + [leaf.array for leaf in terms.inputs(output.term)]
+
+
+def _bindable(output: Output) -> Iterator[Output]:
+    """Halve the work until each array fits in a binding."""
+    widest = max([output.array, *_arrays(output)], key=lambda array: array._binding().size)
+    fits = widest._binding().size <= min(binding_limit(widest.device), MAX_ELEMENTS)
+    if output.rows is not None or (fits and output.array.size <= MAX_ELEMENTS):
+        yield output
+        return
+    shape, strides, _ = widest._layout
+    axis = max(range(len(shape)), key=lambda axis: (shape[axis] - 1) * (abs(strides[axis]) or 1))
+    middle = shape[axis] // 2
+    middle -= middle % 16 if middle > 16 else 0  # keeps vectors and pairs whole
+    for part in (slice(middle), slice(middle, None)):
+        key = (slice(None),) * axis + (part,)
+        term = terms.relaid(output.term, lambda layout, key=key: layout.indexed(key))  # type: ignore[misc]
+        assert term is not None
+        yield from _bindable(Output(output.array[key], term))
+
+
+def _command(output: Output) -> Command:
+    shape, device = output.shape, output.array.device
+    split = 1
+    if output.rows is None:
+        extents, _ = merge_axes(shape, [array._layout.strides for array in _arrays(output)])
+        split = hooks.row_axes(shape, math.prod(extents[:-1])) or 0
+    rows, columns = math.prod(shape[:split]), math.prod(shape[split:])
+    writer = hooks.writer(output, split)
+    work = rows * columns * (8 + len(writer.formula.steps))
+    lanes = device.target.subgroup_size if device.capabilities.simd_registers else 0
+    if lanes and columns >= lanes // 2:
+        groups = (-(-columns // (lanes * _TURNS_ON_CPU)), rows)
+        return _elementwise(
+            writer, rows, columns, 1, _TURNS_ON_CPU, groups=groups, workgroup=lanes, work=work
+        )
+    width = 1 if lanes else math.gcd(columns, writer.formula.width)
+    runs = columns // width
+    return _elementwise(writer, rows, runs, width, 1, threads=(runs, rows), work=work)
+
+
+def _overlaps(leaf: Input, output: Output) -> bool:
+    """Whether one invocation could overwrite what another has yet to read."""
+    source, target = leaf.array._binding(), output.array._binding()
+    if source.storage is not target.storage:
+        return False
+    in_place = leaf.array._identity() == output.array._identity() and output.rows is None
+    apart = max(source.offset, target.offset) >= min(
+        source.offset + source.size, target.offset + target.size
+    )
+    return not apart and not (in_place and not leaf.swapped)
+
+
+def write(name: str, output: Output) -> None:
+    """Run an expression, as if its inputs had been copied first."""
+    array = output.array
+    device_of(name, [array._storage, *output.reads()])
+    if array._layout.repeats:
+        raise ValueError(f"{name}: a broadcast view is read-only")
+    if any(_overlaps(leaf, output) for leaf in terms.inputs(output.term)):
+        output = replace(
+            output, term=Input(evaluate(name, output.term, output.shape, array.device))
+        )
+    apply(Elementwise(replace(output, term=terms.converted(output.term, array.dtype))))
+
+
+def evaluate(name: str, term: Term, shape: Shape, device: Any) -> Array:
+    result = allocate(shape, terms.dtype_of(term), device)
+    output = Output(result, term)
+    device_of(name, [result._storage, *output.reads()])
+    apply(Elementwise(output))
+    return result
+
+
+def _seen_as(made: Output, view: Array) -> Term | None:
+    """The term that filled a storage, as it appears through some view of that storage."""
+    layout = view._layout
+    if not made.fills_storage or view.dtype != made.array.dtype:
+        return None
+    if view.size == made.array.size and layout.is_dense:
+        return terms.reshaped(made.term, layout.shape)
+    # A transposed view: reshape to the order in memory, then permute back.
+    order = sorted(range(view.ndim), key=lambda axis: -layout.strides[axis])
+    in_memory = layout.permuted(order)
+    if view.size != made.array.size or not in_memory.is_dense or terms.has_swaps(made.term):
+        return None
+    back = [order.index(axis) for axis in range(view.ndim)]
+
+    def change(own: Layout) -> Layout | None:
+        flat = own.reshaped(in_memory.shape)
+        return None if flat is None else flat.permuted(back)
+
+    return terms.relaid(made.term, change)
+
+
+def inline_producer(graph: Graph, reader: Operator, term: Term, spare: int) -> Term | None:
+    """`term` with one of its inputs computed in place, using at most `spare` more buffers."""
+    leaves = list(terms.inputs(term))
+    for storage in dict.fromkeys(leaf.array._storage for leaf in leaves):
+        producer = graph.producer(storage, reader)
+        if not isinstance(producer, Elementwise):
+            continue
+        made = producer.output
+        # Several readers would each repeat the work, which pays only if it reads no more.
+        parts = terms.nodes(made.term)
+        if len(graph.readers(storage)) > 1 and (
+            len(parts) > 3 or terms.buffer_count(made.term) > 1 or _narrows(made)
+        ):
+            continue
+
+        def change(
+            leaf: Input | Result, storage: Storage = storage, made: Output = made
+        ) -> Term | None:
+            if isinstance(leaf, Result) or leaf.array._storage is not storage:
+                return leaf
+            return None if leaf.swapped else _seen_as(made, leaf.array)
+
+        fused = terms.substituted(term, change)
+        if (
+            fused is not None
+            and terms.buffer_count(fused) - terms.buffer_count(term) <= spare
+            and len(terms.nodes(fused)) <= _LONGEST_TERM
+        ):
+            return fused
+    return None
+
+
+def _narrows(output: Output) -> bool:
+    sizes = [leaf.array.dtype.itemsize for leaf in terms.inputs(output.term)]
+    return max(sizes, default=0) > output.array.dtype.itemsize
+
+
+@rule(Elementwise, Stage.INLINE)
+def _merge_elementwise(graph: Graph, operator: Elementwise) -> bool:
+    output = operator.output
+    term = inline_producer(graph, operator, output.term, MAX_BUFFERS - output.buffer_count())
+    if term is None or any(_overlaps(leaf, output) for leaf in terms.inputs(term)):
+        return False
+    graph.replace(operator, Elementwise(replace(output, term=term)))
+    return True
+
+
+@dataclass(eq=False)
+class Fusable(Operator):
+    """An operator whose kernel ends in a store hook, and so can take over elementwise work."""
+
+    output: Output
+
+    @property
+    def rows(self) -> int:
+        """How many rows its kernel sees in the output."""
+        raise NotImplementedError
+
+    def operands(self) -> list[Storage]:
+        """What it reads apart from the hook; one for each buffer that its kernel binds."""
+        raise NotImplementedError
+
+    def gives_partners(self) -> bool:
+        """Whether its kernel can supply the neighbouring column of each pair."""
+        return False
+
+    def joined(self, other: Fusable) -> Self | None:
+        """One operator that computes both results, its own first, if there is one."""
+        return None
+
+    def reads(self) -> Iterable[Storage]:
+        return self.operands() + self.output.reads()
+
+    def writes(self) -> Iterable[Storage]:
+        return [self.output.array._storage]
+
+    def writer(self) -> Writer:
+        split = hooks.row_axes(self.output.shape, self.rows)
+        assert split is not None
+        return hooks.writer(self.output, split)
+
+
+def _absorb(term: Term, producer: Fusable, index: int) -> Term | None:
+    """`term` with its reads of the producer's array turned into the kernel's result `index`."""
+    made = producer.output
+    if not made.fills_storage or not isinstance(made.term, Result):
+        return None
+
+    def change(leaf: Input | Result) -> Term | None:
+        if isinstance(leaf, Result) or leaf.array._storage is not made.array._storage:
+            return leaf
+        same = leaf.array.nbytes == made.array.nbytes and leaf.array._layout.is_dense
+        if not same or leaf.array.dtype != made.array.dtype:
+            return None
+        if leaf.swapped and not producer.gives_partners():
+            return None
+        return Result(index, made.array.dtype, leaf.swapped)
+
+    return terms.substituted(term, change)
+
+
+def _can_finish(producer: Fusable, output: Output) -> bool:
+    split = hooks.row_axes(output.shape, producer.rows)
+    operands = producer.operands()
+    limit = binding_limit(output.array.device)
+    return (
+        split is not None
+        and split < len(output.shape)
+        and (output.rows is None or output.rows.size == producer.rows)
+        and output.array._storage not in operands
+        and len(operands) + output.buffer_count() <= MAX_BUFFERS
+        and all(array._binding().size <= limit for array in _arrays(output))
+    )
+
+
+@rule(Elementwise, Stage.STORE)
+def _finish_in_producer(graph: Graph, operator: Elementwise) -> bool:
+    producers = [
+        graph.sole_producer(storage, operator) for storage in dict.fromkeys(operator.reads())
+    ]
+    fused: Fusable | None = None
+    count, output = 0, operator.output
+    for producer in producers:
+        if not isinstance(producer, Fusable):
+            continue
+        both = producer if fused is None else fused.joined(producer)
+        term = None if both is None else _absorb(output.term, producer, count)
+        if both is not None and term is not None and _can_finish(both, replace(output, term=term)):
+            fused, count, output = both, count + 1, replace(output, term=term)
+    if fused is not None:
+        graph.replace(operator, replace(fused, output=output))
+    return fused is not None

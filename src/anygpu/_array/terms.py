@@ -1,0 +1,157 @@
+"""Elementwise expressions, as operators hold them before they are compiled into a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from anygpu._array.array import Array
+from anygpu._array.dtypes import DType
+from anygpu._array.layout import Layout, Shape
+from anygpu._runtime.storage import Storage
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Input:
+    """An array in the expression's shape. `swapped` exchanges each pair along the last axis."""
+
+    array: Array
+    swapped: bool = False
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Number:
+    """A launch parameter, so that a new value compiles nothing."""
+
+    value: bool | int | float
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Result:
+    """In a store hook, one of the values that the kernel has just computed."""
+
+    index: int
+    dtype: DType
+    swapped: bool = False
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Call:
+    """A function of the kernel language. Its value is rounded to `dtype`, fused or not."""
+
+    function: Callable[..., Any]
+    operands: tuple[Term, ...]
+    dtype: DType
+
+
+Term: TypeAlias = Input | Number | Result | Call
+
+
+def identity(value: Any) -> Any:
+    return value
+
+
+def dtype_of(term: Term) -> DType:
+    return term.array.dtype if isinstance(term, Input) else term.dtype
+
+
+def converted(term: Term, dtype: DType) -> Term:
+    return term if dtype_of(term) == dtype else Call(identity, (term,), dtype)
+
+
+def nodes(term: Term) -> list[Term]:
+    """Each distinct part once, operands before their calls."""
+    order: dict[Term, None] = {}
+
+    def visit(node: Term) -> None:
+        if node not in order:
+            for operand in node.operands if isinstance(node, Call) else ():
+                visit(operand)
+            order[node] = None
+
+    visit(term)
+    return list(order)
+
+
+def inputs(term: Term) -> Iterator[Input]:
+    return (node for node in nodes(term) if isinstance(node, Input))
+
+
+def substituted(term: Term, change: Callable[[Input | Result], Term | None]) -> Term | None:
+    """The expression with each input and result replaced; None if `change` refuses one."""
+    done: dict[Term, Term] = {}
+    for node in nodes(term):
+        if isinstance(node, Call):
+            done[node] = Call(node.function, tuple(done[o] for o in node.operands), node.dtype)
+        elif isinstance(node, Number):
+            done[node] = node
+        elif (new := change(node)) is None:
+            return None
+        else:
+            done[node] = new
+    return done[term]
+
+
+def relaid(term: Term, change: Callable[[Layout], Layout | None]) -> Term | None:
+    """The expression with every input seen through another view."""
+
+    def view(leaf: Input | Result) -> Term | None:
+        if isinstance(leaf, Result):
+            return leaf
+        layout = change(leaf.array._layout)
+        return None if layout is None else replace(leaf, array=leaf.array._view(layout))
+
+    return substituted(term, view)
+
+
+def has_swaps(term: Term) -> bool:
+    return any(getattr(node, "swapped", False) for node in nodes(term))
+
+
+def reshaped(term: Term, shape: Shape) -> Term | None:
+    if has_swaps(term) and (not shape or shape[-1] % 2):
+        return None
+    return relaid(term, lambda layout: layout.reshaped(shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """Where a kernel's values go: `term` is computed, and written to `array`.
+
+    With `rows`, the first axis of the term's shape goes to those rows of `array`. They count
+    through its first `row_axes` axes, as the slots of a paged cache do.
+    """
+
+    array: Array
+    term: Term
+    rows: Array | None = None
+    row_axes: int = 1
+
+    @staticmethod
+    def plain(array: Array) -> Output:
+        return Output(array, Result(0, array.dtype))
+
+    @property
+    def shape(self) -> Shape:
+        if self.rows is None:
+            return self.array.shape
+        return (self.rows.size, *self.array.shape[self.row_axes :])
+
+    @property
+    def fills_storage(self) -> bool:
+        """Whether the storage is exactly these values, in order."""
+        array = self.array
+        return self.rows is None and array._layout.is_dense and array.nbytes == array._storage.size
+
+    def reads(self) -> list[Storage]:
+        indices = [] if self.rows is None else [self.rows._storage]
+        return [leaf.array._storage for leaf in inputs(self.term)] + indices
+
+    def buffer_count(self) -> int:
+        return buffer_count(self.term) + (1 if self.rows is None else 3)
+
+
+def buffer_count(term: Term) -> int:
+    return len({(leaf.array._identity(), leaf.swapped) for leaf in inputs(term)})

@@ -1,0 +1,79 @@
+"""A traced function's commands, with memory for its temporaries, ready to replay."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from anygpu._graph.operator import Trace, tracing
+from anygpu._graph.rewrite import rewrite
+from anygpu._runtime.backend import Span
+from anygpu._runtime.device import Device, Recording
+from anygpu._runtime.hazards import Hazards
+from anygpu._runtime.launcher import Command
+from anygpu._runtime.storage import Storage
+
+_RECORDINGS_KEPT = 8
+
+
+class Plan:
+    """`kept` are the placeholders whose memory each call supplies."""
+
+    def __init__(self, trace: Trace, kept: Collection[Storage]) -> None:
+        with tracing(Trace()):  # so that the scratch arrays of operators are placeholders too
+            operators = rewrite(trace.operators, kept)
+            commands = [c for operator in operators for c in operator.commands()]
+        self.commands = [command for command in commands if 0 not in command.groups]
+        self.written = {c.bindings[i].storage for c in self.commands for i in c.program.writes}
+        self.touched = self.written | {
+            c.bindings[i].storage for c in self.commands for i in c.program.reads
+        }
+        self._by_device: defaultdict[Device, list[Command]] = defaultdict(list)
+        for command in self.commands:
+            self._by_device[command.device].append(command)
+        self._scratch = {
+            temporary: home
+            for commands in self._by_device.values()
+            for temporary, home in _share_memory(commands, kept).items()
+        }
+        self._recordings: dict[tuple[tuple[int, int], ...], list[Recording]] = {}
+
+    def places(self, supplied: Mapping[Storage, Span]) -> dict[Storage, Span]:
+        return {temporary: home.span for temporary, home in self._scratch.items()} | {**supplied}
+
+    def recordings(self, supplied: Mapping[Storage, Span]) -> list[Recording]:
+        """One for each device. The pool tends to repeat addresses, so they are mostly reused."""
+        key = tuple((id(span.allocation), span.offset) for span in supplied.values())
+        found = self._recordings.pop(key, None)
+        if found is None:
+            places = self.places(supplied)
+            found = [device.record(part, places) for device, part in self._by_device.items()]
+            if len(self._recordings) >= _RECORDINGS_KEPT:
+                del self._recordings[next(iter(self._recordings))]
+        self._recordings[key] = found
+        return found
+
+
+def _share_memory(commands: list[Command], kept: Collection[Storage]) -> dict[Storage, Storage]:
+    """Give each temporary a home. Homes change hands only at barriers, so sharing adds none."""
+    hazards, phase = Hazards(), 0
+    first: dict[Storage, int] = {}
+    last: dict[Storage, int] = {}
+    for command in commands:
+        phase += hazards.needs_barrier(command.accesses())
+        for storage, *_ in command.bindings:
+            if storage.placeholder and storage not in kept:
+                first.setdefault(storage, phase)
+                last[storage] = phase
+    homes: dict[Storage, Storage] = {}
+    busy_until: dict[Storage, int] = {}
+    for temporary, start in first.items():
+        fits = (
+            home
+            for home, end in busy_until.items()
+            if end < start and temporary.size <= home.size <= 4 * temporary.size
+        )
+        home = min(fits, key=lambda home: home.size, default=None)
+        homes[temporary] = home = home or Storage(temporary.device, temporary.size)
+        busy_until[home] = last[temporary]
+    return homes
