@@ -20,7 +20,7 @@ from anygpu._runtime import cache
 from anygpu._runtime.backend import Adapter, Bytes, Capabilities, Driver, Kind, Launch, Span
 from anygpu._runtime.hazards import Hazards
 from anygpu._runtime.launcher import Command, Program
-from anygpu._runtime.pool import Pool
+from anygpu._runtime.pool import Allocator, Pool
 from anygpu._runtime.storage import Storage
 from anygpu.lang._builder import Shape
 from anygpu.lang._finish import as_text
@@ -77,6 +77,9 @@ class Device:
         self.adapter = adapter
         self.options = options
         self.discarded: deque[Any] = deque()
+        self.allocator: Allocator | None = (
+            None  # stands before the pool while operators are checked
+        )
         self._lock = threading.RLock()
         self._failure: DeviceError | None = None
         self._driver: Driver | None = None

@@ -6,7 +6,7 @@ import bisect
 import itertools
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from anygpu._runtime.backend import Capabilities, Driver, Span
 
@@ -21,6 +21,12 @@ def size_text(count: float) -> str:
             return f"{count:.0f} {unit}"
         count /= 1024
     return f"{count:.1f} GiB"
+
+
+class Allocator(Protocol):
+    def allocate(self, size: int) -> Span: ...
+
+    def release(self, span: Span) -> None: ...
 
 
 @dataclass
@@ -41,7 +47,7 @@ class Pool:
         self.limit = capabilities.memory_bytes
         self.largest = capabilities.max_allocation // ALIGNMENT * ALIGNMENT
         self.reserved = 0
-        self.released: deque[Span] = deque()  # finalizers append here, from any thread
+        self._released: deque[Span] = deque()
         self._used = 0
         self._numbers = itertools.count()
         self._chunks: dict[int, _Chunk] = {}  # by the allocation's id
@@ -65,6 +71,10 @@ class Pool:
             self._add_gap(chunk, start + size, start + room)
         self._used += size
         return Span(chunk.allocation, start, size)
+
+    def release(self, span: Span) -> None:
+        """Only makes a note, since finalizers call this from any thread at any moment."""
+        self._released.append(span)
 
     def trim(self) -> None:
         """Give wholly unused allocations back to the driver."""
@@ -106,8 +116,8 @@ class Pool:
         )
 
     def _collect(self) -> None:
-        while self.released:
-            allocation, start, size = self.released.popleft()
+        while self._released:
+            allocation, start, size = self._released.popleft()
             chunk, end = self._chunks[id(allocation)], start + size
             self._used -= size
             if start in chunk.gap_starts:

@@ -16,7 +16,7 @@ class Storage:
     A `placeholder` never takes any: it stands for memory that a recording assigns.
     """
 
-    __slots__ = ("_released", "_span", "device", "placeholder", "size")
+    __slots__ = ("_allocator", "_span", "device", "placeholder", "size")
 
     def __init__(self, device: Device, size: int, placeholder: bool = False) -> None:
         self._span: Span | None = None
@@ -34,10 +34,10 @@ class Storage:
                 )
             with self.device:
                 if self._span is None:
-                    self._released = self.device.pool.released
-                    self._span = self.device.pool.allocate(self.size)
+                    self._allocator = self.device.allocator or self.device.pool
+                    self._span = self._allocator.allocate(self.size)
         return self._span
 
     def __del__(self) -> None:
         if self._span is not None:
-            self._released.append(self._span)
+            self._allocator.release(self._span)

@@ -1,0 +1,134 @@
+"""`anygpu check`: every operator against its reference, on this machine's driver."""
+
+from __future__ import annotations
+
+import json
+import math
+import platform
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from anygpu._checks import Outcome
+    from anygpu._runtime.device import Device
+
+
+def check(
+    device: Annotated[
+        str | None, typer.Option(help="Such as cpu or vulkan:1. By default, the best one.")
+    ] = None,
+    full: Annotated[
+        bool, typer.Option("--full", help="Every case, with every kind of view. Slower.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Check every operator against NumPy on this machine's driver."""
+    from anygpu._errors import DeviceError
+    from anygpu._runtime.discovery import get_device
+
+    try:
+        chosen = get_device(device)
+        started = time.monotonic()
+        report = _report(chosen, _run(chosen, full), full, time.monotonic() - started)
+    except DeviceError as error:
+        typer.echo(f"anygpu: {error}", err=True)
+        raise typer.Exit(1) from None
+    typer.echo(json.dumps(report, indent=2) if as_json else _summary(report))
+    if report["failed"]:
+        raise typer.Exit(1)
+
+
+def _run(device: Device, full: bool) -> list[Outcome]:
+    from rich import progress
+    from rich.console import Console
+
+    from anygpu._checks import Outcome, Tier, all_cases, run_case
+    from anygpu._errors import DeviceLostError
+
+    cases = all_cases(Tier.FULL if full else Tier.DEFAULT)
+    device.synchronize()  # a device that cannot open is one error, not one for each case
+    console = Console(stderr=True)
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    outcomes = []
+    with bar:
+        task = bar.add_task("", total=len(cases))
+        for case in cases:
+            bar.update(task, description=case.name)
+            try:
+                outcomes.append(run_case(case, device, thorough=full))
+            except DeviceLostError as error:
+                outcomes.append(Outcome(case, "failed", str(error), math.inf))
+                rest = cases[len(outcomes) :]
+                return outcomes + [Outcome(c, "skipped", "the device was lost") for c in rest]
+            bar.advance(task)
+    return outcomes
+
+
+def _report(device: Device, outcomes: list[Outcome], full: bool, seconds: float) -> dict[str, Any]:
+    from importlib import metadata
+
+    import numpy as np
+
+    try:
+        version = metadata.version("anygpu")
+    except metadata.PackageNotFoundError:
+        version = "(not installed)"
+    target, counts = device.target, Counter(outcome.status for outcome in outcomes)
+    return {
+        "anygpu": version,
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+        "system": platform.platform(),
+        "device": device.name,
+        "description": device.adapter.description,
+        "driver": device.adapter.driver,
+        "features": {
+            name: getattr(target, name)
+            for name in ("subgroup_size", "matrix", "int8_dot", "int64", "float64", "shared_bytes")
+        },
+        "full": full,
+        "seconds": round(seconds, 1),
+        **{status: counts[status] for status in ("passed", "failed", "skipped")},
+        "cases": [
+            {
+                "operator": outcome.case.operator,
+                "variant": outcome.case.variant,
+                "status": outcome.status,
+                "nmse": outcome.nmse if math.isfinite(outcome.nmse) else None,
+                "limit": outcome.case.limit,
+                "detail": outcome.detail,
+            }
+            for outcome in outcomes
+        ],
+    }
+
+
+def _summary(report: dict[str, Any]) -> str:
+    features = ", ".join(f"{name}={value}" for name, value in report["features"].items())
+    lines = [
+        "anygpu {anygpu}, Python {python}, NumPy {numpy}, {system}".format(**report),
+        "{device}: {description} ({driver})".format(**report),
+        features,
+    ]
+    lines += [
+        "FAILED {operator}[{variant}]: {detail}".format(**case)
+        for case in report["cases"]
+        if case["status"] == "failed"
+    ]
+    reasons = Counter(case["detail"] for case in report["cases"] if case["status"] == "skipped")
+    lines += [f"skipped {count}: {reason}" for reason, count in reasons.items()]
+    lines.append(
+        "{passed} passed, {failed} failed, {skipped} skipped in {seconds} s".format(**report)
+    )
+    return "\n".join(lines)

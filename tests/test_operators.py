@@ -1,0 +1,41 @@
+"""Every case of `anygpu._checks`. ANYGPU_TEST_FULL=1 runs all of them, every way, everywhere."""
+
+import os
+
+import pytest
+
+from anygpu._checks import Tier, all_cases, run_case
+
+FULL = bool(os.environ.get("ANYGPU_TEST_FULL"))
+
+
+def cases_of(tier):
+    chosen = [case for case in all_cases() if case.tier is tier]
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: case.name)
+
+
+def check(case, device):
+    outcome = run_case(case, device, thorough=FULL)
+    if outcome.error is not None:
+        raise outcome.error
+    if outcome.status == "skipped":
+        pytest.skip(f"{device}: {outcome.detail}")
+    assert outcome.status == "passed", outcome.detail
+
+
+@pytest.mark.smoke
+@cases_of(Tier.SMOKE)
+def test_smoke(case, device):
+    check(case, device)
+
+
+@cases_of(Tier.DEFAULT)
+def test_default(case, device):
+    check(case, device)
+
+
+@cases_of(Tier.FULL)
+def test_full(case, device):
+    if not FULL and device.name != "cpu":
+        pytest.skip("the full tier runs on drivers with ANYGPU_TEST_FULL=1")
+    check(case, device)
