@@ -109,6 +109,17 @@ def test_a_counter_stays_scalar_among_lanes_that_left():
     assert "masked.load" in text and "gather" not in text and "alloca <16 x i32>" not in text
 
 
+def test_only_steady_streams_are_prefetched_and_by_whole_turns():
+    def stream(steady: Buffer[f32], strided: Buffer[f32], out: Buffer[f32], n: i32):
+        total = 0.0
+        for k in range(n):
+            total += steady[(group_id() * n + k) * 144 + local_id()] + strided[k * n + local_id()]
+        out[global_id()] = total
+
+    code = assembly(stream, (*on("cpu", *np.zeros((3, 4), np.float32)), 1), ISAS["avx512"])
+    assert re.findall(r"prefetcht0\s+(\d+)", code) == [str(8 * 144 * 4)]
+
+
 @levels
 @pytest.mark.parametrize(
     ("dtype", "element", "stride", "count"),

@@ -30,7 +30,7 @@ _ONE = literal(I32, 1)
 # An irregular index is often contiguous after all (a clamp, a stride that turns out to be 1).
 # Testing for that doubles an access's code, so only this many in a kernel get the test.
 _TESTED_ACCESSES = 24
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096  # a page ahead, because the hardware's own prefetcher stops at page ends
 
 
 def aligned(size: int) -> int:
@@ -56,8 +56,9 @@ class Accesses:
                 self._offsets[array] = self.private_bytes
                 self.private_bytes += size * LANES
 
-    def load(self, statement: ir.Load, mask: Reg | None, in_loop: bool) -> None:
-        loaded = self._load(statement, mask, in_loop)
+    def load(self, statement: ir.Load, mask: Reg | None, pace: int) -> None:
+        """`pace` is how far the index moves in a turn of the loop around it, or 0."""
+        loaded = self._load(statement, mask, pace)
         for result, value in zip(statement.results, loaded, strict=True):
             if statement.element is Type.F16:
                 value = from_half(self._text, value)
@@ -65,7 +66,7 @@ class Accesses:
                 value = self._text.cast("zext", value, "i32")
             self._values.define(result, value)
 
-    def _load(self, statement: ir.Load, mask: Reg | None, in_loop: bool) -> list[Reg]:
+    def _load(self, statement: ir.Load, mask: Reg | None, pace: int) -> list[Reg]:
         memory, index = statement.memory, statement.index
         element, count = ELEMENTS[statement.element], len(statement.results)
         kind, stride = Kind(element, LANES), self._values.stride(index)
@@ -76,8 +77,9 @@ class Accesses:
             ]
         if stride is not None and self._is_dense(memory, stride, count):
             address = self._address(memory, element, index, 0)
-            if in_loop and memory.space is Space.BUFFER and not memory.written:
-                self._prefetch(address, LANES * stride * kind.element_bytes)
+            if pace and memory.space is Space.BUFFER and not memory.written:
+                size = kind.element_bytes
+                self._prefetch(address, LANES * stride * size, pace * size)
             return self._read_dense(address, element, stride, count, mask)
 
         def gather() -> list[Reg]:
@@ -195,10 +197,10 @@ class Accesses:
     def _write(self, value: Reg, address: Reg) -> None:
         self._text.line(f"store {value}, {address}, align {value.kind.element_bytes}")
 
-    def _prefetch(self, address: Reg, size: int) -> None:
-        text = self._text
-        for line in range(size // 64):
-            ahead = text.advance(address, "i8", _PREFETCH_BYTES + 64 * line)
+    def _prefetch(self, address: Reg, size: int, pace: int) -> None:
+        text, distance = self._text, -(-_PREFETCH_BYTES // pace) * pace
+        for line in range(0, size, 64):
+            ahead = text.advance(address, "i8", distance + line)
             for_reading, into_every_cache, as_data = literal(I32, 0), literal(I32, 3), _ONE
             arguments = [ahead, for_reading, into_every_cache, as_data]
             text.line(text.invocation(VOID, "llvm.prefetch.p0", arguments))

@@ -43,11 +43,10 @@ def _view(span: Span) -> Bytes:
 
 
 def _job(launch: Launch) -> Job:
-    program, spans, scalars, (width, height, depth), _ = launch
+    (address, _, pack, cost), spans, scalars, (width, height, depth), _ = launch
     addresses = [allocation.address + offset for allocation, offset, _ in spans]
     groups = width * height * depth
-    arguments = program.pack(width, height, *addresses) + scalars
-    return Job(program.address, arguments, groups, groups * program.cost)
+    return address, pack(width, height, *addresses) + scalars, groups, groups * cost
 
 
 class CpuDriver:
@@ -98,11 +97,11 @@ class CpuDriver:
         return lambda: copies
 
     def dispatch(self, launch: Launch) -> None:
-        job = _job(launch)
-        if job.groups > 1 and job.cost >= WORTH_SHARING:
+        _, arguments, groups, cost = job = _job(launch)
+        if groups > 1 and cost >= WORTH_SHARING:
             self._pool.run(self._pool.plan([[job]]))
-        elif job.groups:
-            launch.program.call(job.arguments, self._pool.scratch.address, 0, job.groups)
+        elif groups:
+            launch.program.call(arguments, self._pool.scratch.address, 0, groups)
 
     def record(self, launches: Sequence[Launch]) -> Schedule:
         stages: list[list[Job]] = [[]]

@@ -14,6 +14,7 @@ from anygpu._backends.cpu._arithmetic import ELEMENTS
 from anygpu._backends.cpu._divergence import Divergence, Exit, scalar_type
 from anygpu._backends.cpu._dot import dot
 from anygpu._backends.cpu._shapes import LANES
+from anygpu._backends.cpu._streams import paces
 from anygpu._backends.cpu._text import I32, Kind, Reg, Text, literal
 from anygpu._backends.cpu._values import Values, ramp
 from anygpu.lang import _ir as ir
@@ -46,6 +47,10 @@ class Body:
         self._mask: Reg | None = None  # None while all lanes are active; never empty
         self._when_empty = "finished"  # where other lanes wait, if the active ones all drop out
         self._loops: list[_Loop] = []
+        self._paces: dict[int, int] = {}
+        for statement in ir.walk(kernel.body):
+            if isinstance(statement, ir.Loop):
+                self._paces |= paces(statement)  # inner loops come later, and prevail
         dots = [item for item in ir.walk(kernel.body) if isinstance(item, ir.Dot)]
         self._dots_with = Counter(side for item in dots for side in (item.left, item.right))
         for place, scalar in enumerate(kernel.scalars):
@@ -80,7 +85,7 @@ class Body:
             case ir.Compute():
                 values.compute(statement)
             case ir.Load():
-                self.accesses.load(statement, self._mask, in_loop=bool(self._loops))
+                self.accesses.load(statement, self._mask, self._paces.get(id(statement), 0))
             case ir.Read():
                 values.define(statement.result, text.get(self._cells[statement.variable]))
             case ir.Write():

@@ -1,5 +1,6 @@
 """The thread pool. Its helpers are Python threads that stay in native code while there is work."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -21,11 +22,8 @@ _ITEMS_PER_THREAD = 32  # enough to even out the threads, few enough to hand out
 _END = STAGE.pack(0, 0, 0)
 
 
-class Job(NamedTuple):
-    function: int
-    arguments: bytes
-    groups: int
-    cost: int
+# A function's address, its arguments, its count of workgroups and their total cost.
+Job = tuple[int, bytes, int, int]
 
 
 class Schedule(NamedTuple):
@@ -67,19 +65,18 @@ class _Crew:
             thread = threading.Thread(
                 target=self._help, args=(number, alarm), name=f"anygpu-cpu-{number}", daemon=True
             )
-            try:
-                thread.start()
-            except RuntimeError:  # out of threads, or exiting: the others take this one's share
-                break
-            self._alarms.append(alarm)
+            # Listed first, so that an interrupt cannot lead to two threads with one number.
             self._threads.append(thread)
+            self._alarms.append(alarm)
+            with contextlib.suppress(RuntimeError):  # out of threads: the others take its share
+                thread.start()
         self._ring()
 
     def dismiss(self) -> None:
         self.state[scheduler.STOP] = 1
         self._ring()
         for thread in self._threads:
-            if thread is not threading.current_thread():
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
 
     def forget_threads(self) -> None:

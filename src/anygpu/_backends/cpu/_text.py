@@ -4,6 +4,7 @@ Nothing here makes a phi: what merges at a join goes through a cell (a stack slo
 turns back into registers. That keeps the text simple enough to be split at barriers.
 """
 
+import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -64,6 +65,11 @@ def literal(kind: Kind, number: float) -> Reg:
 
 
 def integers(numbers: Iterable[int], element: str = "i32") -> Reg:
+    return _integers(tuple(numbers), element)
+
+
+@functools.lru_cache(maxsize=256)  # the same few shuffles come thousands of times
+def _integers(numbers: tuple[int, ...], element: str) -> Reg:
     items = [f"{element} {number}" for number in numbers]
     return Reg(Kind(element, len(items)), f"<{', '.join(items)}>")
 
