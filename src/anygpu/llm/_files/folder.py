@@ -1,0 +1,82 @@
+"""A checkpoint from a folder of config.json and safetensors files."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from anygpu.llm._errors import ModelError, ModelNotFoundError, printable
+from anygpu.llm._files import layout
+from anygpu.llm._files.checkpoint import Checkpoint, SamplingDefaults
+from anygpu.llm._files.names import gguf_architecture, gguf_tensor_names
+from anygpu.llm._files.safetensors import read_tensors
+from anygpu.llm._files.settings import Settings
+from anygpu.llm._files.tensor import Tensor
+
+
+def open_folder(folder: Path, name: str) -> Checkpoint:
+    config = Settings.from_json(folder / layout.CONFIG)
+    generation = Settings.from_json(folder / "generation_config.json", optional=True)
+    architecture = gguf_architecture(config.text("model_type"))
+    stored = _read_weights(folder)
+    names = gguf_tensor_names(architecture, stored)
+    sampling = SamplingDefaults.read(generation, "", "temperature", "repetition_penalty")
+    if not generation.flag("do_sample", default=True):
+        sampling = replace(sampling, temperature=0.0)
+    return Checkpoint(
+        name=printable(name),
+        format="safetensors",
+        path=folder,
+        architecture=printable(architecture),
+        settings=config,
+        tensors={new: replace(stored[old], name=new) for old, new in names.items()},
+        end_ids=declared_end_ids(folder),
+        sampling=sampling,
+    )
+
+
+def declared_end_ids(folder: Path) -> frozenset[int]:
+    """The union over the configuration files, since any one of them may omit an id."""
+    ids: set[int] = set()
+    for file in (layout.CONFIG, "generation_config.json"):
+        settings = Settings.from_json(folder / file, optional=True)
+        for key in ("eos_token_id", "text_config.eos_token_id"):
+            ids.update(settings.integers(key, default=[]))
+    tokenizer = Settings.from_json(folder / "tokenizer_config.json", optional=True)
+    end, added = (
+        tokenizer.get("eos_token.content", "eos_token"),
+        tokenizer.get("added_tokens_decoder"),
+    )
+    if end and isinstance(added, dict):
+        for number, token in added.items():
+            if number.isdecimal() and isinstance(token, dict) and token.get("content") == end:
+                ids.add(int(number))
+    return frozenset(ids)
+
+
+def _read_weights(folder: Path) -> dict[str, Tensor]:
+    index = {} if (folder / layout.WEIGHTS).exists() else _read_index(folder / layout.INDEX)
+    present = [path.name for path in folder.glob("*.safetensors")]
+    files = sorted(set(index.values())) or layout.safetensors_weights(present)
+    if not files:
+        raise ModelNotFoundError(f"{folder} has no {layout.WEIGHTS}")
+    tensors: dict[str, Tensor] = {}
+    for number, file in enumerate(files, 1):
+        if file not in present:  # which also keeps an index from naming files outside the folder
+            raise ModelNotFoundError(
+                f"part {number} of {len(files)} is missing from {folder}: {printable(file)}"
+            )
+        for tensor in read_tensors(folder / file):
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise ModelError(f"{folder}: tensor {printable(tensor.name)} is in two files")
+    for name, file in index.items():
+        if name not in tensors:
+            raise ModelError(f"{folder / file} lacks {printable(name)}, which the index lists")
+    return tensors
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    if not path.exists():
+        return {}
+    index = Settings.from_json(path).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
+        raise ModelError(f"{path} has no weight_map from tensors to files")
+    return index

@@ -1,0 +1,59 @@
+"""A checkpoint from a GGUF file, whole or split."""
+
+from pathlib import Path
+
+from anygpu.llm._errors import ModelError, ModelNotFoundError, printable
+from anygpu.llm._files.checkpoint import Checkpoint, SamplingDefaults
+from anygpu.llm._files.gguf_header import Header, read_header
+from anygpu.llm._files.layout import part_names
+from anygpu.llm._files.settings import Settings
+from anygpu.llm._files.tensor import Tensor
+
+_END_KEYS = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
+
+
+def open_gguf(path: Path) -> Checkpoint:
+    parts = _read_parts(path)
+    path, first = next(iter(parts.items()))
+    settings = Settings(first.metadata, path)
+    tensors: dict[str, Tensor] = {}
+    for part, header in parts.items():
+        for tensor in header.tensors:
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise ModelError(f"{part} is damaged: tensor {printable(tensor.name)} is repeated")
+    expected = settings.integer("split.tensors.count", default=len(tensors))
+    if len(parts) > 1 and expected != len(tensors):
+        raise ModelError(f"the parts of {path} hold {len(tensors)} tensors, not {expected}")
+    ends = [settings.integers(f"tokenizer.ggml.{key}", default=[]) for key in _END_KEYS]
+    return Checkpoint(
+        name=printable(settings.text("general.name", default="") or path.stem),
+        format="gguf",
+        path=path,
+        architecture=printable(settings.text("general.architecture")),
+        settings=settings,
+        tensors=tensors,
+        end_ids=frozenset(token for ids in ends for token in ids),
+        sampling=SamplingDefaults.read(settings, "general.sampling.", "temp", "penalty_repeat"),
+    )
+
+
+def _read_parts(path: Path) -> dict[Path, Header]:
+    given = read_header(path)
+    count = Settings(given.metadata, path).integer("split.count", default=1)
+    if count <= 1:
+        return {path: given}
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    if len(paths) != count:
+        raise ModelError(
+            f"{path} is one of {count} parts, which must be named like"
+            f" model-00001-of-{count:05}.gguf to be found"
+        )
+    parts = {}
+    for index, part in enumerate(paths):
+        if not part.exists():
+            raise ModelNotFoundError(f"part {index + 1} of {count} is missing: {part}")
+        parts[part] = given if part == path else read_header(part)
+        settings = Settings(parts[part].metadata, part)
+        if (settings.integer("split.no"), settings.integer("split.count")) != (index, count):
+            raise ModelError(f"{part} is not part {index + 1} of {count}, as its name says")
+    return parts

@@ -1,0 +1,115 @@
+"""A tokenizer from tokenizer.json and the files beside it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from anygpu.llm._errors import ModelError
+from anygpu.llm._files import layout
+from anygpu.llm._files.folder import declared_end_ids
+from anygpu.llm._files.reading import read_text
+from anygpu.llm._files.settings import Settings
+from anygpu.llm._text import decoding
+from anygpu.llm._text.control import ControlToken, ControlTokens
+from anygpu.llm._text.library import blaming
+from anygpu.llm._text.tokenizer import Tokenizer, Vocabulary
+
+
+def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
+    path = folder / layout.TOKENIZER
+    if not path.exists():
+        for older in ("tokenizer.model", "vocab.json", "vocab.txt"):
+            if (folder / older).exists():
+                raise ModelError(
+                    f"{folder} has {older} but no {layout.TOKENIZER}; transformers writes that"
+                    " with AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+                )
+        return None
+
+    import tokenizers
+
+    config = Settings.from_json(folder / "tokenizer_config.json", optional=True)
+    named = _named_tokens(folder, config)
+    with blaming(path):
+        backend = tokenizers.Tokenizer.from_str(read_text(path))
+        backend.no_truncation()
+        backend.no_padding()
+        added = backend.get_added_tokens_decoder()
+        special = {token.content for token in added.values() if token.special}
+        if plain := [text for text in named.values() if text not in special]:
+            backend.add_special_tokens([t for t in plain if backend.token_to_id(t) is not None])
+            added = backend.get_added_tokens_decoder()
+        sample = backend.encode("a")
+    own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    spelling, adds_space = _spelling(backend.decoder, path)
+    gap = " " if spelling is decoding.wordpiece_bytes else ""
+    return Tokenizer(
+        Vocabulary(
+            backend=backend,
+            size=max(backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1),
+            spelling=spelling,
+            adds_space=adds_space,
+            control=ControlTokens(
+                ControlToken(token.content, number, token.lstrip, token.rstrip)
+                for number, token in added.items()
+                if token.special
+            ),
+            verbatim={
+                number: gap + token.content
+                for number, token in added.items()
+                if token.special or spelling is not decoding.sentencepiece_bytes
+            },
+            named=named,
+            prefix=sample.ids[: own[0]] if own else [],
+            suffix=sample.ids[own[-1] + 1 :] if own else [],
+            end_ids=declared_end_ids(folder),
+            templates=_templates(folder, config),
+        )
+    )
+
+
+def _named_tokens(folder: Path, config: Settings) -> dict[str, str]:
+    older = Settings.from_json(folder / "special_tokens_map.json", optional=True)
+    extra = config.get("extra_special_tokens")
+    # As in transformers, the older file wins unless the newer lists the added tokens itself.
+    files = (older, config) if "added_tokens_decoder" in config else (config, older)
+    entries = {**files[0].values, **files[1].values, **(extra if isinstance(extra, dict) else {})}
+    named = {}
+    for name, token in entries.items():
+        text = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(text, str) and text:
+            named[name] = text
+    return named
+
+
+def _spelling(decoder: Any, path: Path) -> tuple[decoding.Spelling, bool]:
+    """How tokens are spelt, and whether decoding drops a first space."""
+    description = json.loads(decoder.__getstate__()) if decoder else {"type": "none"}
+    steps = {step["type"]: step for step in description.get("decoders", [description])}
+    if "ByteLevel" in steps:
+        return decoding.byte_level_bytes, False
+    if "WordPiece" in steps:
+        return decoding.wordpiece_bytes, True
+    if "Metaspace" in steps:
+        return decoding.sentencepiece_bytes, steps["Metaspace"]["prepend_scheme"] != "never"
+    if "Replace" in steps or "ByteFallback" in steps:
+        return decoding.sentencepiece_bytes, "Strip" in steps
+    raise ModelError(f"{path} has an unsupported decoder: {', '.join(steps)}")
+
+
+def _templates(folder: Path, config: Settings) -> dict[str, str]:
+    files = {
+        "default": folder / "chat_template.jinja",
+        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
+    }
+    if found := {name: read_text(path) for name, path in files.items() if path.exists()}:
+        return found
+    if "chat_template" not in config:
+        config = Settings.from_json(folder / "chat_template.json", optional=True)
+    entries = config.get("chat_template")
+    if not isinstance(entries, list):
+        return {"default": config.text("chat_template")} if entries else {}
+    listed = [
+        Settings(entry if isinstance(entry, dict) else {}, config.origin) for entry in entries
+    ]
+    return {entry.text("name"): entry.text("template") for entry in listed}

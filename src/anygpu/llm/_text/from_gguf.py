@@ -1,0 +1,221 @@
+"""A tokenizer rebuilt from GGUF metadata."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from anygpu.llm._errors import ModelError, printable
+from anygpu.llm._files.settings import Settings
+from anygpu.llm._text import decoding
+from anygpu.llm._text.control import ControlToken, ControlTokens
+from anygpu.llm._text.decoding import SPACE_MARK
+from anygpu.llm._text.library import blaming
+from anygpu.llm._text.pre_tokenizers import find_pre_tokenizer
+from anygpu.llm._text.tokenizer import Tokenizer, Vocabulary
+
+_LONGEST_PIECE = 256  # finding a piece's merges is quadratic in its length
+_ID_KEYS = {
+    "bos_token": ("bos_token_id",),
+    "eos_token": ("eos_token_id",),
+    "unk_token": ("unknown_token_id",),
+    "pad_token": ("padding_token_id",),
+    "sep_token": ("seperator_token_id", "separator_token_id"),  # the format misspells it
+    "cls_token": ("cls_token_id",),
+    "mask_token": ("mask_token_id",),
+}
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+
+
+_WHOLE_TYPES = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}  # never merged
+
+
+@dataclass(frozen=True)
+class _Table:
+    settings: Settings
+    tokens: list[str]
+    types: list[int]
+    unknown: str | None
+
+    def ids(self) -> dict[str, int]:
+        return dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+
+    def merges(self) -> list[tuple[str, str]]:
+        merges = self.settings.texts("tokenizer.ggml.merges")
+        # The library reports other bad merges, but panics aloud at this one.
+        if _longest(merges) > _longest(self.tokens) + len(" "):
+            raise ModelError(f"{self.settings.origin} has a merge that makes no token")
+        return [merge.partition(" ")[::2] for merge in merges]
+
+
+def _longest(texts: list[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
+
+
+class _Built(NamedTuple):
+    backend: Any
+    spelling: decoding.Spelling
+    adds_space: bool
+    adds_bos: bool  # where the file does not say
+
+
+def tokenizer_from_gguf(
+    settings: Settings, end_ids: frozenset[int], pre_tokenizer: str | None
+) -> Tokenizer | None:
+    kind = settings.text("tokenizer.ggml.model", default="none")
+    if kind in ("none", "no_vocab"):
+        return None
+    if kind not in ("gpt2", "llama", "gemma4", "bert"):
+        raise ModelError(f"{settings.origin} has the unsupported tokenizer '{printable(kind)}'")
+
+    import tokenizers
+
+    tokens = settings.texts("tokenizer.ggml.tokens")
+    types = settings.integers("tokenizer.ggml.token_type", default=[])
+    types = types or [int(TokenType.NORMAL)] * len(tokens)
+    if not tokens or len(types) != len(tokens):
+        raise ModelError(f"{settings.origin} has {len(tokens)} tokens and {len(types)} token types")
+    ids = _named_ids(settings, types)
+    special = {number: each for number, each in enumerate(types) if each in _WHOLE_TYPES}
+    # Converters sometimes mark these tags as ordinary, which would let a user type them.
+    for number in (*end_ids, ids.get("bos_token", -1)):
+        if 0 <= number < len(tokens) and tokens[number].endswith((">", "]")):
+            special[number] = TokenType.CONTROL
+    table = _Table(
+        settings, tokens, types, tokens[ids["unk_token"]] if "unk_token" in ids else None
+    )
+    # Phi-3's tags swallow the white space after them, which GGUF has no setting for.
+    strips = kind == "llama" and settings.get("general.architecture") == "phi3"
+    control = ControlTokens(
+        ControlToken(text, number, strips_right=strips and text not in ("<s>", "<|endoftext|>"))
+        for number, token_type in special.items()
+        if token_type != TokenType.USER_DEFINED and (text := tokens[number])
+    )
+    with blaming(settings.origin):
+        if kind == "gpt2":
+            built = _byte_level(table, pre_tokenizer)
+        else:
+            built = _wordpiece(table) if kind == "bert" else _sentencepiece(table, kind)
+        added = [tokens[number] for number in special if number not in control.ids]
+        built.backend.add_tokens(
+            [tokenizers.AddedToken(text, rstrip=strips, normalized=False) for text in added]
+        )
+
+    def around(flag: str, default: bool, *names: str) -> list[int]:
+        if not settings.flag(f"tokenizer.ggml.{flag}", default=default):
+            return []
+        if not (found := [ids[name] for name in names if name in ids]):
+            raise ModelError(f"{settings.origin} lacks the setting tokenizer.ggml.{names[0]}_id")
+        return found[:1]
+
+    if kind == "bert":
+        prefix = around("add_bos_token", True, "cls_token", "bos_token")
+        suffix = around("add_sep_token", True, "sep_token", "eos_token")
+    else:
+        prefix = around("add_bos_token", built.adds_bos, "bos_token")
+        suffix = around("add_eos_token", False, "eos_token")
+    gap = " " if kind == "bert" else ""
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    return Tokenizer(
+        Vocabulary(
+            backend=built.backend,
+            size=len(tokens),
+            spelling=built.spelling,
+            adds_space=built.adds_space,
+            control=control,
+            verbatim={number: gap + tokens[number] for number in special},
+            named={name: tokens[number] for name, number in ids.items()},
+            prefix=prefix,
+            suffix=suffix,
+            end_ids=end_ids,
+            templates={name: settings.text(key) for name, key in keys.items() if settings.get(key)},
+        )
+    )
+
+
+def _named_ids(settings: Settings, types: list[int]) -> dict[str, int]:
+    ids = {"unk_token": types.index(TokenType.UNKNOWN)} if TokenType.UNKNOWN in types else {}
+    for name, keys in _ID_KEYS.items():
+        number = settings.integer(*(f"tokenizer.ggml.{key}" for key in keys), default=-1)
+        if number in (-1, 0xFFFFFFFF):
+            continue
+        if not 0 <= number < len(types):
+            raise ModelError(
+                f"{settings.origin}: tokenizer.ggml.{keys[0]} is {number}, outside the vocabulary"
+            )
+        ids[name] = number
+    return ids
+
+
+def _byte_level(table: _Table, override: str | None) -> _Built:
+    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+    name = override or table.settings.text("tokenizer.ggml.pre", default="")
+    rules = find_pre_tokenizer(name, table.settings.origin)
+    backend = Tokenizer(models.BPE(table.ids(), table.merges(), ignore_merges=rules.whole_words))
+    if table.settings.flag("tokenizer.ggml.normalizer.nfc", default=rules.composes):
+        backend.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    return _Built(backend, decoding.byte_level_bytes, False, rules.adds_bos)
+
+
+def _sentencepiece(table: _Table, kind: str) -> _Built:
+    from tokenizers import Tokenizer, models, normalizers
+
+    merges = _merges_from_scores(table) if kind == "llama" else table.merges()
+    backend = Tokenizer(
+        models.BPE(table.ids(), merges, unk_token=table.unknown, fuse_unk=True, byte_fallback=True)
+    )
+    adds_space = table.settings.flag("tokenizer.ggml.add_space_prefix", default=kind == "llama")
+    prefix = [normalizers.Prepend(SPACE_MARK)] if adds_space else []
+    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
+    return _Built(backend, decoding.sentencepiece_bytes, adds_space, True)
+
+
+def _merges_from_scores(table: _Table) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the piece with the highest score."""
+    scores = table.settings.numbers("tokenizer.ggml.scores")
+    if len(scores) != len(table.tokens):
+        raise ModelError(
+            f"{table.settings.origin} has {len(table.tokens)} tokens and {len(scores)} scores"
+        )
+    pieces = {
+        piece: score
+        for piece, score, kind in zip(table.tokens, scores, table.types, strict=True)
+        if kind == TokenType.NORMAL and len(piece) <= _LONGEST_PIECE
+    }
+    # Among equal scores the longer left half goes first, as if merging from left to right.
+    ranked = [
+        (-score, -cut, left, piece[cut:])
+        for piece, score in pieces.items()
+        for cut in range(1, len(piece))
+        if (left := piece[:cut]) in pieces and piece[cut:] in pieces
+    ]
+    return [(left, right) for _, _, left, right in sorted(ranked)]
+
+
+def _wordpiece(table: _Table) -> _Built:
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+    # GGUF marks the pieces that start a word, where WordPiece marks those that continue one.
+    ids, cased = {}, False
+    for number, (token, kind) in enumerate(zip(table.tokens, table.types, strict=True)):
+        if kind == TokenType.NORMAL and not (token.startswith("[") and token.endswith("]")):
+            token = token[1:] if token.startswith(SPACE_MARK) else f"##{token}"
+            cased = cased or token == "A"
+        ids[token] = number
+    if table.unknown is None:
+        raise ModelError(f"{table.settings.origin} lacks tokenizer.ggml.unknown_token_id")
+    lowercase = table.settings.flag("tokenizer.ggml.normalizer.lowercase", default=not cased)
+    accents = table.settings.flag("tokenizer.ggml.normalizer.strip_accents", default=lowercase)
+    backend = Tokenizer(models.WordPiece(ids, unk_token=table.unknown))
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=accents)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return _Built(backend, decoding.wordpiece_bytes, True, True)

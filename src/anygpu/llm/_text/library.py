@@ -1,0 +1,18 @@
+"""The boundary with the `tokenizers` library."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from anygpu.llm._errors import ModelError, printable
+
+
+@contextmanager
+def blaming(origin: object) -> Iterator[None]:
+    """Report what the library rejects as a fault of the file that it came from."""
+    try:
+        yield
+    except BaseException as error:
+        # It raises bare Exceptions, and its panics are of a class that cannot be imported.
+        if type(error) is not Exception and type(error).__name__ != "PanicException":
+            raise
+        raise ModelError(f"{origin} has a damaged tokenizer: {printable(error, 200)}") from None
