@@ -67,12 +67,12 @@ def apply(operator: Operator) -> None:
         trace.write_counts.update(operator.writes())
 
 
-def derive_once(key: Hashable, source: Storage, make: Callable[[], T]) -> T:
-    """Share a private, read-only result within a trace, for as long as `source` is unchanged."""
+def derive_once(key: Hashable, sources: Iterable[Storage], make: Callable[[], T]) -> T:
+    """Share a private, read-only result within a trace, while its `sources` are unchanged."""
     trace = _trace.get()
     if trace is None:
         return make()
-    key = (key, source, trace.write_counts[source])
+    key = (key, *((source, trace.write_counts[source]) for source in sources))
     if key not in trace.derived:
         trace.derived[key] = make()
     return trace.derived[key]  # type: ignore[no-any-return]

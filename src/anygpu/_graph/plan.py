@@ -20,9 +20,12 @@ class Plan:
     """`kept` are the placeholders whose memory each call supplies."""
 
     def __init__(self, trace: Trace, kept: Collection[Storage]) -> None:
-        with tracing(Trace()):  # so that the scratch arrays of operators are placeholders too
-            operators = rewrite(trace.operators, kept)
-            commands = [c for operator in operators for c in operator.commands()]
+        commands: list[Command] = []
+        # Still tracing, so that scratch arrays are placeholders and operators can share them.
+        with tracing(lowering := Trace()):
+            for operator in rewrite(trace.operators, kept):
+                commands += operator.commands()
+                lowering.write_counts.update(operator.writes())
         self.commands = [command for command in commands if 0 not in command.groups]
         self.written = {c.bindings[i].storage for c in self.commands for i in c.program.writes}
         self.touched = self.written | {

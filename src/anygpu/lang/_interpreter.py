@@ -113,7 +113,6 @@ class _Exit:
 class _Loop:
     block: ir.Block  # where its body is emitted
     carried: list[Carried] | None = None  # None if it is unrolled
-    advance: Callable[[], None] = lambda: None
 
 
 class _Call:
@@ -353,7 +352,7 @@ class _Call:
 
         statement = ir.Loop([])
         builder().emit(statement)
-        self.loops.append(_Loop(statement.body, carried, advance))
+        self.loops.append(_Loop(statement.body, carried))
         with builder().inside(statement.body):
             reload()
             finished = _flow.negate(test())
@@ -362,9 +361,9 @@ class _Call:
             else:
                 if finished is not False:
                     builder().emit(ir.If(finished.operand, [ir.Break()], []))
+                advance()  # here, so that a divergent `continue` leaves a counter uniform
                 if self.run(node.body) is None:
                     self.end_turn()
-                    advance()
         self.loops.pop()
         reload()
 
@@ -379,8 +378,6 @@ class _Call:
                 raise KernelError(f"`{kind}` in an unrolled loop needs a compile-time condition")
             return _Exit(kind)
         self.end_turn()
-        if kind == "continue":
-            loop.advance()
         builder().emit(ir.Break() if kind == "break" else ir.Continue())
         return _Exit("left")
 

@@ -1,0 +1,26 @@
+"""Argument checks that the neural operators share."""
+
+from typing import Literal
+
+from anygpu._array import dtypes
+from anygpu._array.array import Array
+
+Precision = Literal["fast", "exact"]
+
+
+def check_floats(name: str, **arrays: Array | None) -> None:
+    for role, array in arrays.items():
+        if array is not None and not isinstance(array, Array):
+            raise TypeError(f"{name}: {role} must be an anygpu array, not {type(array).__name__}")
+        if array is not None and array.dtype not in (
+            dtypes.float32,
+            dtypes.float16,
+            dtypes.bfloat16,
+        ):
+            raise TypeError(f"{name}: {role} is {array.dtype}, not float32, float16 or bfloat16")
+
+
+def is_fast(name: str, precision: str) -> bool:
+    if precision not in ("fast", "exact"):
+        raise ValueError(f'{name}: precision is "fast" or "exact", not {precision!r}')
+    return precision == "fast"

@@ -1,0 +1,1 @@
+"""`x @ weight.T` on packed weights."""

@@ -1,0 +1,226 @@
+"""Packed weights times many tokens, on the matrix units.
+
+Each invocation decodes one row of weights to f16 in shared memory, beside a tile of activations.
+The next step's data is fetched into registers while the matrix units work on this one's.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from anygpu._array.hooks import Writer
+from anygpu._runtime.device import Device
+from anygpu._runtime.launcher import Kernel
+from anygpu.lang import (
+    Buffer,
+    Const,
+    Matrix,
+    barrier,
+    bitcast,
+    f16,
+    f32,
+    global_id,
+    group_count,
+    group_id,
+    helper,
+    i32,
+    local_id,
+    matrix_fill,
+    matrix_load,
+    matrix_multiply_add,
+    matrix_store,
+    shared,
+    target,
+    u32,
+    unroll,
+    workgroup_size,
+)
+from anygpu.quant._format import GROUP, TILE_ROWS, Format, Tiles
+
+_PADDING = 4  # words after each shared row, which spread the rows over the memory banks
+
+
+class Tiling(NamedTuple):
+    rows: int  # also the invocations of a workgroup
+    tokens: int
+    depth: int  # columns in one step
+    token_subgroups: int  # how many subgroups lie side by side along the tokens
+    stages: int = 1  # copies of the shared tiles; with two, a step needs one barrier, not two
+
+    @property
+    def stride(self) -> int:
+        return self.depth // 2 + _PADDING
+
+    @property
+    def stage_words(self) -> int:
+        return (self.rows + self.tokens) * self.stride
+
+
+def choose_tiling(
+    device: Device, format: Format, tokens: int, rows: int, chunks: int
+) -> tuple[Tiling, int]:
+    """The tile, and into how many parts the columns are cut so that the device is full."""
+    target, units = device.target, device.capabilities.compute_units
+    assert target.matrix is not None
+    tile_rows = max(4 * target.subgroup_size, 32) if target.subgroup_size <= 32 else 128
+    depth = min(64, format.chunk)
+    tiling = Tiling(tile_rows, min(tile_rows, 32), depth, 1)
+    large = Tiling(tile_rows, tile_rows, depth, 2)
+    if 4 * large.stage_words > target.shared_bytes:
+        large, tiling = large._replace(depth=GROUP), tiling._replace(depth=GROUP)
+    groups = -(-rows // large.rows) * -(-tokens // large.tokens)
+    if (
+        tokens > 2 * tiling.tokens
+        and 4 * groups >= units
+        and 4 * large.stage_words <= target.shared_bytes
+    ):
+        tiling = large
+    groups = -(-rows // tiling.rows) * -(-tokens // tiling.tokens)
+    splits = 1
+    while splits < 8 and groups * splits <= units and chunks * format.chunk >= 2048 * splits:
+        splits *= 2
+    return tiling, splits
+
+
+def _groups_of(step: int, tiling: Tiling) -> range:
+    return range(step * tiling.depth // GROUP, (step + 1) * tiling.depth // GROUP)
+
+
+@helper
+def _fetch_weights(weights: tuple[Tiles, ...], chunk: int, wanted: list[int]) -> list[int]:
+    """With two matrices, each half of the workgroup takes the same rows of one."""
+    share = workgroup_size() // len(weights)
+    row = group_id(1) * share + local_id() % share
+    tile, lane = min(row, weights[0].rows - 1) // TILE_ROWS, local_id() % TILE_ROWS
+    if len(weights) == 1 or local_id() < share:
+        return list(map(weights[0].reader(tile, lane, chunk), wanted))
+    return list(map(weights[-1].reader(tile, lane, chunk), wanted))
+
+
+def _activation_places(tiling: Tiling) -> list[tuple[int, int]]:
+    """The token and word of each 16 bytes that this invocation moves."""
+    per_token = tiling.depth // 8
+    token, word = local_id() // per_token, local_id() % per_token * 4
+    return [(token + t, word) for t in range(0, tiling.tokens, tiling.rows // per_token)]
+
+
+def _multiply(
+    sums: list[list[Matrix]], tiles: Buffer[u32], x_at: int, w_at: int, tiling: Tiling
+) -> list[list[Matrix]]:
+    m, n, k = target().matrix or (0, 0, 0)
+    stride = tiling.stride
+    for word in range(0, tiling.depth // 2, k // 2):
+        rights = [
+            matrix_load("right", tiles, w_at + j * n * stride + word, stride, column_major=True)
+            for j in range(len(sums[0]))
+        ]
+        lefts = (
+            matrix_load("left", tiles, x_at + i * m * stride + word, stride)
+            for i in range(len(sums))
+        )
+        sums = [
+            [
+                matrix_multiply_add(left, right, total)
+                for right, total in zip(rights, row, strict=True)
+            ]
+            for left, row in zip(lefts, sums, strict=True)
+        ]
+    return sums
+
+
+@Kernel
+def matmul(
+    outs: tuple[Writer, ...],
+    weights: tuple[Tiles, ...],
+    x: Buffer[f16],
+    first_row: i32,
+    tokens: i32,
+    tiling: Const[Tiling],
+    width: Const[int],
+    split: Const[bool],
+) -> None:
+    """With `split`, each weight has a writer of its own, whose rows are (part, token)."""
+    m, n, _ = target().matrix or (0, 0, 0)
+    format, chunks, stride = weights[0].format, weights[0].chunks, tiling.stride
+    steps, subgroup = format.chunk // tiling.depth, local_id() // target().subgroup_size
+    own_tokens = tiling.tokens // tiling.token_subgroups
+    own_rows = target().subgroup_size * tiling.token_subgroups
+    token_part, row_part = subgroup % tiling.token_subgroups, subgroup // tiling.token_subgroups
+    strip = tiling.rows + _PADDING  # the stride of results on their way out
+    tiles = shared(u32, max(tiling.stages * tiling.stage_words, tiling.token_subgroups * m * strip))
+    first_token, places = group_id(0) * tiling.tokens, _activation_places(tiling)
+    row_words = chunks * (format.chunk // 2)
+    sources = [min(first_token + token, tokens - 1) * row_words + word for token, word in places]
+    wanted = [format.words_of(_groups_of(step, tiling)) for step in range(steps)]
+    per_part = (chunks + group_count(2) - 1) // group_count(2) if split else chunks
+    begin = group_id(2) * per_part if split else 0
+    end = min(begin + per_part, chunks)
+
+    def fetch_activations(chunk: int, step: int) -> list[Any]:
+        column = chunk * (format.chunk // 2) + step * (tiling.depth // 2)
+        return [x.view(u32).load(source + column, 4) for source in sources]
+
+    sums = [[matrix_fill(0.0)] * (own_rows // n) for _ in range(own_tokens // m)]
+    words = _fetch_weights(weights, min(begin, chunks - 1), wanted[0])
+    activations = fetch_activations(min(begin, chunks - 1), 0)
+    stage = 0
+    for chunk in range(begin, end):
+        held = dict(zip(wanted[0], words))  # noqa: B905
+        for step in unroll(steps):
+            groups = [format.group(held.__getitem__, group) for group in _groups_of(step, tiling)]
+            pairs = [pair for group in groups for segment in group for pair in segment.halves()]
+            if tiling.stages == 1:
+                barrier()
+            tiles.store(stage + local_id() * stride, pairs)
+            for (token, word), values in zip(places, activations):  # noqa: B905
+                tiles.store(stage + (tiling.rows + token) * stride + word, values)
+            barrier()
+            if step + 1 < steps:
+                missing = [word for word in wanted[step + 1] if word not in held]
+                held = held | dict(zip(missing, _fetch_weights(weights, chunk, missing)))  # noqa: B905
+                activations = fetch_activations(chunk, step + 1)
+            else:
+                words = _fetch_weights(weights, min(chunk + 1, chunks - 1), wanted[0])
+                activations = fetch_activations(min(chunk + 1, chunks - 1), 0)
+            x_at = stage + (tiling.rows + token_part * own_tokens) * stride
+            sums = _multiply(sums, tiles, x_at, stage + row_part * own_rows * stride, tiling)
+            if tiling.stages == 2:
+                stage = tiling.stage_words - stage
+
+    share = tiling.rows // len(weights)
+    for i, row_of_tiles in enumerate(sums):
+        barrier()
+        for j, total in enumerate(row_of_tiles):
+            matrix_store(total, tiles, token_part * m * strip + row_part * own_rows + j * n, strip)
+        barrier()
+        for item in range(local_id(), tiling.token_subgroups * m * share // width, tiling.rows):
+            line, column = i32(u32(item) // (share // width)), item % (share // width) * width
+            token = first_token + line // m * own_tokens + i * m + line % m
+            row = group_id(1) * share + column
+            if token < tokens and row < weights[0].rows:
+                at = line * strip + column
+                results = [
+                    bitcast(tiles.load(at + w * share, width), f32) for w in range(len(weights))
+                ]
+                if split:
+                    for out, result in zip(outs, results):  # noqa: B905
+                        out.store(group_id(2) * tokens + token, first_row + row, result)  # type: ignore[arg-type]
+                else:
+                    outs[0].store(token, first_row + row, *results)  # type: ignore[arg-type]
+
+
+@Kernel
+def add_parts(
+    out: Writer,
+    partials: tuple[Buffer[f32], ...],
+    tokens: i32,
+    rows: i32,
+    parts: Const[int],
+    width: Const[int],
+) -> None:
+    row, token = global_id(0) * width, global_id(1)
+    if row < rows and token < tokens:
+        places = [(part * tokens + token) * rows + row for part in range(parts)]
+        results = [sum(partial.load(at, width) for at in places) for partial in partials]
+        partners = [[sum(p[at ^ 1] for at in places)] for p in partials if out.needs_partners]
+        out.store(token, row, *results, partners=partners)  # type: ignore[arg-type]

@@ -1,0 +1,204 @@
+"""Packed weights times a few tokens at a time, without matrix units.
+
+Each invocation owns one row of a 16-row tile, and every `slices`-th chunk of it. Neighbours thus
+read neighbouring weights and the same activations. On a CPU the 16 rows are the SIMD lanes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from anygpu._array.hooks import Writer
+from anygpu._runtime.device import Device
+from anygpu._runtime.launcher import Kernel
+from anygpu.lang import (
+    Buffer,
+    Const,
+    Vector,
+    barrier,
+    bitcast,
+    dot_bytes,
+    f32,
+    fma,
+    group_count,
+    group_id,
+    helper,
+    i32,
+    local_id,
+    shared,
+    struct,
+    subgroup_shuffle_xor,
+    target,
+    u32,
+    unroll,
+    workgroup_size,
+)
+from anygpu.nn._linear.staging import HEADER, Rounded, Source, rounded_group
+from anygpu.quant._format import GROUP, TILE_ROWS, Codes, Format, Tiles
+
+Sums = list[list[float]]  # by weight, then by token
+TOKEN_TILES = 8  # neighbouring workgroups that reuse a tile of weights while it is in cache
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    slices: int
+
+
+def choose_tiling(device: Device, tokens: int, tiles: int, chunks: int, weights: int) -> Tiling:
+    registers = device.capabilities.simd_registers
+    most = 8 if registers > 8 or not registers else 8 // weights
+    together = 1 if tokens == 1 else 4 if tokens <= 4 else most
+    if registers:
+        return Tiling(together, 1)
+    slices = min(16, device.target.max_workgroup // TILE_ROWS)
+    return Tiling(together, 8 if chunks <= 8 else slices)
+
+
+@struct
+class Staged:
+    """Activations in memory: staged rows, or plain float32 rows with no `header`."""
+
+    words: Buffer[Any]
+    stride: i32
+    rounded: Const[bool]
+    normed: Const[bool]
+    header: Const[bool] = True
+
+
+def _add_rounded(total: float, segments: Sequence[Codes], x: Rounded) -> float:
+    scaled: Any = None
+    count = len(x.words) // len(segments)
+    for i, codes in enumerate(segments):
+        code_sum = x.sums[i] if len(segments) == 2 else x.sums[0] + x.sums[1]
+        words = x.words[i * count : (i + 1) * count]
+        dot = f32(dot_bytes(codes.words, words, code_sum * -codes.zero, codes.limit))
+        scaled = dot * codes.scale if scaled is None else fma(dot, codes.scale, scaled)
+        if codes.offset is not None:
+            total = fma(codes.offset, x.total if len(segments) == 1 else x.scale * code_sum, total)
+    return fma(scaled, x.scale, total)
+
+
+def _add_chunk(
+    sums: Sums,
+    format: Format,
+    readers: Sequence[Callable[[int], int]],
+    x: Staged,
+    starts: Sequence[int],
+    chunk: int,
+) -> Sums:
+    sums = [list(row) for row in sums]
+    for within in range(format.chunk // GROUP):
+        group = chunk * (format.chunk // GROUP) + within
+        decoded: Any = [format.group(reader, within) for reader in readers]
+        if x.rounded:
+            for t, start in enumerate(starts):
+                codes = rounded_group(x.words, start, group)
+                for row, segments in zip(sums, decoded, strict=True):
+                    row[t] = _add_rounded(row[t], segments, codes)
+            continue
+        quads = [(quad for segment in segments for quad in segment.quads()) for segments in decoded]
+        for i, weights in enumerate(zip(*quads, strict=True)):
+            for t, start in enumerate(starts):
+                at = start + HEADER * x.header + group * GROUP + 4 * i
+                values = [bitcast(value, f32) for value in x.words.load(at, 4)]
+                for row, quad in zip(sums, weights, strict=True):
+                    row[t] = _add_products(row[t], quad, values, len(starts) > 1)
+    return sums
+
+
+def _add_products(total: float, a: list[float], b: list[float], in_one_chain: bool) -> float:
+    """With one token there is no other work to hide a long chain's latency."""
+    partial = fma(a[0], b[0], total) if in_one_chain else a[0] * b[0]
+    for x, y in zip(a[1:], b[1:], strict=True):
+        partial = fma(x, y, partial)
+    return partial if in_one_chain else total + partial
+
+
+def _all_words(tiles: Tiles, tile: int, lane: int, chunk: int) -> list[int]:
+    return list(map(tiles.reader(tile, lane, chunk), range(tiles.format.chunk_words)))
+
+
+@helper
+def _finish(
+    out: Writer, sums: Sums, first_token: int, tokens: int, first_row: int, rows: int
+) -> None:
+    """Add up the slices, and store."""
+    count, threads, lane = len(sums[0]), workgroup_size(), local_id() % TILE_ROWS
+    if threads == target().subgroup_size == TILE_ROWS and count == 1:
+        partners = [[subgroup_shuffle_xor(row[0], 1)] for row in sums]
+        if lane < rows:
+            out.store(first_token, first_row + lane, *map(Vector, sums), partners=partners)
+        return
+    parts = shared(f32, len(sums) * count * threads)
+    for i, value in enumerate(value for row in sums for value in row):
+        parts[i * threads + local_id()] = value
+    barrier()
+
+    def totals(t: int, of: int) -> list[Vector[float]]:
+        return [
+            Vector(
+                [
+                    sum(
+                        parts[(w * count + t) * threads + s + of]
+                        for s in range(0, threads, TILE_ROWS)
+                    )
+                ]
+            )
+            for w in range(len(sums))
+        ]
+
+    for t in range(local_id() // TILE_ROWS, min(count, tokens - first_token), threads // TILE_ROWS):
+        if lane < rows:
+            partners = totals(t, lane ^ 1) if out.needs_partners else []  # type: ignore[assignment]
+            out.store(first_token + t, first_row + lane, *totals(t, lane), partners=partners)
+
+
+@Kernel
+def matvec(
+    out: Writer,
+    weights: tuple[Tiles, ...],
+    staged: Staged | None,
+    source: Source | None,
+    room: Const[int],
+    first_row: i32,
+    tokens: i32,
+    together: Const[int],
+) -> None:
+    """With a `source`, each workgroup stages its own tokens, in `room` shared words each."""
+    tile, lane, slices = group_id(1), local_id() % TILE_ROWS, workgroup_size() // TILE_ROWS
+    format, chunks, chunk = weights[0].format, weights[0].chunks, local_id() // TILE_ROWS
+    first_token = 0 if together == 1 else (group_id(2) * group_count(0) + group_id(0)) * together
+    if together > 1 and first_token >= tokens:
+        return
+    own = [0] if together == 1 else [min(first_token + t, tokens - 1) for t in unroll(together)]
+    if slices > 1:
+        # Asked for first, the weights travel while the activations are staged.
+        words = [_all_words(w, tile, lane, min(chunk, chunks - 1)) for w in weights]
+    if source is not None:
+        x = Staged(shared(u32, room * together), room, source.rounded, source.eps is not None)
+        starts = [t * room for t in unroll(together)]
+        for t in unroll(together):
+            source.stage(own[t], x.words, starts[t])
+        barrier()
+    else:
+        assert staged is not None
+        x, starts = staged, [token * staged.stride for token in own]
+    sums = [[0.0] * together for _ in weights]
+    while chunk < chunks:
+        if slices > 1:
+            sums = _add_chunk(sums, format, [row.__getitem__ for row in words], x, starts, chunk)
+            chunk += slices
+            if chunk >= chunks:
+                break
+            words = [_all_words(w, tile, lane, chunk) for w in weights]
+        else:
+            readers = [w.reader(tile, lane, chunk) for w in weights]
+            sums = _add_chunk(sums, format, readers, x, starts, chunk)
+            chunk += 1
+    if x.normed:
+        factors = [bitcast(x.words[start], f32) for start in starts]
+        sums = [[total * factor for total, factor in zip(row, factors)] for row in sums]  # noqa: B905
+    start = (first_row // TILE_ROWS + tile) * TILE_ROWS
+    _finish(out, sums, first_token, tokens, start, weights[0].rows - tile * TILE_ROWS)

@@ -1,0 +1,261 @@
+"""The linear layer: its checks, the choice of kernel, and its fusions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from anygpu._array import dtypes, elementwise, hooks
+from anygpu._array.array import Array, allocate
+from anygpu._array.creation import zeros
+from anygpu._array.elementwise import Fusable
+from anygpu._array.terms import Call, Input, Output, Result
+from anygpu._graph.operator import apply, derive_once
+from anygpu._graph.rewrite import Graph, Stage, rule
+from anygpu._runtime.launcher import Command, binding_limit, device_of
+from anygpu._runtime.storage import Storage
+from anygpu.lang import clamp, isnan, select
+from anygpu.lang._target import MAX_BUFFERS
+from anygpu.nn._checking import Precision, check_floats, is_fast
+from anygpu.nn._linear import matmul, matvec, staging
+from anygpu.nn._norm import RmsNorm
+from anygpu.quant._format import TILE_ROWS, Tiles
+from anygpu.quant._packed import PackedArray
+
+_FEW_TOKENS = 8  # up to here, reading the weights is all that takes time
+_LARGEST_HALF = 65504.0
+_STAGING_ROOM = 512  # words; shared arrays come in multiples, to bound the variants
+_OWN_STAGING_TILES = 16  # for each compute unit; past this, a launch that stages once is cheaper
+
+
+@dataclass(eq=False)
+class _Product(Fusable):
+    """`x @ weight.T` for one weight or two, whose results then meet in the store hook."""
+
+    weights: tuple[PackedArray, ...]
+    x: Array
+
+    @property
+    def rows(self) -> int:
+        return self.x.shape[0]
+
+    def operands(self) -> list[Storage]:
+        return [self.x._storage, *(weight._parts[0].data._storage for weight in self.weights)]
+
+    def gives_partners(self) -> bool:
+        return True
+
+    def _kind(self) -> Any:
+        return type(self), self.x._identity(), self.weights[0].type, self.weights[0].shape
+
+    def joined(self, other: Fusable) -> Self | None:
+        if isinstance(other, _Product) and len(self.weights) == 1 and self._kind() == other._kind():
+            return replace(self, weights=self.weights + other.weights)
+        return None
+
+    def _parts(self) -> Iterator[tuple[int, tuple[Tiles, ...], float]]:
+        """The first row, the tiles and the work of each binding's worth of rows."""
+        for parts in zip(*(weight._parts for weight in self.weights), strict=True):
+            tiles = tuple(map(PackedArray._tiles, self.weights, parts))
+            yield parts[0].first_row, tiles, 2.0 * self.x.size * parts[0].rows * len(parts)
+
+
+@dataclass(eq=False)
+class MatVec(_Product):
+    rounded: bool
+    norm_weight: Array | None = None
+    eps: float | None = None
+
+    def operands(self) -> list[Storage]:
+        own = [] if self.norm_weight is None else [self.norm_weight._storage]
+        return super().operands() + own
+
+    def _kind(self) -> Any:
+        return super()._kind(), self.rounded
+
+    def _source(self) -> staging.Source:
+        weight, columns = self.weights[0], self.x.shape[1]
+        run = 4 if self.x.device.capabilities.simd_registers or not self.rounded else 8
+        return staging.Source(
+            hooks.strided(self.x),
+            columns,
+            weight._chunks * weight._format.chunk,
+            None if self.norm_weight is None else hooks.strided(self.norm_weight),
+            self.eps,
+            self.rounded,
+            run,
+            columns % run == 0,
+        )
+
+    def commands(self) -> Iterable[Command]:
+        device, tokens, source = self.x.device, self.rows, self._source()
+        tiles = -(-self.weights[0].shape[0] // TILE_ROWS)
+        tiling = matvec.choose_tiling(
+            device, tokens, tiles, self.weights[0]._chunks, len(self.weights)
+        )
+        threads = tiling.slices * TILE_ROWS
+        words = staging.staged_words(source.padded, self.rounded)
+        room = words + -words % _STAGING_ROOM
+        own_staging = (
+            tokens == 1
+            and not device.capabilities.simd_registers
+            and tiles <= _OWN_STAGING_TILES * device.capabilities.compute_units
+            and 4 * (room + 6 * threads) <= device.target.shared_bytes
+        )
+        staged = self._as_staged(source)
+        if staged is None and not own_staging:
+            pending: list[Command] = []
+            norm = self.norm_weight is not None and self.norm_weight._identity(), self.eps
+            key = ("staged", self.x._identity(), source.padded, self.rounded, norm)
+            sources = [self.x._storage, *self.operands()[1 + len(self.weights) :]]
+            staged = derive_once(key, sources, lambda: self._stage(source, words, pending))
+            yield from pending
+        token_tiles = -(-tokens // tiling.tokens)
+        near = min(token_tiles, matvec.TOKEN_TILES)
+        inputs = (None, source, room) if staged is None else (staged, None, 0)
+        for first_row, parts, work in self._parts():
+            yield matvec.matvec(
+                *(self.writer(), parts, *inputs, first_row, tokens, tiling.tokens),
+                groups=(near, -(-parts[0].rows // TILE_ROWS), -(-token_tiles // near)),
+                workgroup=threads,
+                work=work,
+            )
+
+    def _as_staged(self, source: staging.Source) -> matvec.Staged | None:
+        """`x` itself, if the kernel can read it as it is."""
+        x: Any = self.x
+        plain = not self.rounded and self.eps is None and source.padded == source.columns
+        if plain and x.dtype == dtypes.float32 and source.x.aligned == 4 and not source.x.origin:
+            return matvec.Staged(x, x._layout.strides[0], False, False, header=False)
+        return None
+
+    def _stage(self, source: staging.Source, words: int, commands: list[Command]) -> matvec.Staged:
+        device = self.x.device
+        rows: Any = allocate((self.rows, words), dtypes.uint32, device)
+        threads = min(256, device.target.max_workgroup)
+        if device.capabilities.simd_registers:
+            threads = device.target.subgroup_size or TILE_ROWS
+        commands.append(
+            staging.stage_tokens(rows, source, words, groups=self.rows, workgroup=threads)
+        )
+        return matvec.Staged(rows, words, self.rounded, self.eps is not None)
+
+
+@rule(MatVec, Stage.LOAD)
+def _normalise_while_staging(graph: Graph, product: MatVec) -> bool:
+    storage = product.x._storage
+    norm = graph.producer(storage, product)
+    if not isinstance(norm, RmsNorm) or product.eps is not None or not isinstance(norm.x, Input):
+        return False
+    layout = norm.x.array._layout.reshaped((norm.rows, norm.shape[-1]))
+    if (
+        layout is None
+        or layout.shape != product.x.shape
+        or not (norm.output.fills_storage and product.x._layout.is_dense)
+        or not isinstance(norm.output.term, Result)
+        or norm.output.array.dtype != dtypes.float32
+        or norm.x.swapped
+        or not all(isinstance(reader, MatVec) for reader in graph.readers(storage))
+        or storage in product.output.reads()
+        or product.output.array._storage in norm.operands()
+        or len(product.operands()) + product.output.buffer_count() >= MAX_BUFFERS
+    ):
+        return False
+    fused = replace(product, x=norm.x.array._view(layout), norm_weight=norm.weight, eps=norm.eps)
+    graph.replace(product, fused)
+    return True
+
+
+@dataclass(eq=False)
+class MatMul(_Product):
+    """`x` is float16, contiguous and padded to whole chunks."""
+
+    def commands(self) -> Iterable[Command]:
+        weight, device, tokens = self.weights[0], self.x.device, self.rows
+        rows, count = weight.shape[0], len(self.weights)
+        tiling, splits = matmul.choose_tiling(
+            device, weight._format, tokens, rows * count, weight._chunks
+        )
+        writers, partials = (self.writer(),), []
+        if splits > 1:
+            partials = [
+                allocate((splits, tokens, rows), dtypes.float32, device) for _ in self.weights
+            ]
+            writers = tuple(hooks.writer(Output.plain(partial), 2) for partial in partials)  # type: ignore[assignment]
+        width = math.gcd(rows, hooks.WIDEST)
+        for first_row, parts, work in self._parts():
+            yield matmul.matmul(
+                *(writers, parts, self.x, first_row, tokens, tiling, width, splits > 1),
+                groups=(
+                    -(-tokens // tiling.tokens),
+                    -(-parts[0].rows * count // tiling.rows),
+                    splits,
+                ),
+                workgroup=tiling.rows,
+                work=work / 4,  # matrix units are several times faster
+            )
+        if partials:
+            arguments = (self.writer(), tuple(partials), tokens, rows, splits, width)
+            yield matmul.add_parts(*arguments, threads=(rows // width, tokens))
+
+
+def _saturated(x: float) -> float:
+    return select(isnan(x), x, clamp(x, -_LARGEST_HALF, _LARGEST_HALF))
+
+
+def _halves(x: Array, padded: int) -> Array:
+    """Under `jit`, whatever makes `x` writes these instead."""
+    term = Call(_saturated, (Input(x),), dtypes.float16)
+    if padded == x.shape[1]:
+        return elementwise.evaluate("linear", term, x.shape, x.device)
+    result = zeros((x.shape[0], padded), dtype=dtypes.float16, device=x.device)
+    elementwise.write("linear", Output(result[:, : x.shape[1]], term))
+    return result
+
+
+def _packed_product(x: Array, weight: PackedArray, result: Array, fast: bool) -> None:
+    target, format = x.device.target, weight._format
+    output = Output.plain(result)
+    if fast and target.matrix and x.shape[0] > _FEW_TOKENS and format.name != "F32":
+        padded = weight._chunks * format.chunk
+        key = ("halves", x._identity(), padded)
+        apply(MatMul(output, (weight,), derive_once(key, [x._storage], lambda: _halves(x, padded))))
+    else:
+        apply(MatVec(output, (weight,), x, rounded=fast and target.int8_dot and not format.dense))
+
+
+def linear(
+    x: Array,
+    weight: Array | PackedArray,
+    bias: Array | None = None,
+    *,
+    precision: Precision = "exact",
+) -> Array:
+    """`x @ weight.T + bias`, with sums in float32.
+
+    With packed weights, precision "fast" may round the factors to int8 or float16.
+    """
+    fast = is_fast("linear", precision)
+    check_floats(
+        "linear", x=x, bias=bias, weight=None if isinstance(weight, PackedArray) else weight
+    )
+    if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"linear: x of shape {x.shape} does not go with weights of {weight.shape}")
+    rows, columns = weight.shape
+    if bias is not None and bias.shape != (rows,):
+        raise ValueError(f"linear: a bias of shape {bias.shape} does not go with {rows} outputs")
+    if isinstance(weight, Array):
+        result = x @ weight.T
+    else:
+        device = device_of("linear", [x._storage, weight._parts[0].data._storage])
+        flat = x.reshape(-1, columns)
+        result = allocate((flat.shape[0], rows), x.dtype, device)
+        step = max(
+            1, binding_limit(device) // (4 * max(rows, columns + 512, flat._layout.strides[0]))
+        )
+        for start in range(0, flat.shape[0], step):
+            _packed_product(flat[start : start + step], weight, result[start : start + step], fast)
+        result = result.reshape(*x.shape[:-1], rows)
+    return result if bias is None else result + bias

@@ -1,0 +1,129 @@
+"""Prepares activations for the mat-vec kernel: normalised, padded and perhaps rounded to int8.
+
+A staged token is a row of words. It opens with a header that holds the norm's factor, which is
+applied to the finished sums. Floats follow as they are. Codes follow in groups of 32: eight words
+of codes, then their scale, the scale times their sum, and the sums of each half.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from anygpu._array.hooks import Strided
+from anygpu._runtime.launcher import Kernel
+from anygpu.lang import (
+    Buffer,
+    Const,
+    Vector,
+    bitcast,
+    dot_bytes,
+    f32,
+    fma,
+    group_id,
+    helper,
+    i32,
+    local_id,
+    rsqrt,
+    select,
+    struct,
+    u32,
+    unroll,
+    workgroup_max,
+    workgroup_size,
+    workgroup_sum,
+)
+from anygpu.quant._format import GROUP
+
+HEADER = 4
+_GROUP_WORDS = 12
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+
+
+def staged_words(padded: int, rounded: bool) -> int:
+    return HEADER + (padded // GROUP * _GROUP_WORDS if rounded else padded)
+
+
+class Rounded(NamedTuple):
+    words: list[int]
+    scale: float
+    total: float
+    sums: tuple[int, int]
+
+
+def rounded_group(staged: Buffer[u32], start: int, group: int) -> Rounded:
+    at = start + HEADER + group * _GROUP_WORDS
+    scale, total, low, high = staged.load(at + 8, 4)
+    sums = bitcast(low, i32), bitcast(high, i32)
+    return Rounded(list(staged.load(at, 8)), bitcast(scale, f32), bitcast(total, f32), sums)
+
+
+@struct
+class Source:
+    """Raw activations, and the RMS norm that they go through if there is an `eps`."""
+
+    x: Strided
+    columns: i32
+    padded: i32
+    weight: Strided | None
+    eps: f32 | None
+    rounded: Const[bool]
+    run: Const[int]  # neighbours that one invocation takes: 4 or 8
+    whole: Const[bool]  # whether `columns` is a multiple of `run`
+
+    def _values(self, array: Strided, row: list[int], column: int) -> Vector[Any]:
+        if self.whole:
+            at = select(column < self.columns, column, 0)
+            values = Vector(array.load([*row, at], self.run))
+            return select(column < self.columns, values, 0.0)  # type: ignore[return-value]
+        inside = [column + i < self.columns for i in range(self.run)]
+        near = [array.load([*row, select(ok, column + i, 0)], 1)[0] for i, ok in enumerate(inside)]
+        return Vector(select(ok, value, 0.0) for ok, value in zip(inside, near, strict=True))
+
+    @helper
+    def stage(self, token: int, staged: Buffer[u32], start: int) -> None:
+        """The whole workgroup stages one token."""
+        squares = 0.0
+        for first in range(0, self.padded, workgroup_size() * self.run):
+            column = first + local_id() * self.run
+            values = self._values(self.x, [token], column)
+            squares += sum(values * values)
+            if self.weight is not None:
+                values *= self._values(self.weight, [], column)
+            if self.rounded:
+                self._round(values, staged, start + HEADER, column)
+            elif column < self.padded:
+                staged.store(start + HEADER + column, bitcast(values, u32))  # type: ignore[arg-type]
+        if self.eps is not None:
+            factor = rsqrt(workgroup_sum(squares) / f32(self.columns) + self.eps)
+            if local_id() == 0:
+                staged[start] = bitcast(factor, u32)
+
+    @helper
+    def _round(self, values: Vector[float], staged: Buffer[u32], start: int, column: int) -> None:
+        sharers = GROUP // self.run
+        # Compared as bits, a NaN is the largest, and so reaches the result.
+        sizes = [bitcast(value, i32) & 0x7FFFFFFF for value in values]
+        largest = bitcast(workgroup_max(max(sizes), sharers), f32)
+        inverse = select(largest > 1e-35, 127.0 / largest, 0.0)
+        codes = [bitcast(fma(value, inverse, _ROUNDER), u32) & 0xFF for value in values]
+        words = [
+            codes[i] | codes[i + 1] << 8 | codes[i + 2] << 16 | codes[i + 3] << 24
+            for i in unroll(0, self.run, 4)
+        ]
+        own = dot_bytes(words, [u32(0x01010101)] * len(words))
+        # One reduction gives both halves' sums, each in 16 bits.
+        both = workgroup_sum(select(local_id() % sharers < sharers // 2, own, own << 16), sharers)
+        low = both << 16 >> 16
+        high = (both - low) >> 16
+        if column < self.padded:
+            at = start + column // GROUP * _GROUP_WORDS
+            staged.store(at + column % GROUP // 4, words)
+            if local_id() % sharers == 0:
+                scale = largest * (1 / 127)
+                total = scale * f32(low + high)
+                staged.store(at + 8, [bitcast(value, u32) for value in (scale, total, low, high)])
+
+
+@Kernel
+def stage_tokens(staged: Buffer[u32], source: Source, stride: i32) -> None:
+    source.stage(group_id(), staged, group_id() * stride)

@@ -1,0 +1,221 @@
+"""What describes a block format, and how its blocks lie in device memory.
+
+Every format decodes in groups of 32 neighbouring weights. On a device, a row is cut into chunks of
+whole blocks with their fields sorted for alignment, and the chunks of 16 rows are interleaved, so
+that 16 invocations, one on each row, read neighbouring memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from anygpu.lang import (
+    Buffer,
+    Const,
+    bitcast,
+    f32,
+    fma,
+    fma_halves,
+    i32,
+    pack_halves,
+    struct,
+    u32,
+    unpack_halves,
+)
+
+GROUP = 32
+TILE_ROWS = 16
+
+
+class Codes(NamedTuple):
+    """16 or 32 weights, each `scale * (code - zero) + offset`, with a byte for each code."""
+
+    words: list[int]
+    scale: float
+    limit: int | None = None  # the largest code, if none is negative
+    zero: int = 0
+    offset: float | None = None
+
+    def quads(self) -> Iterator[list[float]]:
+        for word in self.words:
+            codes = [_byte(word, i, signed=self.limit is None) - self.zero for i in range(4)]
+            if self.offset is None:
+                yield [f32(code) * self.scale for code in codes]
+            else:
+                yield [fma(f32(code), self.scale, self.offset) for code in codes]
+
+    def halves(self) -> list[int]:
+        """The weights as pairs of f16. A code in the mantissa of 1024 needs no conversion."""
+        flip, zero = (0, self.zero) if self.limit else (0x80808080, self.zero + 128)
+        one, origin = u32(0x3C003C00), u32((0xE400 + zero) * 0x10001)
+        scale = pack_halves(self.scale, self.scale)
+        offset = u32(0) if self.offset is None else pack_halves(self.offset, self.offset)
+        pairs = []
+        for word in (word ^ flip for word in self.words):
+            for pair in (
+                word & 0xFF | word << 8 & 0xFF0000,
+                word >> 16 & 0xFF | word >> 8 & 0xFF0000,
+            ):
+                pairs.append(fma_halves(fma_halves(pair | 0x64006400, one, origin), scale, offset))
+        return pairs
+
+
+class Floats(NamedTuple):
+    """32 weights of a dense type."""
+
+    words: Sequence[int]
+    unpack: Callable[[int], Sequence[float]]
+
+    def quads(self) -> Iterator[list[float]]:
+        step = len(self.words) * 4 // GROUP
+        for start in range(0, len(self.words), step):
+            yield [v for i in range(start, start + step) for v in self.unpack(self.words[i])]
+
+    def halves(self) -> list[int]:
+        if self.unpack is unpack_halves:
+            return list(self.words)
+        return [pack_halves(*quad[i : i + 2]) for quad in self.quads() for i in (0, 2)]
+
+
+Segment = Codes | Floats
+
+
+def _byte(word: int, index: int, signed: bool) -> int:
+    return bitcast(word << 24 - 8 * index, i32) >> 24 if signed else i32(word >> 8 * index & 0xFF)
+
+
+class Words(Sequence[Any]):
+    """A run of a chunk's words, each loaded when it is first needed."""
+
+    def __init__(self, fetch: Callable[[int], int], first: int, count: int) -> None:
+        self._fetch, self._range = fetch, range(first, first + count)
+
+    def __len__(self) -> int:
+        return len(self._range)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._fetch(i) for i in self._range[index]]
+        return self._fetch(self._range[index])
+
+
+class Block:
+    """The fields of one block, for a format's decode function."""
+
+    def __init__(self, format: Format, index: int, fetch: Callable[[int], int]) -> None:
+        self._format, self._index, self._fetch = format, index, fetch
+
+    def words(self, field: str) -> Words:
+        start = self._format.places[self._index, field]
+        return Words(self._fetch, start // 4, self._format.fields[field] // 4)
+
+    def half(self, field: str) -> float:
+        start = self._format.places[self._index, field]
+        return unpack_halves(self._fetch(start // 4))[start % 4 // 2]
+
+    def byte(self, field: str, index: int, signed: bool = False) -> int:
+        start = self._format.places[self._index, field] + index
+        return _byte(self._fetch(start // 4), start % 4, signed)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Format:
+    name: str
+    block: int  # weights in a block, a multiple of 32
+    fields: Mapping[str, int]  # the bytes of each, in the file's order
+    decode: Callable[[Block, int], list[Segment]]  # one group of the block
+    # A block's weights to the words of each field; a field shorter than a word is in the low bits.
+    encode: Callable[[list[float]], dict[str, list[int]]] | None = None
+    dense: bool = False  # Floats rather than Codes, and rows of any length
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return sum(self.fields.values())
+
+    @cached_property
+    def blocks_per_chunk(self) -> int:
+        """The fewest that fill whole words, unless blocks are so large that padding is cheap."""
+        return 1 if self.block > GROUP else 4 // math.gcd(4, self.block_bytes)
+
+    @cached_property
+    def chunk(self) -> int:
+        return self.block * self.blocks_per_chunk
+
+    @cached_property
+    def chunk_words(self) -> int:
+        return -(-self.block_bytes * self.blocks_per_chunk // 4)
+
+    @cached_property
+    def places(self) -> dict[tuple[int, str], int]:
+        """Where each block's fields start in a chunk, in bytes: the most aligned come first."""
+        keys = [(i, name) for i in range(self.blocks_per_chunk) for name in self.fields]
+        places, start = {}, 0
+        for key in sorted(keys, key=lambda key: -math.gcd(16, self.fields[key[1]])):
+            places[key] = start
+            start += self.fields[key[1]]
+        return places
+
+    def row_bytes(self, columns: int) -> int:
+        return columns * self.block_bytes // self.block
+
+    def group(self, fetch: Callable[[int], int], group: int) -> list[Segment]:
+        """Decode one group of a chunk."""
+        block, within = divmod(group, self.block // GROUP)
+        return self.decode(Block(self, block, fetch), within)
+
+    def words_of(self, groups: Sequence[int]) -> list[int]:
+        """Which of a chunk's words these groups read. Only inside a kernel."""
+        needed: set[int] = set()
+
+        def note(word: int) -> int:
+            needed.add(word)
+            return u32(0)
+
+        for group in groups:
+            for segment in self.group(note, group):
+                list(segment.words)
+        return sorted(needed)
+
+
+@struct
+class Tiles:
+    """Some rows of a packed matrix, as a kernel sees them. The last tile is padded with zeros."""
+
+    data: Buffer[u32]
+    rows: i32
+    chunks: i32
+    format: Const[Format]
+    unit: Const[int]  # the words of one row that stay together: one GPU load, or one SIMD lane
+
+    def _place(self, tile: int, lane: int, chunk: int, word: int) -> tuple[int, int, int]:
+        """The index and length of the run that holds a word, and the run's first word."""
+        words = self.format.chunk_words
+        run = self.unit if word < words - words % self.unit else 1
+        first = word - word % run
+        start = (tile * self.chunks + chunk) * (TILE_ROWS * words) + lane * run
+        return start + first * TILE_ROWS, run, first
+
+    def reader(self, tile: int, lane: int, chunk: int) -> Callable[[int], int]:
+        """Gives the words of one row's chunk, loading each run once."""
+        loaded: dict[int, int] = {}
+
+        def fetch(word: int) -> int:
+            if word not in loaded:
+                index, run, first = self._place(tile, lane, chunk, word)
+                loaded.update(enumerate(self.data.load(index, run), first))
+            return loaded[word]
+
+        return fetch
+
+    def write(self, tile: int, lane: int, chunk: int, words: Sequence[int]) -> None:
+        for word in range(self.format.chunk_words):
+            index, run, first = self._place(tile, lane, chunk, word)
+            if word == first:
+                self.data.store(index, words[first : first + run])

@@ -1,0 +1,135 @@
+"""A matrix that stays in its block format on the device, and the lookup of its rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from anygpu._array import dtypes, hooks
+from anygpu._array.array import Array, allocate
+from anygpu._array.hooks import Strided
+from anygpu._array.indexing import check_indices
+from anygpu._array.kernel import launch
+from anygpu._array.layout import Shape
+from anygpu._runtime.device import Device
+from anygpu._runtime.launcher import Kernel, device_of
+from anygpu.lang import Buffer, checked_index, f32, global_id, i32, unroll
+from anygpu.quant._format import GROUP, TILE_ROWS, Format, Tiles
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """As many rows as one binding holds."""
+
+    first_row: int
+    rows: int
+    data: Array
+
+
+class PackedArray:
+    """Weights in a block format, whose blocks run along the last axis."""
+
+    def __init__(self, format: Format, shape: Shape, parts: list[Part]) -> None:
+        self._format = format
+        self._parts = parts
+        self.shape = shape
+
+    def __repr__(self) -> str:
+        return f"<PackedArray of shape {self.shape}, {self.type}, on {self.device}>"
+
+    @property
+    def type(self) -> str:
+        """The format's name, such as "Q4_K"."""
+        return self._format.name
+
+    @property
+    def device(self) -> Device:
+        return self._parts[0].data.device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.data.nbytes for part in self._parts)
+
+    @property
+    def _chunks(self) -> int:
+        return -(-self.shape[-1] // self._format.chunk)
+
+    def _tiles(self, part: Part) -> Tiles:
+        unit = 1 if self.device.capabilities.simd_registers else 4
+        data: Any = part.data
+        return Tiles(data, part.rows, self._chunks, self._format, unit)
+
+    def dequantize(self) -> Array:
+        """The weights as a float32 array."""
+        return decode_rows(self, None)[:, : self.shape[-1]].reshape(self.shape)
+
+
+@Kernel
+def _decode_rows(
+    out: Buffer[f32],
+    tiles: Tiles,
+    indices: Strided | None,
+    first_row: i32,
+    all_rows: i32,
+    count: i32,
+) -> None:
+    per_chunk = tiles.format.chunk // GROUP
+    group, place = global_id(0), global_id(1)
+    if group >= tiles.chunks * per_chunk or place >= count:
+        return
+    if indices is None:
+        row = place
+    else:
+        row = checked_index(indices.load([place], 1)[0], all_rows) - first_row
+    if 0 <= row < tiles.rows:
+        tile, lane, chunk = row // TILE_ROWS, row % TILE_ROWS, group // per_chunk
+        segments = tiles.format.group(tiles.reader(tile, lane, chunk), 0)
+        for other in unroll(1, per_chunk):
+            if group % per_chunk == other:
+                segments = tiles.format.group(tiles.reader(tile, lane, chunk), other)
+        start = (place * tiles.chunks * per_chunk + group) * GROUP
+        for i, quad in enumerate(quad for segment in segments for quad in segment.quads()):
+            out.store(start + 4 * i, quad)
+
+
+def decode_rows(weight: PackedArray, indices: Array | None) -> Array:
+    """The rows at `indices`, or all of them, as float32 padded to whole chunks."""
+    all_rows, width = math.prod(weight.shape[:-1]), weight._chunks * weight._format.chunk
+    chosen = None
+    if indices is not None:
+        check_indices("embedding", indices, all_rows)
+        device_of("embedding", [weight._parts[0].data._storage, indices._storage])
+        chosen = hooks.strided(indices.reshape(-1))
+    rows = allocate(
+        (all_rows if indices is None else indices.size, width), dtypes.float32, weight.device
+    )
+    if chosen is None:
+        # The result is several times larger than the weights, so it needs more bindings.
+        for piece in pieces(weight, weight.device.capabilities.max_binding // 2 // (4 * width)):
+            _launch(weight, piece, rows[piece.first_row : piece.first_row + piece.rows], None)
+    else:
+        for part in weight._parts:
+            _launch(weight, part, rows, chosen)
+    return rows
+
+
+def _launch(weight: PackedArray, part: Part, out: Array, chosen: Strided | None) -> None:
+    count, width = out.shape
+    all_rows, threads = math.prod(weight.shape[:-1]), (width // GROUP, count)
+    launch(
+        _decode_rows(
+            out, weight._tiles(part), chosen, part.first_row, all_rows, count, threads=threads
+        )
+    )
+
+
+def pieces(weight: PackedArray, most_rows: int) -> Iterator[Part]:
+    """The weights in runs of whole tiles."""
+    step = max(1, most_rows // TILE_ROWS) * TILE_ROWS
+    per_row = weight._chunks * weight._format.chunk_words
+    for part in weight._parts:
+        for start in range(0, part.rows, step):
+            data = part.data[start * per_row : (start + step) * per_row]
+            yield Part(part.first_row + start, min(step, part.rows - start), data)
