@@ -211,7 +211,7 @@ def test_extreme_literals(device, dtype):
 
 def test_floats_are_not_reassociated(device):
     def cancel(a, b):
-        return (a + b) - a, (a - b) + b, (b + 2.0**30) - 2.0**30, (a * 2.0**-100) * 2.0**-20 * 0.5
+        return (a + b) - a, (a - b) + b, (b + 2.0**30) - 2.0**30, (a * 2.0**-100) * 2.0**-60
 
     a, b = np.float32([2**40, 2**90, 2**50]), np.float32([1, 3, 2**90])
     check_exact(device, cancel, a, b)

@@ -8,6 +8,7 @@ import pytest
 
 import anygpu as ag
 from anygpu import lang
+from anygpu._array.creation import empty
 from anygpu.lang import (
     Buffer,
     Const,
@@ -125,6 +126,23 @@ def test_indices_with_constant_terms(device, width):
     indices = [i + 20, i + 20 + width, i + 20, 2 * i + 8, 4 * i, 2 * i + 72, 400 - i, 396 - i]
     expected = x[np.stack([*indices, 0 * i + 12])[..., None] + np.arange(width)]
     np.testing.assert_array_equal(out, expected)
+
+
+@kernel
+def write_far(out: Buffer[f32], index: i32):
+    out.store(index + 4, lang.f32x4(1, 2, 3, 4))
+
+
+def test_byte_offsets_reach_the_end_of_the_largest_binding(device):
+    limits = device.capabilities
+    size = min(limits.max_binding - 256, limits.memory_bytes // 2, 2**32 + 4096)
+    count = size // 16 * 4
+    out = empty(count, device=device)
+    out[-8:] = np.zeros(8, "float32")
+    write_far(out, count - 8, threads=1, workgroup=1)
+    np.testing.assert_array_equal(out[-8:], [0, 0, 0, 0, 1, 2, 3, 4])
+    del out
+    device.trim()
 
 
 @kernel

@@ -4,7 +4,8 @@ from functools import partial
 
 from anygpu._backends.vulkan._driver import VulkanDriver
 from anygpu._backends.vulkan._loader import instance
-from anygpu._backends.vulkan._survey import OPTIONS, Survey
+from anygpu._backends.vulkan._plan import OPTIONS
+from anygpu._backends.vulkan._survey import Survey
 from anygpu._errors import DeviceError
 from anygpu._runtime.backend import Adapter
 

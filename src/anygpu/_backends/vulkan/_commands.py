@@ -1,12 +1,12 @@
 """Command buffers, and recordings that are made of them."""
 
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_uint32, c_void_p
+from ctypes import byref, c_uint32, c_uint64, c_void_p
 from functools import partial
 
 from anygpu._backends.vulkan import _bindings as vk
 from anygpu._backends.vulkan._device import Device
-from anygpu._backends.vulkan._loader import create
+from anygpu._backends.vulkan._loader import create, unconverted
 from anygpu._backends.vulkan._program import Arena, Prepared
 from anygpu._runtime.backend import Launch
 
@@ -33,7 +33,7 @@ def create_pool(device: Device, flags: int = 0) -> int:
 
 
 class CommandBuffer:
-    """Arguments that never change are converted once, as that is most of a call's cost."""
+    """Launches avoid ctypes' conversion of arguments, which is most of a call's cost."""
 
     def __init__(self, device: Device, pool: int, usage: int) -> None:
         self._api = api = device.api
@@ -41,7 +41,10 @@ class CommandBuffer:
         info = vk.CommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
         api.vkAllocateCommandBuffers(device.handle, byref(info), byref(handle))
         self._begin = byref(vk.CommandBufferBeginInfo(flags=usage))
-        self._pipeline = 0
+        self._pipeline: c_uint64 | None = None
+        self._bind = unconverted(api.vkCmdBindPipeline)
+        self._push = unconverted(api.vkCmdPushConstants)
+        self._dispatch = unconverted(api.vkCmdDispatch)
         self.launch_barrier = self._barrier(_COMPUTE, _COMPUTE, _BETWEEN_LAUNCHES)
         self.full_barrier = self._barrier(_COMPUTE | _TRANSFER, _COMPUTE | _TRANSFER, _BETWEEN_ANY)
         self.host_barrier = self._barrier(_TRANSFER, vk.PIPELINE_STAGE_HOST_BIT, _BEFORE_HOST)
@@ -52,23 +55,22 @@ class CommandBuffer:
         return partial(self._api.vkCmdPipelineBarrier, self.handle, *stages, zero, *barriers)
 
     def begin(self) -> None:
-        self._pipeline = 0
+        self._pipeline = None
         self._api.vkBeginCommandBuffer(self.handle, self._begin)
 
     def launch(self, prepared: Prepared) -> None:
-        api, handle = self._api, self.handle
+        handle = self.handle
         pipeline, layout, pushed, descriptors, (x, y, z) = prepared
-        if pipeline != self._pipeline:
+        if pipeline is not self._pipeline:
             self._pipeline = pipeline
-            api.vkCmdBindPipeline(handle, vk.PIPELINE_BIND_POINT_COMPUTE, pipeline)
+            self._bind(handle, vk.PIPELINE_BIND_POINT_COMPUTE, pipeline)
         if descriptors is not None:
-            api.vkCmdBindDescriptorSets(
+            self._api.vkCmdBindDescriptorSets(
                 handle, vk.PIPELINE_BIND_POINT_COMPUTE, layout, 0, 1, byref(descriptors), 0, None
             )
         if pushed:
-            stage = vk.SHADER_STAGE_COMPUTE_BIT
-            api.vkCmdPushConstants(handle, layout, stage, 0, len(pushed), pushed)
-        api.vkCmdDispatch(handle, x, y, z)
+            self._push(handle, layout, vk.SHADER_STAGE_COMPUTE_BIT, 0, len(pushed), pushed)
+        self._dispatch(handle, x, y, z)
 
 
 class Recording:

@@ -10,7 +10,7 @@ import numpy as np
 
 from anygpu._backends.vulkan import _bindings as vk
 from anygpu._backends.vulkan._loader import Functions, chain, create, extension_fields
-from anygpu._backends.vulkan._survey import Plan
+from anygpu._backends.vulkan._plan import Plan
 from anygpu._runtime.backend import Bytes
 
 _LOCAL = vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT

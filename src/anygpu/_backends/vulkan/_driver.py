@@ -16,9 +16,10 @@ from anygpu._backends.vulkan._device import Allocation, Device
 from anygpu._backends.vulkan._emitter import emit
 from anygpu._backends.vulkan._loader import create
 from anygpu._backends.vulkan._pipelines import Pipelines
+from anygpu._backends.vulkan._plan import Plan
 from anygpu._backends.vulkan._program import Program
 from anygpu._backends.vulkan._queue import Batch, Queue
-from anygpu._backends.vulkan._survey import Plan, Survey
+from anygpu._backends.vulkan._survey import Survey
 from anygpu._errors import DeviceError
 from anygpu._runtime.backend import Bytes, Launch, Span
 from anygpu.lang import _ir as ir

@@ -21,7 +21,13 @@ from anygpu.lang import _ir as ir
 from anygpu.lang._ir import Op, Type
 
 _GROUP_AXES = {Op.GROUP_X: 0, Op.GROUP_Y: 1, Op.GROUP_Z: 2}
-_LINEAR = {Op.ADD, Op.SUB, Op.MUL, Op.SHIFT_LEFT}
+_LINEAR = {
+    Op.ADD: Code.I_ADD,
+    Op.SUB: Code.I_SUB,
+    Op.MUL: Code.I_MUL,
+    Op.SHIFT_LEFT: Code.SHIFT_LEFT_LOGICAL,
+}
+_FLOATS = (Type.F32, Type.F64)
 _JUMPS = (ir.Break, ir.Continue, ir.Return)
 
 
@@ -156,9 +162,29 @@ class _Emitter:
                 self._ids[result] = self._built_in(BuiltIn.WORKGROUP_ID, _GROUP_AXES[op])
             return
         ids = [self._id(operand) for operand in operands]
+        if op in _LINEAR:
+            if result.type is Type.I32:
+                integer = self._module.type(Type.I32)
+                self._ids[result] = self._module.reused(_LINEAR[op], integer, *ids)
+                self._track_offset(result, op, self._index(operands[0]), self._index(operands[1]))
+                return
+            if self._dialect.folds_identities and result.type in _FLOATS:
+                self._hide_identities(op, operands, ids)
         self._ids[result] = self._operations.compute(op, result.type, operands[0].type, ids)
-        if result.type is Type.I32 and op in _LINEAR:
-            self._track_offset(result, op, self._index(operands[0]), self._index(operands[1]))
+
+    def _hide_identities(self, op: Op, operands: Sequence[ir.Operand], ids: list[int]) -> None:
+        """Pass a zero or repeated operand through a choice that the driver cannot see through."""
+        module = self._module
+        for position, operand in enumerate(operands):
+            is_zero = isinstance(operand, ir.Constant) and operand.value == 0
+            if is_zero or (position and ids[0] == ids[1] and op is Op.SUB):
+                assert isinstance(operand.type, Type)
+                group, boolean = self._built_in(BuiltIn.WORKGROUP_ID, 0), module.type(Type.BOOL)
+                always = module.reused(Code.I_NOT_EQUAL, boolean, group, module.integer(2**31 - 1))
+                choices = (ids[position], module.constant(operand.type, 3.0))
+                ids[position] = module.value(
+                    Code.SELECT, module.type(operand.type), always, *choices
+                )
 
     def _index(self, operand: ir.Operand) -> Index:
         if isinstance(operand, ir.Constant):
@@ -172,22 +198,24 @@ class _Emitter:
         sum might wrap. We can, as an index is never negative.
         """
         module = self._module
-        if op is Op.ADD or (op is Op.SUB and not right.root):
-            offset = left.offset + (right.offset if op is Op.ADD else -right.offset)
-            code, factors = Code.I_ADD, (left.root, right.root)
-        elif op is not Op.SUB and not right.root and left.root:
-            scale = right.offset if op is Op.MUL else _wrapped(1 << (right.offset & 31))
-            offset = left.offset * scale
-            code, factors = Code.I_MUL, (left.root, module.integer(scale) if offset else 0)
-        elif op is Op.MUL and not left.root and right.root:
-            self._track_offset(result, op, right, left)
+        if op is Op.MUL and not left.root:
+            left, right = right, left
+        if op is Op.ADD:
+            offset = left.offset + right.offset
+        elif right.root:
             return
+        elif op is Op.SUB:
+            offset = left.offset - right.offset
         else:
+            offset = left.offset * (right.offset if op is Op.MUL else 1 << (right.offset & 31))
+        if not offset:
             return
-        if offset:
-            integer = module.type(Type.I32)
-            root = module.reused(code, integer, *factors) if all(factors) else max(factors)
-            self._indices[result] = Index(root, _wrapped(offset))
+        root, integer = left.root or right.root, module.type(Type.I32)
+        if left.root and right.root:
+            root = module.reused(Code.I_ADD, integer, left.root, right.root)
+        elif root and op in (Op.MUL, Op.SHIFT_LEFT):
+            root = module.reused(_LINEAR[op], integer, root, module.integer(right.offset))
+        self._indices[result] = Index(root, _wrapped(offset))
 
     def _dot(self, statement: ir.Dot) -> None:
         module = self._module

@@ -18,6 +18,7 @@ class Dialect:
     memory_model: bool = False
     float16: bool = False
     float_modes: tuple[tuple[int, int], ...] = ()  # execution mode and bit width
+    folds_identities: bool = True  # the driver may take x * 0, x + 0 and x - x to be trivial
     vector_shared: bool = True  # one component of a shared vector can be written alone
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from anygpu._backends.vulkan import _bindings as vk
 from anygpu._errors import DeviceError, DeviceLostError
 
-VULKAN_1_1, VULKAN_1_2, VULKAN_1_3 = (1 << 22 | minor << 12 for minor in (1, 2, 3))
+VULKAN_1_1, VULKAN_1_2, VULKAN_1_3, VULKAN_1_4 = (1 << 22 | minor << 12 for minor in range(1, 5))
 
 _LIBRARIES = {
     "win32": ["vulkan-1.dll"],
@@ -63,6 +63,11 @@ class Functions:
             )
         message = f"{function.name} failed with {vk.RESULTS.get(result, result)}"
         raise MemoryError(message) if result in _OUT_OF_MEMORY else DeviceError(message)
+
+
+def unconverted(command: Any) -> Any:
+    """A faster form of a vkCmd command, in which a Python int is passed as a 32-bit one."""
+    return ctypes.cast(command, ctypes.PYFUNCTYPE(None))
 
 
 def create(function: Any, device: c_void_p, info: ctypes.Structure) -> int:

@@ -42,7 +42,6 @@ class Module:
 
     def __init__(self, first_id: int) -> None:
         self.capabilities = {Capability.SHADER}
-        self.zeros: set[int] = set()  # the constants that equal zero
         self._bound = first_id
         self._glsl = self.new_id()
         self._inputs: list[int] = []
@@ -121,8 +120,6 @@ class Module:
             return found
         type_id = self.type(kind)
         found = self._constants[kind, bits] = self.new_id()
-        if value == 0:
-            self.zeros.add(found)
         if kind is Type.BOOL:
             code = Code.CONSTANT_TRUE if value else Code.CONSTANT_FALSE
             self._globals += _instruction(code, type_id, found)

@@ -147,8 +147,6 @@ class Operations:
         if code == Code.F_MUL:
             pinned = self._products.intersection(operands) - self._pinned
             self._products.add(value)
-            if not self._module.zeros.isdisjoint(operands):
-                pinned.add(value)  # Mesa 22 folds NaN * 0 to 0 whatever the float controls say
         elif code in (Code.F_ADD, Code.F_SUB) and self._products.isdisjoint(operands):
             pinned = {value}
         else:

@@ -16,7 +16,7 @@ _MAX_CACHE_BYTES = 64 << 20  # drivers never evict, and each start reads it all:
 
 
 class Layout(NamedTuple):
-    pipeline: int
+    pipeline: c_uint64
     descriptors: int = 0  # the set's layout, if there is a set
     template: int = 0  # fills the set from packed VkDescriptorBufferInfo, one for each binding
 
@@ -55,7 +55,7 @@ class Pipelines:
             pushConstantRangeCount=1, pPushConstantRanges=ctypes.pointer(pushed)
         )
         if not bindings:
-            return Layout(create(api.vkCreatePipelineLayout, device, info))
+            return Layout(c_uint64(create(api.vkCreatePipelineLayout, device, info)))
 
         declared = (vk.DescriptorSetLayoutBinding * count)()
         entries = (vk.DescriptorUpdateTemplateEntry * count)()
@@ -75,9 +75,10 @@ class Pipelines:
         )
         template = create(api.vkCreateDescriptorUpdateTemplate, device, template_info)
         info.setLayoutCount, info.pSetLayouts = 1, ctypes.pointer(c_uint64(descriptors))
-        return Layout(create(api.vkCreatePipelineLayout, device, info), descriptors, template)
+        pipeline = c_uint64(create(api.vkCreatePipelineLayout, device, info))
+        return Layout(pipeline, descriptors, template)
 
-    def build(self, code: bytes, layout: Layout, subgroup_size: int) -> int:
+    def build(self, code: bytes, layout: Layout, subgroup_size: int) -> c_uint64:
         api, device = self._device.api, self._device.handle
         self._cache = self._cache or self._open_cache()
         words = (ctypes.c_uint32 * (len(code) // 4)).from_buffer_copy(code)
@@ -98,7 +99,7 @@ class Pipelines:
             api.vkCreateComputePipelines(device, self._cache, 1, byref(info), None, byref(pipeline))
         finally:
             api.vkDestroyShaderModule(device, module, None)
-        return pipeline.value
+        return pipeline
 
     def _open_cache(self) -> int:
         data = cache.load(*self.cache_key) or b""

@@ -20,7 +20,7 @@ from anygpu.lang import _ir as ir
 from anygpu.lang._target import MAX_BUFFERS
 
 # The pipeline, its layout, the push constants, the descriptor set if any, and the grid.
-Prepared: TypeAlias = tuple[int, int, bytes, c_uint64 | None, tuple[int, int, int]]
+Prepared: TypeAlias = tuple[c_uint64, c_uint64, bytes, c_uint64 | None, tuple[int, int, int]]
 
 _SETS_PER_POOL = 64
 _PARAMETER_BLOCK = 1 << 16
@@ -96,7 +96,7 @@ class Program:
         self._code = code
         self._name = kernel.name
         self._subgroup_size = kernel.subgroup_size
-        self._variants: dict[int, int] = {}
+        self._variants: dict[int, c_uint64] = {}
 
         addresses, pushed, spilled = place_parameters(kernel, device.plan.dialect)
         room = min(device.plan.survey.limits.maxUniformBufferRange, _PARAMETER_BLOCK) // 4
@@ -146,7 +146,7 @@ class Program:
         ]
         return arena.descriptor_set(self._layout, self._pack_descriptors(*fields))
 
-    def _build(self, overlapping: int) -> int:
+    def _build(self, overlapping: int) -> c_uint64:
         code = allow_overlap(self._code, overlapping) if overlapping else self._code
         try:
             pipeline = self._pipelines.build(code, self._layout, self._subgroup_size)
