@@ -1,0 +1,128 @@
+"""What an adapter is, and which of its features a device is opened with."""
+
+import contextlib
+import os
+from dataclasses import replace
+from typing import Any
+
+from anygpu._backends.webgpu._expressions import Dialect
+from anygpu._backends.webgpu._native import ffi, lib, text_of
+from anygpu._errors import DeviceError
+from anygpu._runtime.backend import Capabilities, Kind
+from anygpu.lang._ir import Type
+from anygpu.lang._target import MAX_BUFFERS, Target
+
+# "whole-vectors" writes vectors as Metal and Direct3D need them written.
+OPTIONS = frozenset({"no-f16", "no-immediates", "no-int64", "whole-vectors"})
+
+_FEATURES = {
+    "f16": lib.WGPUFeatureName_ShaderF16,
+    "immediates": lib.WGPUNativeFeature_Immediates,
+    "int64": lib.WGPUNativeFeature_ShaderInt64,
+    "float64": lib.WGPUNativeFeature_ShaderF64,
+    "subgroups": lib.WGPUNativeFeature_Subgroup,
+    "timestamps": lib.WGPUFeatureName_TimestampQuery,
+}
+_APIS = {
+    lib.WGPUBackendType_Vulkan: "Vulkan",
+    lib.WGPUBackendType_Metal: "Metal",
+    lib.WGPUBackendType_D3D12: "Direct3D 12",
+}
+_KINDS = {lib.WGPUAdapterType_DiscreteGPU: Kind.DISCRETE, lib.WGPUAdapterType_CPU: Kind.SOFTWARE}
+# wgpu cannot pin a subgroup's width. AMD, Intel and Qualcomm choose it anew for each kernel.
+_ONE_WIDTH_VENDORS = {0x10DE: "NVIDIA", 0x106B: "Apple", 0x10005: "Mesa's llvmpipe"}
+_LARGEST_BINDING = 2**31 - 256  # so that an index of bytes fits an I32
+
+
+def _through_vulkan(product: tuple[int, int]) -> Capabilities | None:
+    from anygpu._backends.vulkan import _loader, _plan, _survey
+
+    with contextlib.suppress(DeviceError):
+        for survey in map(_survey.Survey, _loader.instance().physical_devices):
+            same = (survey.properties.vendorID, survey.properties.deviceID) == product
+            if same and not survey.refusal():
+                return _plan.Plan(survey, frozenset()).capabilities
+    return None
+
+
+class Survey:
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        info = ffi.new("WGPUAdapterInfo *")
+        lib.wgpuAdapterGetInfo(handle, info)
+        self.name = text_of(info.device)
+        self.api = _APIS.get(info.backendType, "an unknown API")
+        self.driver = f"{text_of(info.vendor)} {text_of(info.description)}".strip()
+        self.kind = _KINDS.get(info.adapterType, Kind.INTEGRATED)
+        self.product = (info.vendorID, info.deviceID)
+        lib.wgpuAdapterInfoFreeMembers(info[0])
+        self.limits = ffi.new("WGPULimits *")
+        lib.wgpuAdapterGetLimits(handle, self.limits)
+
+    @property
+    def max_workgroup(self) -> int:
+        limits = self.limits
+        return int(min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX))
+
+    @property
+    def has_one_subgroup_width(self) -> bool:
+        return self.product[0] in _ONE_WIDTH_VENDORS or self.name.startswith("Apple ")
+
+    def refusal(self) -> str | None:
+        floor = Target()
+        for offered, needed, what in (
+            (self.limits.maxStorageBuffersPerShaderStage, MAX_BUFFERS, "buffers in a kernel"),
+            (self.max_workgroup, floor.max_workgroup, "invocations in a workgroup"),
+            (self.limits.maxComputeWorkgroupStorageSize, floor.shared_bytes, "shared bytes"),
+        ):
+            if offered < needed:
+                return f"allows {offered} {what}, and {needed} are needed"
+        return None
+
+    def features(self, options: frozenset[str]) -> dict[str, int]:
+        return {
+            name: feature
+            for name, feature in _FEATURES.items()
+            if f"no-{name}" not in options and lib.wgpuAdapterHasFeature(self.handle, feature)
+        }
+
+    def dialect(self, options: frozenset[str]) -> Dialect:
+        features = self.features(options)
+        return Dialect(
+            immediate_bytes=self.limits.maxImmediateSize if "immediates" in features else 0,
+            int64="int64" in features,
+            component_stores=self.api == "Vulkan" and "whole-vectors" not in options,
+        )
+
+    def capabilities(self, options: frozenset[str]) -> Capabilities:
+        """All but the subgroup width, which is measured on the open device."""
+        features, limits = self.features(options), self.limits
+        target = Target(
+            max_workgroup=self.max_workgroup,
+            shared_bytes=limits.maxComputeWorkgroupStorageSize,
+            narrow=frozenset({Type.F16} if "f16" in features else ()),
+            int64="int64" in features,
+            float64={"int64", "float64"} <= features.keys(),  # memory holds words
+            int8_dot=self.api != "Metal",  # which has no such instruction
+            binding_alignment=max(16, limits.minStorageBufferOffsetAlignment),
+        )
+        hardware = self._hardware()
+        largest = min(limits.maxBufferSize, hardware.max_allocation) & ~255
+        return replace(
+            hardware,
+            target=target,
+            max_allocation=largest,
+            max_binding=min(limits.maxStorageBufferBindingSize, _LARGEST_BINDING, largest) & ~255,
+            max_groups=(limits.maxComputeWorkgroupsPerDimension,) * 3,
+        )
+
+    def _hardware(self) -> Capabilities:
+        """WebGPU tells neither the memory's size nor the number of cores, but Vulkan does."""
+        if self.api != "Metal" and (found := _through_vulkan(self.product)):
+            return found
+        try:
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3
+        except (AttributeError, ValueError):
+            memory = 8 << 30  # Windows; an allocation that does not fit still fails cleanly
+        units = {Kind.DISCRETE: 32, Kind.SOFTWARE: os.cpu_count() or 1}.get(self.kind, 8)
+        return Capabilities(memory_bytes=memory, max_allocation=memory, compute_units=units)
