@@ -74,9 +74,12 @@ def _share_memory(commands: list[Command], kept: Collection[Storage]) -> dict[St
         fits = (
             home
             for home, end in busy_until.items()
-            if end < start and temporary.size <= home.size <= 4 * temporary.size
+            if end < start
+            and temporary.size <= home.size <= 4 * temporary.size
+            and temporary.extent == home.extent
         )
         home = min(fits, key=lambda home: home.size, default=None)
-        homes[temporary] = home = home or Storage(temporary.device, temporary.size)
+        home = home or Storage(temporary.device, temporary.size, extent=temporary.extent)
+        homes[temporary] = home
         busy_until[home] = last[temporary]
     return homes

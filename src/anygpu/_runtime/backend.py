@@ -128,6 +128,13 @@ class Driver(Protocol):
         """Flush and wait."""
 
 
+class ImageDriver(Driver, Protocol):
+    """What a driver adds if its target has `images`."""
+
+    def allocate_image(self, width: int, height: int) -> Any:
+        """Uninitialised texels of four halves. It goes whole into launches, and to `free`."""
+
+
 @dataclass(frozen=True)
 class Adapter:
     """A device that could be opened."""

@@ -17,6 +17,7 @@ from anygpu._runtime.storage import Storage
 from anygpu.lang._arguments import Binding
 from anygpu.lang._builder import Shape
 from anygpu.lang._function import Function, Specialization
+from anygpu.lang._ir import Space
 
 if TYPE_CHECKING:
     from anygpu._runtime.device import Device
@@ -41,6 +42,7 @@ class Program:
         ]
         self.reads = [i for (kind, i), memory in described if kind == "argument" and memory.read]
         self.writes = [i for i, written in self.buffers if written and i is not None]
+        self.images_read = [i for (_, i), m in described if m.space is Space.IMAGE and m.read]
         self.reports_errors = any(index is None for index, _ in self.buffers)
 
 
@@ -212,6 +214,9 @@ def binding_limit(device: Device) -> int:
 
 
 def _check_bindings(program: Program, bindings: list[Binding], device: Device) -> None:
+    for index in program.images_read:
+        if any(bindings[index].storage is bindings[other].storage for other in program.writes):
+            raise ValueError(f"kernel {program.name} got one image both to load from and store to")
     limit = binding_limit(device)
     for index, alignment in program.alignments:
         _, offset, size, element = bindings[index]

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-from anygpu._runtime.backend import Capabilities, Driver, Span
+from anygpu._runtime.backend import Capabilities, Driver, ImageDriver, Span
 
 ALIGNMENT = 256
 _SMALLEST_CHUNK = 4 << 20
 _LARGEST_CHUNK = 256 << 20
+_MOST_IDLE_IMAGE_BYTES = 256 << 20
 
 
 def size_text(count: float) -> str:
@@ -38,6 +40,21 @@ class _Chunk:
     gap_starts: dict[int, int] = field(default_factory=dict)  # by end
 
 
+class _Images:
+    """Images of one extent. Each is an allocation of its own, so only its like can reuse it."""
+
+    def __init__(self, pool: Pool, extent: tuple[int, int]) -> None:
+        self._pool = pool
+        self._extent = extent
+        self.idle: deque[Span] = deque()
+
+    def allocate(self, size: int) -> Span:
+        return self.idle.pop() if self.idle else self._pool.new_image(self._extent, size)
+
+    def release(self, span: Span) -> None:
+        self.idle.append(span)
+
+
 class Pool:
     """Best fit. Memory is reused at once, since commands take effect in order."""
 
@@ -49,6 +66,7 @@ class Pool:
         self.reserved = 0
         self._released: deque[Span] = deque()
         self._used = 0
+        self._images: dict[tuple[int, int], _Images] = {}
         self._numbers = itertools.count()
         self._chunks: dict[int, _Chunk] = {}  # by the allocation's id
         self._gaps: list[tuple[int, int, int, _Chunk]] = []  # size, chunk number, start; sorted
@@ -76,12 +94,34 @@ class Pool:
         """Only makes a note, since finalizers call this from any thread at any moment."""
         self._released.append(span)
 
+    def images(self, extent: tuple[int, int]) -> Allocator:
+        return self._images.setdefault(extent, _Images(self, extent))
+
+    def new_image(self, extent: tuple[int, int], size: int) -> Span:
+        idle = sum(span.size for images in self._images.values() for span in images.idle.copy())
+        for trims in (idle > _MOST_IDLE_IMAGE_BYTES, True):
+            if trims:
+                self.trim()
+            if self.reserved + size <= self.limit:
+                with contextlib.suppress(MemoryError):
+                    image = cast(ImageDriver, self.driver).allocate_image(*extent)
+                    self.reserved += size
+                    return Span(image, 0, size)
+        raise MemoryError(
+            f"{self.name} is out of memory: an image needs {size_text(size)}, "
+            f"with {size_text(self.reserved)} of {size_text(self.limit)} reserved"
+        )
+
     def trim(self) -> None:
         """Give wholly unused allocations back to the driver."""
         self._collect()
         idle = [chunk for chunk in self._chunks.values() if chunk.gap_ends.get(0) == chunk.size]
-        if idle:
+        images = [each.idle.pop() for each in self._images.values() for _ in range(len(each.idle))]
+        if idle or images:
             self.driver.synchronize()
+        for image, _, size in images:
+            self.reserved -= size
+            self.driver.free(image)
         for chunk in idle:
             self._remove_gap(chunk, 0)
             del self._chunks[id(chunk.allocation)]

@@ -13,16 +13,24 @@ if TYPE_CHECKING:
 class Storage:
     """Device memory, taken on first use and returned when the last view goes.
 
-    A `placeholder` never takes any: it stands for memory that a recording assigns.
+    A `placeholder` never takes any: it stands for memory that a recording assigns. With an
+    `extent`, the memory is an image of that width and height.
     """
 
-    __slots__ = ("_allocator", "_span", "device", "placeholder", "size")
+    __slots__ = ("_allocator", "_span", "device", "extent", "placeholder", "size")
 
-    def __init__(self, device: Device, size: int, placeholder: bool = False) -> None:
+    def __init__(
+        self,
+        device: Device,
+        size: int,
+        placeholder: bool = False,
+        extent: tuple[int, int] | None = None,
+    ) -> None:
         self._span: Span | None = None
         self.device = device
         self.size = size
         self.placeholder = placeholder
+        self.extent = extent
 
     @property
     def span(self) -> Span:
@@ -35,6 +43,8 @@ class Storage:
             with self.device:
                 if self._span is None:
                     self._allocator = self.device.allocator or self.device.pool
+                    if self.extent is not None:
+                        self._allocator = self.device.pool.images(self.extent)
                     self._span = self._allocator.allocate(self.size)
         return self._span
 

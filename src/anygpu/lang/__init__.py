@@ -20,6 +20,7 @@ from anygpu.lang._groups import (
     workgroup_size,
     workgroup_sum,
 )
+from anygpu.lang._images import Image
 from anygpu.lang._interpreter import helper
 from anygpu.lang._math import (
     ceil,
@@ -97,6 +98,7 @@ from anygpu.lang._values import Matrix, Vector
 __all__ = [
     "Buffer",
     "Const",
+    "Image",
     "Matrix",
     "Vector",
     "atomic_add",

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 from anygpu._errors import KernelError
 from anygpu.lang._builder import builder
-from anygpu.lang._ir import Type
+from anygpu.lang._images import Image
+from anygpu.lang._ir import Space, Type
 from anygpu.lang._memory import Buffer
-from anygpu.lang._types import COMPILE_TIME, Element, bitcast, u64
+from anygpu.lang._types import COMPILE_TIME, ELEMENTS, Element, bitcast, u64
 from anygpu.lang._values import Scalar, convert
 
 T = TypeVar("T")
@@ -115,6 +116,22 @@ class _Array(Kind):
         return Buffer(memory, flat.bindings[index].element, index)
 
 
+class _Image(Kind):
+    side = _Number(ELEMENTS["int32"])
+
+    def flatten(self, value: Any, flat: Flat) -> None:
+        if not hasattr(value, "_image_binding"):
+            raise TypeError(f"expected an image, got {type(value).__name__}")
+        flat.bindings.append(value._image_binding())
+        for length in value.extent:
+            self.side.flatten(length, flat)
+
+    def rebuild(self, value: Any, flat: Flat, name: str) -> Any:
+        memory = builder().buffer(("argument", len(flat.bindings)), name, Space.IMAGE)
+        flat.bindings.append(value._image_binding())
+        return Image(memory, *[self.side.rebuild(length, flat, name) for length in value.extent])
+
+
 class _Optional(Kind):
     def __init__(self, inner: Kind) -> None:
         self.inner = inner
@@ -160,6 +177,8 @@ def _kind_of(annotation: Any, name: str) -> Kind:
         return _CompileTime()
     if Buffer in (origin, annotation):
         return _Array(arguments[0] if arguments and isinstance(arguments[0], Element) else None)
+    if annotation is Image:
+        return _Image()
     if origin is tuple and arguments[1:] == (...,):
         return _Tuple(_kind_of(arguments[0], name))
     if origin in (typing.Union, types.UnionType):

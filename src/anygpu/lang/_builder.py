@@ -83,9 +83,9 @@ class Builder:
             self._homes[value] = self.kernel.body
         return self.scalars[source]
 
-    def buffer(self, source: Source, name: str) -> ir.Memory:
+    def buffer(self, source: Source, name: str, space: ir.Space = ir.Space.BUFFER) -> ir.Memory:
         if source not in self.buffers:
-            self.buffers[source] = ir.Memory(next(self._ids), ir.Space.BUFFER, name)
+            self.buffers[source] = ir.Memory(next(self._ids), space, name)
         return self.buffers[source]
 
     def array(self, space: ir.Space, element: ir.Type, length: int) -> ir.Memory:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from anygpu.lang import _ir as ir
 
-_EFFECTS = (ir.Store, ir.Atomic, ir.MatrixStore, ir.Barrier, ir.Break, ir.Continue, ir.Return)
+_WRITES = (ir.Store, ir.Atomic, ir.MatrixStore, ir.ImageStore)
+_EFFECTS = (*_WRITES, ir.Barrier, ir.Break, ir.Continue, ir.Return)
 
 
 def remove_dead_code(kernel: ir.Kernel) -> set[object]:
@@ -71,6 +72,10 @@ def describe_memory(kernel: ir.Kernel) -> None:
             memory.written |= not isinstance(statement, ir.Load | ir.MatrixLoad)
             memory.atomic |= isinstance(statement, ir.Atomic)
             memory.widest = max(memory.widest, _width(statement))
+        elif isinstance(statement, ir.ImageLoad):
+            statement.memory.read = True
+        elif isinstance(statement, ir.ImageStore):
+            statement.memory.written = True
     kernel.arrays = [memory for memory in kernel.arrays if memory.read or memory.written]
     for memory in kernel.arrays:
         memory.length += -memory.length % memory.widest
@@ -94,6 +99,8 @@ def _details(statement: ir.Statement) -> str:
             return f"atomic_{statement.op.name.lower()} {statement.memory}"
         case ir.MatrixLoad() | ir.MatrixStore():
             return f"tile {statement.memory} {'columns' if statement.column_major else 'rows'}"
+        case ir.ImageLoad() | ir.ImageStore():
+            return f"texel {statement.memory}"
         case ir.Dot():
             return f"dot limit={statement.left_limit}"
         case ir.Barrier():

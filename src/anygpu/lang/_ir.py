@@ -145,6 +145,7 @@ class Space(enum.Enum):
     BUFFER = "buffer"
     SHARED = "shared"
     PRIVATE = "private"
+    IMAGE = "image"  # with Target.images; an argument, like a buffer
 
 
 @dataclass(eq=False, slots=True)
@@ -285,6 +286,29 @@ class MatrixStore:
 
 
 @dataclass(slots=True)
+class ImageLoad:
+    """Read a texel as four F32, which are zeros outside the image. `x` and `y` are I32.
+
+    A kernel either loads from an image or stores to it, and is not given one image for both.
+    """
+
+    results: tuple[Value, ...]
+    memory: Memory
+    x: Operand
+    y: Operand
+
+
+@dataclass(slots=True)
+class ImageStore:
+    """Write a texel inside the image: four F32 that a half holds exactly."""
+
+    memory: Memory
+    x: Operand
+    y: Operand
+    values: tuple[Operand, ...]
+
+
+@dataclass(slots=True)
 class Read:
     result: Value
     variable: Variable
@@ -344,6 +368,8 @@ Statement: TypeAlias = (
     | Atomic
     | MatrixLoad
     | MatrixStore
+    | ImageLoad
+    | ImageStore
     | Read
     | Write
     | If
@@ -361,7 +387,7 @@ class Kernel:
     """One specialisation of a kernel function.
 
     A launch supplies `buffers` in order, and `scalars` (each I32, U32 or F32) packed in order.
-    Every buffer is used, and there are at most eight.
+    Every buffer is used, and there are at most eight. Images are among them.
     """
 
     name: str
@@ -407,6 +433,10 @@ def operands(statement: Statement) -> tuple[Operand, ...]:
             return (statement.index, statement.stride)
         case MatrixStore():
             return (statement.value, statement.index, statement.stride)
+        case ImageLoad():
+            return (statement.x, statement.y)
+        case ImageStore():
+            return (statement.x, statement.y, *statement.values)
     return ()
 
 
@@ -414,4 +444,4 @@ def results(statement: Statement) -> tuple[Value, ...]:
     """The values that a statement defines."""
     if isinstance(statement, Compute | Read | Dot | Atomic | MatrixLoad):
         return (statement.result,)
-    return statement.results if isinstance(statement, Load) else ()
+    return statement.results if isinstance(statement, Load | ImageLoad) else ()

@@ -20,4 +20,5 @@ class Target:
     int8_dot: bool = False
     native_exp: bool = True  # without it, EXP2 and LOG2 become polynomials
     matrix: tuple[int, int, int] | None = None  # M, N, K of a tile product, f16 into f32
+    images: int = 0  # the longest side of an image, in texels; 0 where there are none
     binding_alignment: int = 256  # in bytes; 1 where a buffer argument may start anywhere
