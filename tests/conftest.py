@@ -12,7 +12,7 @@ import anygpu as ag
 from anygpu._runtime.discovery import get_device
 
 REQUIRED = [name for name in os.environ.get("ANYGPU_TEST_DEVICES", "").split(",") if name]
-DRIVERS = ["vulkan"]
+DRIVERS = ["vulkan", "webgpu", "opencl"]
 
 
 def pytest_generate_tests(metafunc):

@@ -54,5 +54,6 @@ def store(data: bytes, *key: str) -> None:
 
 @functools.cache
 def source_stamp(package: Path) -> str:
-    """Changes whenever a Python file under `package` does."""
-    return _digest(*(path.read_bytes() for path in sorted(package.rglob("*.py")))).hex()
+    """Changes whenever a Python file under `package` does, or a module that it shares beside it."""
+    shared = package.parent.glob("*.py") if (package.parent / "__init__.py").exists() else ()
+    return _digest(*(path.read_bytes() for path in sorted([*package.rglob("*.py"), *shared]))).hex()

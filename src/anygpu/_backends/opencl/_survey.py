@@ -1,0 +1,111 @@
+"""What a device is, and which of its features are used."""
+
+import re
+from typing import Any
+
+from anygpu._backends.opencl import _nvidia
+from anygpu._backends.opencl._expressions import Dialect
+from anygpu._backends.opencl._loader import cl, sizes_of
+from anygpu._runtime.backend import Capabilities, Kind
+from anygpu.lang._ir import Type
+from anygpu.lang._target import Target
+
+OPTIONS = frozenset({"no-f16", "no-int64", "no-ptx"})
+
+_SUB_GROUP_SIZES_INTEL = 0x4108
+_PREFERRED_WIDTHS = (16, 32, 8)  # 32 leaves each lane of an Intel GPU too few registers
+_TRANSLATING_PLATFORMS = ("clvk", "OpenCLOn12")
+_MOST_SHARED = 64 << 10
+_COMPILERS_SHARED = 256  # drivers keep a few bytes of shared memory for themselves
+_MOST_INVOCATIONS = 2**31 - 1  # along an axis; some drivers count them in 32 bits
+
+
+class Survey:
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.name: str = device.name.strip()
+        self.driver = f"{device.platform.name.strip()} {device.driver_version.strip()}"
+        self.layered = any(name in device.platform.name for name in _TRANSLATING_PLATFORMS)
+        self.extensions = set(device.extensions.split())
+        self.version = tuple(map(int, re.findall(r"\d+", device.version)[:2]))
+        if device.type & cl.device_type.CPU:
+            self.kind = Kind.SOFTWARE
+        else:
+            self.kind = Kind.INTEGRATED if device.host_unified_memory else Kind.DISCRETE
+        self._max_workgroup: int = min(device.max_work_group_size, device.max_work_item_sizes[0])
+
+    def refusal(self) -> str | None:
+        device, floor = self.device, Target()
+        if self.version < (1, 2):
+            return f"has only {device.version.strip()}, and 1.2 is needed"
+        if not (device.available and device.compiler_available and device.endian_little):
+            return "is unavailable, has no compiler or is big-endian"
+        for offered, needed, what in (
+            (self._max_workgroup, floor.max_workgroup, "invocations in a workgroup"),
+            (device.local_mem_size, floor.shared_bytes, "shared bytes"),
+        ):
+            if offered < needed:
+                return f"allows {offered} {what}, and {needed} are needed"
+        return None
+
+    def dialect(self, options: frozenset[str]) -> Dialect:
+        device, extensions = self.device, self.extensions
+        has_int64 = device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions
+        int64 = has_int64 and "no-int64" not in options
+        return Dialect(
+            argument_bytes=min(device.max_parameter_size, 4096),
+            int64=int64,
+            float64=int64 and "cl_khr_fp64" in extensions,
+            float16="cl_khr_fp16" in extensions and "no-f16" not in options,
+            fused=bool(device.single_fp_config & cl.device_fp_config.FMA),
+            int8_dot="cl_khr_integer_dot_product" in extensions and self.version >= (3, 0),
+            ptx=_nvidia.takes_ptx(device) and "no-ptx" not in options,
+        )
+
+    def capabilities(self, dialect: Dialect, context: Any) -> Capabilities:
+        device = self.device
+        shared = min(device.local_mem_size - _COMPILERS_SHARED, _MOST_SHARED)
+        target = Target(
+            max_workgroup=min(self._max_workgroup, self._workgroup_of_any_kernel()),
+            shared_bytes=max(shared, Target().shared_bytes),
+            subgroup_size=_nvidia.WARP if dialect.ptx else self._pinned_width(),
+            narrow=frozenset({Type.U8, Type.U16, Type.F16}),
+            int64=dialect.int64,
+            float64=dialect.float64,
+            int8_dot=dialect.ptx or dialect.int8_dot,
+            images=self._image_side(context),
+            binding_alignment=1,
+        )
+        largest = min(device.max_mem_alloc_size, 2**63 if dialect.int64 else 2**32 - 1) & ~255
+        return Capabilities(
+            target=target,
+            memory_bytes=device.global_mem_size * 15 // 16,  # the driver needs some
+            max_allocation=largest,
+            max_binding=largest,
+            max_groups=(_MOST_INVOCATIONS // target.max_workgroup, 65535, 65535),
+            compute_units=device.max_compute_units,
+        )
+
+    def _workgroup_of_any_kernel(self) -> int:
+        """A kernel's own limit falls as it needs more registers, and is known only once built."""
+        if _nvidia.is_nvidia(self.device):
+            return _nvidia.MAX_WORKGROUP
+        return 128 if self.kind is Kind.INTEGRATED else 256
+
+    def _pinned_width(self) -> int:
+        """cl_khr_subgroups alone lets the compiler choose a width for each kernel."""
+        if not {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= self.extensions:
+            return 0
+        widths = sizes_of(self.device, _SUB_GROUP_SIZES_INTEL)
+        return next((width for width in _PREFERRED_WIDTHS if width in widths), 0)
+
+    def _image_side(self, context: Any) -> int:
+        device = self.device
+        if not device.image_support:
+            return 0
+        flags, shape = cl.mem_flags.READ_WRITE, cl.mem_object_type.IMAGE2D
+        wanted = (cl.channel_order.RGBA, cl.channel_type.HALF_FLOAT)
+        formats = cl.get_supported_image_formats(context, flags, shape)
+        if wanted not in [(each.channel_order, each.channel_data_type) for each in formats]:
+            return 0
+        return int(min(device.image2d_max_width, device.image2d_max_height))
