@@ -50,6 +50,8 @@ from anygpu._array.dtypes import bool_ as bool
 from anygpu._array.indexing import take
 from anygpu._array.jit import jit
 from anygpu._array.kernel import kernel
+from anygpu._array.matmul import matmul
+from anygpu._array.reduction import all, any, argmax, argmin, max, mean, min, prod, sum
 from anygpu._array.views import broadcast_to, moveaxis, permute_dims, reshape
 from anygpu._errors import DeviceError, DeviceLostError, KernelError
 from anygpu._runtime.device import Device
@@ -63,7 +65,11 @@ __all__ = [
     "KernelError",
     "abs",
     "add",
+    "all",
+    "any",
     "arange",
+    "argmax",
+    "argmin",
     "array",
     "asarray",
     "astype",
@@ -96,7 +102,11 @@ __all__ = [
     "less",
     "less_equal",
     "log",
+    "matmul",
+    "max",
     "maximum",
+    "mean",
+    "min",
     "minimum",
     "moveaxis",
     "multiply",
@@ -105,11 +115,13 @@ __all__ = [
     "ones",
     "permute_dims",
     "pow",
+    "prod",
     "remainder",
     "reshape",
     "sin",
     "sqrt",
     "subtract",
+    "sum",
     "synchronize",
     "take",
     "tanh",

@@ -21,10 +21,11 @@ from anygpu.lang._arguments import Binding
 
 
 @functools.cache
-def _function(path: str) -> Callable[..., Any]:
+def _function(path: str) -> Callable[..., Array]:
     """Operators are built on the array, so its methods find them late."""
     module, name = path.split(".")
-    return getattr(importlib.import_module(f"anygpu._array.{module}"), name)  # type: ignore[no-any-return]
+    found: Callable[..., Array] = getattr(importlib.import_module(f"anygpu._array.{module}"), name)
+    return found
 
 
 def _operand_fits(other: object) -> bool:
@@ -46,6 +47,15 @@ def _arithmetic(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
         return self
 
     return _binary(f"arithmetic.{name}"), _binary(f"arithmetic.{name}", True), in_place
+
+
+def _method(path: str) -> Callable[..., Array]:
+    def method(self: Array, /, *arguments: Any, **keywords: Any) -> Any:
+        return _function(path)(self, *arguments, **keywords)
+
+    method.__name__ = path.split(".")[1]
+    method.__doc__ = f"As `anygpu.{method.__name__}`."
+    return method
 
 
 class Array:
@@ -155,7 +165,7 @@ class Array:
 
     def __getitem__(self, key: Any) -> Array:
         if isinstance(key, Array):
-            return _function("indexing.take")(self, key, axis=0)  # type: ignore[no-any-return]
+            return _function("indexing.take")(self, key, axis=0)
         return self._view(self._layout.indexed(key))
 
     def __setitem__(self, key: Any, values: Any) -> None:
@@ -172,7 +182,7 @@ class Array:
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Array:
         """The values converted to another dtype."""
-        return _function("creation.astype")(self, dtype, copy=copy)  # type: ignore[no-any-return]
+        return _function("creation.astype")(self, dtype, copy=copy)
 
     def copy(self) -> Array:
         """The same values in new, contiguous memory."""
@@ -180,17 +190,16 @@ class Array:
 
     def to_device(self, device: Device | str, /) -> Array:
         """The same values on another device."""
-        return _function("creation.asarray")(self, device=device)  # type: ignore[no-any-return]
+        return _function("creation.asarray")(self, device=device)
 
-    def __neg__(self) -> Array:
-        return _function("arithmetic.negative")(self)  # type: ignore[no-any-return]
+    sum, prod = _method("reduction.sum"), _method("reduction.prod")
+    mean = _method("reduction.mean")
+    max, min = _method("reduction.max"), _method("reduction.min")
+    any, all = _method("reduction.any"), _method("reduction.all")
+    argmax, argmin = _method("reduction.argmax"), _method("reduction.argmin")
 
-    def __abs__(self) -> Array:
-        return _function("arithmetic.abs")(self)  # type: ignore[no-any-return]
-
-    def __invert__(self) -> Array:
-        return _function("arithmetic.bitwise_invert")(self)  # type: ignore[no-any-return]
-
+    __neg__, __abs__ = _method("arithmetic.negative"), _method("arithmetic.abs")
+    __invert__ = _method("arithmetic.bitwise_invert")
     __add__, __radd__, __iadd__ = _arithmetic("add")
     __sub__, __rsub__, __isub__ = _arithmetic("subtract")
     __mul__, __rmul__, __imul__ = _arithmetic("multiply")

@@ -25,6 +25,11 @@ def is_float(dtype: DType) -> bool:
     return ELEMENT[dtype].loaded.is_float
 
 
+def widened(dtype: DType) -> DType:
+    """The dtype of 32 bits or more in which arithmetic on this one is done."""
+    return dtype if dtype.itemsize >= 4 else float32 if is_float(dtype) else int32
+
+
 def supported(device: Device) -> list[DType]:
     absent = [float64] * (not device.target.float64) + [int64, uint64] * (not device.target.int64)
     return [dtype for dtype in ELEMENT if dtype not in absent]

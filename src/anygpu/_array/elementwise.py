@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -58,22 +58,29 @@ def _arrays(output: Output) -> list[Array]:
     return own + [leaf.array for leaf in terms.inputs(output.term)]
 
 
-def _bindable(output: Output) -> Iterator[Output]:
-    """Halve the work until each array fits in a binding."""
-    widest = max([output.array, *_arrays(output)], key=lambda array: array._binding().size)
-    fits = widest._binding().size <= min(binding_limit(widest.device), MAX_ELEMENTS)
-    if output.rows is not None or (fits and output.array.size <= MAX_ELEMENTS):
-        yield output
-        return
+def widest_axis(arrays: Sequence[Array]) -> int | None:
+    """The axis to cut, if one of the arrays is too large for a binding."""
+    widest = max(arrays, key=lambda array: array._binding().size)
+    if widest._binding().size <= min(binding_limit(widest.device), MAX_ELEMENTS):
+        return None
     shape, strides, _ = widest._layout
-    axis = max(range(len(shape)), key=lambda axis: (shape[axis] - 1) * (abs(strides[axis]) or 1))
+    return max(range(len(shape)), key=lambda axis: (shape[axis] - 1) * abs(strides[axis]))
+
+
+def halves(shape: Shape, axis: int) -> list[tuple[slice, ...]]:
     middle = shape[axis] // 2
     middle -= middle % 16 if middle > 16 else 0  # keeps vectors and pairs whole
-    for part in (slice(middle), slice(middle, None)):
-        key = (slice(None),) * axis + (part,)
-        term = terms.relaid(output.term, lambda layout, key=key: layout.indexed(key))  # type: ignore[misc]
-        assert term is not None
-        yield from _bindable(Output(output.array[key], term))
+    return [(slice(None),) * axis + (part,) for part in (slice(middle), slice(middle, None))]
+
+
+def _bindable(output: Output) -> Iterator[Output]:
+    """Halve the work until each array fits in a binding."""
+    axis = widest_axis(_arrays(output)) if output.rows is None else None
+    if axis is None:
+        yield output
+        return
+    for key in halves(output.shape, axis):
+        yield from _bindable(Output(output.array[key], terms.indexed(output.term, key)))
 
 
 def _command(output: Output) -> Command:
@@ -212,6 +219,10 @@ class Fusable(Operator):
         """What it reads apart from the hook; one for each buffer that its kernel binds."""
         raise NotImplementedError
 
+    def reserved_buffers(self) -> int:
+        """How many more its kernels may bind, such as for scratch."""
+        return 0
+
     def gives_partners(self) -> bool:
         """Whether its kernel can supply the neighbouring column of each pair."""
         return False
@@ -230,6 +241,21 @@ class Fusable(Operator):
         split = hooks.row_axes(self.output.shape, self.rows)
         assert split is not None
         return hooks.writer(self.output, split)
+
+
+def inline_operand(graph: Graph, operator: Fusable, term: Term) -> Term | None:
+    """For a load hook: `term`, an operand of `operator`, with one input computed in place."""
+    fused = inline_producer(graph, operator, term, _spare_buffers(operator, operator.output))
+    if fused is None or terms.has_swaps(fused):
+        return None
+    arrays = [leaf.array for leaf in terms.inputs(fused)]
+    clashes = any(array._storage is operator.output.array._storage for array in arrays)
+    return None if clashes or (arrays and widest_axis(arrays) is not None) else fused
+
+
+def _spare_buffers(operator: Fusable, output: Output) -> int:
+    used = len(operator.operands()) + operator.reserved_buffers() + output.buffer_count()
+    return MAX_BUFFERS - used
 
 
 def _absorb(term: Term, producer: Fusable, index: int) -> Term | None:
@@ -257,10 +283,10 @@ def _can_finish(producer: Fusable, output: Output) -> bool:
     limit = binding_limit(output.array.device)
     return (
         split is not None
-        and split < len(output.shape)
+        and (split < len(output.shape) or not terms.has_swaps(output.term))
         and (output.rows is None or output.rows.size == producer.rows)
         and output.array._storage not in operands
-        and len(operands) + output.buffer_count() <= MAX_BUFFERS
+        and _spare_buffers(producer, output) >= 0
         and all(array._binding().size <= limit for array in _arrays(output))
     )
 

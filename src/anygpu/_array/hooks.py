@@ -65,16 +65,19 @@ class Strided:
             self.data.store(start, values[part * run : (part + 1) * run])
 
 
+def as_buffer(array: Array | None) -> Any:
+    """For a struct's field, which holds an array on the host and a `Buffer` in the kernel."""
+    return array
+
+
 def strided(array: Array, strides: Sequence[int] | None = None) -> Strided:
     """`strides` replaces the array's own where its axes have been merged."""
     *outer, last = array._layout.strides if strides is None else strides
     low, offset = array._layout.bounds[0], array._layout.offset
-    if last != 1:
-        return Strided(
-            array, offset - low or None, tuple(s or None for s in (*outer, last)), False, 1
-        )  # type: ignore[arg-type]
-    aligned = math.gcd(16 // array.dtype.itemsize, low, offset, *outer)
-    return Strided(array, offset - low or None, tuple(s or None for s in outer), True, aligned)  # type: ignore[arg-type]
+    contiguous = last == 1
+    kept = tuple(stride or None for stride in (outer if contiguous else [*outer, last]))
+    aligned = math.gcd(16 // array.dtype.itemsize, low, offset, *outer) if contiguous else 1
+    return Strided(as_buffer(array), offset - low or None, kept, contiguous, aligned)
 
 
 @struct

@@ -95,7 +95,7 @@ def substituted(term: Term, change: Callable[[Input | Result], Term | None]) -> 
 
 
 def relaid(term: Term, change: Callable[[Layout], Layout | None]) -> Term | None:
-    """The expression with every input seen through another view."""
+    """The expression with every input seen through another view; None if `change` refuses one."""
 
     def view(leaf: Input | Result) -> Term | None:
         if isinstance(leaf, Result):
@@ -104,6 +104,17 @@ def relaid(term: Term, change: Callable[[Layout], Layout | None]) -> Term | None
         return None if layout is None else replace(leaf, array=leaf.array._view(layout))
 
     return substituted(term, view)
+
+
+def viewed(term: Term, change: Callable[[Layout], Layout]) -> Term:
+    """As `relaid`, for a change that always works."""
+    changed = relaid(term, change)
+    assert changed is not None
+    return changed
+
+
+def indexed(term: Term, key: Any) -> Term:
+    return viewed(term, lambda layout: layout.indexed(key))
 
 
 def has_swaps(term: Term) -> bool:
@@ -153,5 +164,11 @@ class Output:
         return buffer_count(self.term) + (1 if self.rows is None else 3)
 
 
+def storages(term: Term) -> list[Storage]:
+    """One for each buffer that a kernel needs to compute the term."""
+    views = {(leaf.array._identity(), leaf.swapped): leaf.array for leaf in inputs(term)}
+    return [array._storage for array in views.values()]
+
+
 def buffer_count(term: Term) -> int:
-    return len({(leaf.array._identity(), leaf.swapped) for leaf in inputs(term)})
+    return len(storages(term))

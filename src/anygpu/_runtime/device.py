@@ -9,7 +9,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from anygpu._runtime import cache
 from anygpu._runtime.backend import Adapter, Bytes, Capabilities, Driver, Kind, Launch, Span
 from anygpu._runtime.hazards import Hazards
 from anygpu._runtime.launcher import Command, Program
+from anygpu._runtime.lowering import SAFE, currently_off, in_safe_mode, lowered
 from anygpu._runtime.pool import Allocator, Pool
 from anygpu._runtime.storage import Storage
 from anygpu.lang._builder import Shape
@@ -27,29 +27,6 @@ from anygpu.lang._finish import as_text
 from anygpu.lang._function import Function
 from anygpu.lang._target import Target
 
-_FLOOR = Capabilities()
-
-
-def _without(**features: Any) -> Callable[[Capabilities], Capabilities]:
-    return lambda offered: replace(offered, target=replace(offered.target, **features))
-
-
-def _at_floor(offered: Capabilities) -> Capabilities:
-    return replace(
-        _FLOOR,
-        target=Target(native_exp=offered.target.native_exp),
-        memory_bytes=offered.memory_bytes,
-        compute_units=offered.compute_units,
-    )
-
-
-# Options that any device takes, as in "vulkan+no-matrix".
-LOWERINGS = {
-    "floor": _at_floor,
-    "no-matrix": _without(matrix=None),
-    "no-subgroups": _without(matrix=None, subgroup_size=0),
-    "no-dot": _without(int8_dot=False),
-}
 CHECKED = "checked"  # tests every memory access of every kernel
 _MOST_DISCARDED = 16
 _NO_PLACES: Mapping[Storage, Span] = {}
@@ -77,12 +54,12 @@ class Device:
         self.adapter = adapter
         self.options = options
         self.discarded: deque[Any] = deque()
-        self.allocator: Allocator | None = (
-            None  # stands before the pool while operators are checked
-        )
+        self.allocator: Allocator | None = None  # replaces the pool while operators are checked
+        self.verdicts: dict[str, str] = {}  # for each fast path tried, the option that it needs
         self._lock = threading.RLock()
         self._failure: DeviceError | None = None
         self._driver: Driver | None = None
+        self._capabilities: dict[tuple[str, ...], Capabilities] = {}
         self._programs: dict[Hashable, Program] = {}
         self._hazards = Hazards()
         self._queued_work = 0.0
@@ -126,18 +103,16 @@ class Device:
     def is_open(self) -> bool:
         return self._driver is not None and self._failure is None
 
-    @functools.cached_property
+    @property
     def capabilities(self) -> Capabilities:
-        with self as driver:
-            offered = driver.capabilities
-        for option in sorted(self.options & LOWERINGS.keys()):
-            offered = LOWERINGS[option](offered)
-        if len(offered.target.narrow) < 3 and offered.target.binding_alignment < 16:
-            # Narrow elements are then reached through whole words, so bindings start on one.
-            offered = _without(binding_alignment=16)(offered)
-        return offered
+        off = currently_off.get()
+        if off not in self._capabilities:
+            safe = [SAFE] * (self.adapter.kind is not Kind.CPU and in_safe_mode())
+            with self as driver:
+                self._capabilities[off] = lowered(driver.capabilities, *self.options, *safe, *off)
+        return self._capabilities[off]
 
-    @functools.cached_property
+    @property
     def target(self) -> Target:
         return self.capabilities.target
 
@@ -162,8 +137,9 @@ class Device:
     def program(
         self, function: Function, arguments: tuple[Any, ...], key: Hashable, workgroup: Shape
     ) -> Program:
+        key = (function, key, workgroup, currently_off.get())
         try:
-            program = self._programs.get((function, key, workgroup))
+            program = self._programs.get(key)
         except TypeError as error:
             raise TypeError(f"kernel {function.name}: a Const argument is {error}") from None
         if program is None:
@@ -176,7 +152,7 @@ class Device:
                     code = driver.translate(found.kernel)
                     cache.store(code, *entry)
                 program = Program(found, driver.load(found.kernel, code))
-            self._programs[function, key, workgroup] = program
+            self._programs[key] = program
         return program
 
     @property

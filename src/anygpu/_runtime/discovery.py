@@ -11,10 +11,11 @@ from collections.abc import Iterator
 
 from anygpu._errors import DeviceError
 from anygpu._runtime.backend import Kind
-from anygpu._runtime.device import CHECKED, LOWERINGS, Device
+from anygpu._runtime.device import CHECKED, Device
+from anygpu._runtime.lowering import LOWERINGS
 
 # In order of preference where two reach the same kind of device.
-_BUILT_IN = {name: f"anygpu._backends.{name}" for name in ("vulkan", "cpu")}
+_BUILT_IN = {name: f"anygpu._backends.{name}" for name in ("vulkan", "webgpu", "opencl", "cpu")}
 _ENTRY_POINTS = "anygpu.backends"
 _NAME = re.compile(r"([\w-]+)(?::(\d+))?((?:\+[\w-]+)*)")
 

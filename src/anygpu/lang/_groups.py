@@ -158,7 +158,9 @@ def _through_shared(
     return totals
 
 
-def _reduce(value: Any, width: int | None, op: Op, combine: Callable[[Any, Any], Any]) -> Any:
+def _reduce(
+    value: Any, width: int | None, op: Op | None, combine: Callable[[Any, Any], Any]
+) -> Any:
     workgroup, lanes = workgroup_size(), target().subgroup_size
     width = workgroup if width is None else width
     if width < 1 or workgroup % width:
@@ -166,15 +168,21 @@ def _reduce(value: Any, width: int | None, op: Op, combine: Callable[[Any, Any],
     values = Vector(map(as_scalar, value if isinstance(value, Vector) else [value]))
     stride = 1
     if width > 1 and lanes and workgroup % lanes == 0 and values[0].type.size == 4:
-        if width % lanes == 0:
+        if op is not None and width % lanes == 0:
             values, stride = _across_subgroup(op, values), lanes
-        elif lanes % width == 0:
-            while stride < width:
+        elif width % lanes == 0 or lanes % width == 0:
+            while stride < min(width, lanes):
                 values = each(combine, values, subgroup_shuffle_xor(values, stride))
                 stride *= 2
     if stride < width:
         values = _through_shared(values, combine, stride, width)
     return values if isinstance(value, Vector) else values[0]
+
+
+def workgroup_fold(value: T, combine: Callable[[Any, Any], Any], width: int | None = None) -> T:
+    """As `workgroup_sum`, with any function that is associative and commutative."""
+    result: T = _reduce(value, width, None, combine)
+    return result
 
 
 def workgroup_sum(value: T, width: int | None = None) -> T:
