@@ -1,0 +1,5 @@
+"""`python -m anygpu`."""
+
+from anygpu.cli import main
+
+main()

@@ -1,0 +1,57 @@
+"""The `anygpu` command. Each subcommand imports what it needs only when it runs."""
+
+import os
+import sys
+import warnings
+from typing import Any, NoReturn
+
+import typer
+
+from anygpu._errors import DeviceError
+from anygpu.cli._terminal import note
+from anygpu.cli.bench import bench
+from anygpu.cli.check import check
+from anygpu.cli.demo import demo
+from anygpu.cli.devices import devices
+from anygpu.cli.run import run
+
+INTERRUPTED = 130
+# A ModelError is a ValueError, and NaN logits are a FloatingPointError.
+_EXPECTED = (ValueError, DeviceError, MemoryError, FloatingPointError, OSError)
+
+app = typer.Typer(
+    help="Arrays and language models on any GPU.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run, demo, devices, bench, check):
+    app.command()(command)
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    note(f"anygpu: warning: {message}")
+
+
+def _status(arguments: list[str]) -> int:
+    try:
+        status = typer.main.get_command(app).main(
+            arguments or ["--help"], prog_name="anygpu", standalone_mode=False
+        )
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except typer.TyperException as error:
+        note(f"anygpu: {error.format_message()} (see --help)")
+        return 2
+    except _EXPECTED as error:
+        if os.environ.get("ANYGPU_TRACEBACK"):
+            raise
+        note(f"anygpu: {str(error) or type(error).__name__}")
+        return 1
+    return status if isinstance(status, int) else 0
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        sys.exit(_status(sys.argv[1:] if arguments is None else arguments))

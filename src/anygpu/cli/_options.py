@@ -1,0 +1,36 @@
+"""The arguments that several commands share."""
+
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+ModelSource = Annotated[
+    str,
+    Argument(metavar="MODEL", help="A GGUF file, a model folder or a Hugging Face name."),
+]
+DeviceName = Annotated[
+    str | None, Option(help="Such as cpu or vulkan:1. By default, the best one.")
+]
+Context = Annotated[
+    int | None,
+    Option(min=1, help="The most tokens of prompt and reply. By default, fitted to memory."),
+]
+Quantize = Annotated[
+    Literal["q8_0", "q4_0"] | None,
+    Option(case_sensitive=False, help="Shrink the weights to this type as they load."),
+]
+Precision = Annotated[
+    Literal["fast", "exact"], Option(help="Exact keeps every activation in float32.")
+]
+CacheType = Annotated[
+    Literal["f16", "f32"] | None, Option(help="By default f16, or f32 with exact precision.")
+]
+Temperature = Annotated[float, Option(min=0, help="0 always takes the likeliest token.")]
+TopK = Annotated[int, Option(min=0, help="Draw from only so many tokens; 0 for all.")]
+TopP = Annotated[
+    float, Option(min=0, max=1, help="Draw from the likeliest tokens that hold this probability.")
+]
+MinP = Annotated[
+    float, Option(min=0, max=1, help="Drop tokens below this share of the likeliest one's chance.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

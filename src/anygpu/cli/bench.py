@@ -1,0 +1,75 @@
+"""`anygpu bench`: a model's speed."""
+
+import json
+from typing import Annotated
+
+from typer import Option
+
+from anygpu.cli import _options as options
+from anygpu.cli._terminal import note, show
+
+
+def bench(
+    source: options.ModelSource,
+    device: options.DeviceName = None,
+    prompt: Annotated[int, Option(min=0, help="Tokens to prefill; 0 skips that test.")] = 512,
+    generate: Annotated[int, Option(min=0, help="Tokens to decode; 0 skips that test.")] = 128,
+    depth: Annotated[int, Option(min=0, help="Tokens already in the cache for both.")] = 0,
+    repeats: Annotated[int, Option(min=1, help="Timed runs, after one to warm up.")] = 5,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    context: options.Context = None,
+    quantize: options.Quantize = None,
+    precision: options.Precision = "fast",
+    cache_type: options.CacheType = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Time prefill and decode, as medians in tokens a second. The model needs no tokenizer."""
+    import time
+
+    from anygpu import llm
+    from anygpu.llm._speed import Stopwatch, tokens_needed
+    from anygpu.nn._sampling import sampling_settings
+
+    settings = sampling_settings(temperature, top_k, top_p, min_p, seed=0)
+    needed = tokens_needed(prompt, generate, depth)
+    if context is not None and context < needed:
+        raise ValueError(f"these tests need a context of {needed:,}, not {context:,}")
+    started = time.perf_counter()
+    model = llm.load(source, device, context, quantize, precision, cache_type)
+    model.device.synchronize()
+    load_seconds = time.perf_counter() - started
+    if model.context < needed:  # the default is tried first, since it is what `run` would use
+        del model
+        model = llm.load(source, device, needed, quantize, precision, cache_type)
+    note(f"{model.name} on {model.device} ({model.device.adapter.description})")
+
+    stopwatch = Stopwatch(model, settings, depth, repeats)
+    prefill = stopwatch.prefill(prompt) if prompt else None
+    decode = stopwatch.decode(generate) if generate else None
+    if not as_json:
+        for name, count, speed in (("prefill", prompt, prefill), ("decode", generate, decode)):
+            if speed:
+                spread = f"{min(speed.runs):,.1f} to {max(speed.runs):,.1f} in {repeats} runs"
+                show(f"{name} {count} at depth {depth}: {speed.median:,.1f} tokens/s ({spread})\n")
+        return
+    report = {
+        "model": model.name,
+        "device": model.device.name,
+        "description": model.device.adapter.description,
+        "driver": model.device.adapter.driver,
+        "precision": precision,
+        "context": model.context,
+        "prompt": prompt,
+        "generate": generate,
+        "depth": depth,
+        "load_seconds": load_seconds,
+        "prefill_tps": prefill and prefill.median,
+        "decode_tps": decode and decode.median,
+        "prefill_runs": prefill and prefill.runs,
+        "decode_runs": decode and decode.runs,
+        "submits_per_token": decode and decode.submits_per_token,
+    }
+    show(json.dumps(report, indent=2) + "\n")

@@ -1,0 +1,134 @@
+"""`anygpu run`: one reply, or a chat."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import sys
+import time
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from anygpu.cli import _options as options
+from anygpu.cli._terminal import note, show
+
+if TYPE_CHECKING:
+    from anygpu.llm import Model, Piece
+
+
+def run(
+    source: options.ModelSource,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="Without one, a chat starts.")
+    ] = None,
+    device: options.DeviceName = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="For each reply. By default, until it ends.")
+    ] = None,
+    temperature: options.Temperature = 0.7,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.05,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes the draws repeatable.")] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
+    ] = False,
+    context: options.Context = None,
+    quantize: options.Quantize = None,
+    precision: options.Precision = "fast",
+    cache_type: options.CacheType = None,
+) -> None:
+    """Answer a prompt, or chat. The reply goes to stdout, and all else to stderr."""
+    from anygpu import llm
+    from anygpu.nn._sampling import sampling_settings
+
+    if raw and prompt is None:
+        raise ValueError("--raw continues a text, so it needs a prompt")
+    sampling: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
+    sampling_settings(temperature, **sampling)  # refuses bad ones before a long download
+    sampling |= {"max_tokens": max_tokens, "temperature": temperature}
+
+    model = llm.load(source, device, context, quantize, precision, cache_type)
+    if model.tokenizer is None:
+        raise ValueError(f"{model.name} has no tokenizer, so it cannot read text")
+    if not raw and not model.tokenizer.has_chat_template:
+        raise ValueError(f"{model.name} has no chat template; continue a prompt with --raw")
+    place = f"{model.device} ({model.device.adapter.description})"
+    note(f"{model.name} on {place}, context {model.context:,}")
+    if prompt is None:
+        _chat(model, sampling)
+        return
+    messages = [{"role": "user", "content": prompt}]
+    pieces = model.generate(prompt, **sampling) if raw else model.chat(messages, **sampling)
+    _show_reply(pieces, [], max_tokens)
+
+
+def _show_reply(
+    pieces: Generator[Piece, None, None], texts: list[str], max_tokens: int | None
+) -> None:
+    """The texts are added to `texts`, where they outlast an interruption."""
+    started = first = last = time.perf_counter()
+    ending = ""
+    try:
+        with contextlib.closing(pieces):
+            for piece in pieces:
+                last = time.perf_counter()
+                first = first if texts else last
+                texts.append(piece.text)
+                show(piece.text)
+                if piece.finish_reason == "length":
+                    limit = "--max-tokens" if len(texts) == max_tokens else "the end of the context"
+                    ending = f"; stopped by {limit}"
+    except KeyboardInterrupt:
+        ending = "; interrupted"
+        raise
+    finally:
+        if texts:
+            show("\n")
+            speed = (
+                f", then {(len(texts) - 1) / (last - first):.1f} a second" if last > first else ""
+            )
+            note(f"[{len(texts)} tokens: the first in {first - started:.2f} s{speed}{ending}]")
+
+
+def _chat(model: Model, sampling: dict[str, Any]) -> None:
+    from anygpu.llm import ModelError
+
+    messages: list[dict[str, str]] = []
+    interactive = sys.stdin.isatty()
+    if interactive:
+        note("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves.")
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig")
+    while (line := _next_line(interactive)) not in (None, "/exit"):
+        if line == "/clear":
+            messages.clear()
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            texts: list[str] = []
+            try:
+                _show_reply(model.chat(asked, **sampling), texts, sampling["max_tokens"])
+            except (KeyboardInterrupt, ModelError) as error:
+                if not interactive:
+                    raise
+                if isinstance(error, ModelError):
+                    note(f"anygpu: {error} (/clear forgets the conversation)")
+            if texts:
+                messages = [*asked, {"role": "assistant", "content": "".join(texts)}]
+
+
+def _next_line(interactive: bool) -> str | None:
+    if interactive and sys.stdout.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` editing and history)
+        try:
+            return input("> ").strip()
+        except EOFError:
+            note("")
+            return None
+    if interactive:
+        note("> ", end="")
+    line = sys.stdin.readline()
+    return line.strip() if line else None

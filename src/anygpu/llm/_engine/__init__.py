@@ -1,0 +1,1 @@
+"""Runs a model family in batched steps over paged memory."""
