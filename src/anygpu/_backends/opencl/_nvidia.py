@@ -17,17 +17,17 @@ _FIRST_WITH_DP4A = (6, 1)
 _NAMES = {Type.I32: "int", Type.U32: "uint", Type.F32: "float"}
 
 DOT = """int add_dot(uint a, uint b, int total) {
-  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(a), "r"(b));
+  __asm__("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(a), "r"(b));
   return total;
 }"""
 FROM_HALF = """float from_half(uint bits) {
   float x;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((ushort)bits));
+  __asm__("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((ushort)bits));
   return x;
 }"""
 TO_HALF = """uint to_half(float x) {
   ushort bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  __asm__("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
 }"""
 
@@ -49,7 +49,7 @@ def _shuffle(mode: str) -> str:
     bound = 0 if mode == "up" else WARP - 1
     return f"""uint shuffle_{mode}(uint word, int lane) {{
   uint moved;
-  asm volatile("shfl.sync.{mode}.b32 %0, %1, %2, {bound}, 0xffffffff;"
+  __asm__ __volatile__("shfl.sync.{mode}.b32 %0, %1, %2, {bound}, 0xffffffff;"
                : "=r"(moved) : "r"(word), "r"(lane));
   return moved;
 }}"""

@@ -34,7 +34,9 @@ class Compiler:
         program = Program(self._context, self._dialect, kernel, self._from_binary(kernel, binary))
         query = cl.kernel_work_group_info.WORK_GROUP_SIZE
         limit = program.eager.get_work_group_info(query, self._device)
-        if kernel.workgroup > limit and not _nvidia.is_nvidia(self._device):
+        if _nvidia.is_nvidia(self._device):
+            limit = _nvidia.MAX_WORKGROUP
+        if kernel.workgroup > limit:
             raise DeviceError(
                 f"kernel {kernel.name} needs so many registers that this device runs it with at "
                 f"most {limit} invocations in a workgroup, not {kernel.workgroup}"

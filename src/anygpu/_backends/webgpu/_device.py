@@ -107,9 +107,11 @@ class Device:
 
     def _on_error(self, _device: object, kind: int, message: Any, *_: object) -> None:
         text = " ".join(text_of(message).split())
-        if "device is lost" in text:  # some calls report a loss as a validation error
+        # wgpu-native labels most losses and shortages as validation errors.
+        if "device is lost" in text:
             self._lost = text
-        error = MemoryError if kind == lib.WGPUErrorType_OutOfMemory else DeviceError
+        is_shortage = kind == lib.WGPUErrorType_OutOfMemory or "Not enough memory" in text
+        error = MemoryError if is_shortage else DeviceError
         self._reported.error = self._reported.error or error(f"wgpu: {text}")
 
     def _on_mapped(self, status: int, message: Any, *_: object) -> None:

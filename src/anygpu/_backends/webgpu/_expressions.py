@@ -110,9 +110,9 @@ class Expressions(SourceWriter, abc.ABC):
         """
         op, operands = statement.op, statement.operands
         operand = operands[position]
-        if all(isinstance(each, ir.Constant) for each in operands):
-            return position == 0  # an overflow in a constant expression would not compile
         is_zero = isinstance(operand, ir.Constant) and operand.value == 0
+        if position == 0 and all(isinstance(each, ir.Constant) for each in operands):
+            return True  # an overflow in a constant expression would not compile
         if not scalar_type(operand).is_float:
             return is_zero and position == 1 and op in (Op.DIV, Op.REM)
         if position == 1 and operand is operands[0] and op in (Op.SUB, Op.DIV, *_COMPARISONS):
