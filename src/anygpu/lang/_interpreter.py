@@ -294,7 +294,7 @@ class _Call:
         if node.orelse:
             raise KernelError("loops have no `else`")
         call = node.iter
-        if isinstance(call, ast.Call) and getattr(call.func, "id", None) == "range":
+        if isinstance(call, ast.Call) and self.evaluate(call.func) is range:
             self.counted_loop(node, *map(self.evaluate, call.args))
             return None
         self.loops.append(_Loop(builder().block))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from anygpu._errors import KernelError
@@ -92,6 +92,15 @@ def _tile_place(words: Buffer[int], index: int, stride: int) -> tuple[ir.Memory,
         raise KernelError(f"tiles live in a buffer or shared array of u32, not {words!r}")
     start = words._locate(coerce(index, Type.I32), 4, 4)
     return words._memory, start.operand, coerce(stride, Type.I32).operand
+
+
+def matrix_range() -> Callable[..., range]:
+    """What a loop over tile products should count with: `unroll`, or else `range`.
+
+    Tiles of 8 x 8 are emulated, and their drivers take minutes to compile an unrolled loop.
+    """
+    m, n, _ = builder().target.matrix or (0, 0, 0)
+    return range if m * n <= 64 else lambda *bounds: range(*bounds)
 
 
 def matrix_fill(value: float) -> Matrix:

@@ -36,6 +36,7 @@ from anygpu.lang import (
     workgroup_max,
     workgroup_sum,
 )
+from anygpu.lang._packed import matrix_range
 from anygpu.nn._attention.cache import NO_SEQUENCE, Batch, Pages, sees
 from anygpu.nn._attention.flash import LOWEST
 
@@ -75,7 +76,7 @@ def choose_tiling(device: Device, sharing: int, size: int) -> Tiling | None:
         return None
     fitting = (
         tiling
-        for tiling in (Tiling(threads, rows, keys, heads) for keys in (64, 32))
+        for tiling in (Tiling(threads, rows, keys, heads) for keys in (4 * n, 2 * n))
         if 4 * tiling.shared_words(size) + 512 <= target.shared_bytes and tiling.keys * size <= 8192
     )
     return next(fitting, None)
@@ -140,7 +141,7 @@ def matrix_flash(
     highest, total = LOWEST, 0.0
     sums = [matrix_fill(0.0)] * (size // n)
     reach = batch.next_reach(own, -1)
-    while reach.sequence != NO_SEQUENCE:
+    while True:
         begin = reach.start // keys * keys
         held = fetch(reach, begin)
         for first in range(begin, reach.end, keys):
@@ -151,7 +152,7 @@ def matrix_flash(
                     tiles.store((keys + i // (size // 8)) * stride + i % (size // 8) * 4, value)
             barrier()
             held = fetch(reach, min(first + keys, (reach.end - 1) // keys * keys))
-            for column in unroll(0, keys, n):
+            for column in matrix_range()(0, keys, n):
                 product = matrix_fill(0.0)
                 for c, query in enumerate(queries):
                     right = matrix_load("right", tiles, column * stride + c * k // 2, stride, True)
@@ -172,12 +173,14 @@ def matrix_flash(
             barrier()
             by_row = matrix_load("accumulator", factors, top, 0, column_major=True)
             sums = [tile * by_row for tile in sums]
-            for key in unroll(0, keys, k):
+            for key in matrix_range()(0, keys, k):
                 left = matrix_load("left", weights, top * weight_stride + key // 2, weight_stride)
                 for c in unroll(len(sums)):
                     right = matrix_load("right", tiles, (keys + key) * stride + c * n // 2, stride)
                     sums[c] = matrix_multiply_add(left, right, sums[c])
         reach = batch.next_reach(own, reach.sequence)
+        if reach.sequence == NO_SEQUENCE:
+            break
 
     inverse = 1.0 / workgroup_sum(total, sharers)
     for start in unroll(0, size, keys):

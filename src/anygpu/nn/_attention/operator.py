@@ -5,17 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate
+from anygpu._array.array import Array, allocate, upload
+from anygpu._array.creation import arange
 from anygpu._array.elementwise import Fusable
+from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.indexing import check_indices
 from anygpu._array.terms import Output
 from anygpu._graph.operator import apply
+from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command, device_of
 from anygpu._runtime.storage import Storage
 from anygpu.nn._attention import flash, matrix
-from anygpu.nn._attention.cache import Batch, KVCache
+from anygpu.nn._attention.cache import PAGE_MULTIPLE, Batch, KVCache
 from anygpu.nn._checking import Precision, check_floats, is_fast
 
 _FEW_TOKENS = 8
@@ -90,6 +96,19 @@ class PagedAttention(Fusable):
             )
 
 
+@fast_path("paged_attention", limit=1e-4)  # the plain kernels do not round to float16
+def _probe(
+    device: Device, sharing: int, size: int, dtype: Any, tokens: str, precision: Precision
+) -> Array:
+    length, count = 100, 20 if tokens == "many" else 1
+    cache = KVCache(2, PAGE_MULTIPLE, 1, size, dtype=dtype, device=device)
+    slots = arange(length, dtype=dtypes.int32, device=device)
+    cache.write(slots, *drawn(device, 2, length, 1, size))
+    pages, sequences = slots[None, :2], upload(np.zeros(count, np.int32), device)
+    q = drawn(device, count, sharing, size)
+    return paged_attention(q, cache, pages, sequences, slots[-count:], precision=precision)
+
+
 def paged_attention(
     q: Array,
     cache: KVCache,
@@ -129,10 +148,12 @@ def paged_attention(
         raise ValueError(f"{name}: the window is {window}, but must hold a position")
     result = allocate(q.shape, q.dtype, q.device)
     factor = q.shape[2] ** -0.5 if scale is None else scale
-    attention = PagedAttention(
-        *(Output.plain(result), q, cache, page_table, sequences, positions),
-        *(window, factor, is_fast(name, precision)),
-    )
+    fast, tokens = is_fast(name, precision), "many" if q.shape[0] > _FEW_TOKENS else "few"
+    heads = q.shape[1] // cache.heads, cache.head_size
+    with _probe.verified(q.device, *heads, cache.dtype, tokens, precision):
+        attention = PagedAttention(
+            Output.plain(result), q, cache, page_table, sequences, positions, window, factor, fast
+        )
     device_of(name, attention.operands())
     if result.size:
         apply(attention)

@@ -32,9 +32,9 @@ from anygpu.lang import (
     shared,
     target,
     u32,
-    unroll,
     workgroup_size,
 )
+from anygpu.lang._packed import matrix_range
 from anygpu.quant._format import GROUP, TILE_ROWS, Format, Tiles
 
 _PADDING = 4  # words after each shared row, which spread the rows over the memory banks
@@ -87,14 +87,17 @@ def _groups_of(step: int, tiling: Tiling) -> range:
 
 
 @helper
-def _fetch_weights(weights: tuple[Tiles, ...], chunk: int, wanted: list[int]) -> list[int]:
-    """With two matrices, each half of the workgroup takes the same rows of one."""
+def _fetch_weights(weights: tuple[Tiles, ...], step: int, wanted: list[list[int]]) -> list[int]:
+    """The words that a step decodes. With two matrices, each half of the workgroup takes one."""
     share = workgroup_size() // len(weights)
     row = group_id(1) * share + local_id() % share
-    tile, lane = min(row, weights[0].rows - 1) // TILE_ROWS, local_id() % TILE_ROWS
-    if len(weights) == 1 or local_id() < share:
-        return list(map(weights[0].reader(tile, lane, chunk), wanted))
-    return list(map(weights[-1].reader(tile, lane, chunk), wanted))
+    place = min(row, weights[0].rows - 1) // TILE_ROWS, local_id() % TILE_ROWS, step // len(wanted)
+    words = [u32(0)] * max(map(len, wanted))
+    for w, tiles in enumerate(weights):
+        for within, indices in enumerate(wanted):
+            if (local_id() // share == w) & (step % len(wanted) == within):
+                words = list(map(tiles.reader(*place), indices)) + words[len(indices) :]
+    return words
 
 
 def _activation_places(tiling: Tiling) -> list[tuple[int, int]]:
@@ -104,12 +107,13 @@ def _activation_places(tiling: Tiling) -> list[tuple[int, int]]:
     return [(token + t, word) for t in range(0, tiling.tokens, tiling.rows // per_token)]
 
 
+@helper
 def _multiply(
     sums: list[list[Matrix]], tiles: Buffer[u32], x_at: int, w_at: int, tiling: Tiling
 ) -> list[list[Matrix]]:
     m, n, k = target().matrix or (0, 0, 0)
     stride = tiling.stride
-    for word in range(0, tiling.depth // 2, k // 2):
+    for word in matrix_range()(0, tiling.depth // 2, k // 2):
         rights = [
             matrix_load("right", tiles, w_at + j * n * stride + word, stride, column_major=True)
             for j in range(len(sums[0]))
@@ -156,36 +160,31 @@ def matmul(
     begin = group_id(2) * per_part if split else 0
     end = min(begin + per_part, chunks)
 
-    def fetch_activations(chunk: int, step: int) -> list[Any]:
-        column = chunk * (format.chunk // 2) + step * (tiling.depth // 2)
-        return [x.view(u32).load(source + column, 4) for source in sources]
+    def fetch(step: int) -> tuple[list[int], list[Any]]:
+        step = min(step, chunks * steps - 1)
+        starts = [source + step * (tiling.depth // 2) for source in sources]
+        return _fetch_weights(weights, step, wanted), [x.view(u32).load(at, 4) for at in starts]
 
     sums = [[matrix_fill(0.0)] * (own_rows // n) for _ in range(own_tokens // m)]
-    words = _fetch_weights(weights, min(begin, chunks - 1), wanted[0])
-    activations = fetch_activations(min(begin, chunks - 1), 0)
+    words, activations = fetch(begin * steps)
     stage = 0
-    for chunk in range(begin, end):
-        held = dict(zip(wanted[0], words))  # noqa: B905
-        for step in unroll(steps):
-            groups = [format.group(held.__getitem__, group) for group in _groups_of(step, tiling)]
-            pairs = [pair for group in groups for segment in group for pair in segment.halves()]
-            if tiling.stages == 1:
-                barrier()
-            tiles.store(stage + local_id() * stride, pairs)
-            for (token, word), values in zip(places, activations):  # noqa: B905
-                tiles.store(stage + (tiling.rows + token) * stride + word, values)
+    for step in range(begin * steps, end * steps):
+        if tiling.stages == 1:
             barrier()
-            if step + 1 < steps:
-                missing = [word for word in wanted[step + 1] if word not in held]
-                held = held | dict(zip(missing, _fetch_weights(weights, chunk, missing)))  # noqa: B905
-                activations = fetch_activations(chunk, step + 1)
-            else:
-                words = _fetch_weights(weights, min(chunk + 1, chunks - 1), wanted[0])
-                activations = fetch_activations(min(chunk + 1, chunks - 1), 0)
-            x_at = stage + (tiling.rows + token_part * own_tokens) * stride
-            sums = _multiply(sums, tiles, x_at, stage + row_part * own_rows * stride, tiling)
-            if tiling.stages == 2:
-                stage = tiling.stage_words - stage
+        for (token, word), values in zip(places, activations):  # noqa: B905
+            tiles.store(stage + (tiling.rows + token) * stride + word, values)
+        for within, indices in enumerate(wanted):
+            if step % steps == within:
+                held = dict(zip(indices, words)).__getitem__  # noqa: B905
+                groups = [format.group(held, group) for group in _groups_of(within, tiling)]
+                pairs = [pair for group in groups for part in group for pair in part.halves()]
+                tiles.store(stage + local_id() * stride, pairs)
+        words, activations = fetch(step + 1)
+        barrier()
+        x_at = stage + (tiling.rows + token_part * own_tokens) * stride
+        sums = _multiply(sums, tiles, x_at, stage + row_part * own_rows * stride, tiling)
+        if tiling.stages == 2:
+            stage = tiling.stage_words - stage
 
     share = tiling.rows // len(weights)
     for i, row_of_tiles in enumerate(sums):

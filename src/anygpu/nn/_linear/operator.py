@@ -7,13 +7,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
 from anygpu._array import dtypes, elementwise, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import zeros
 from anygpu._array.elementwise import Fusable
+from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.terms import Call, Input, Output, Result
 from anygpu._graph.operator import apply, derive_once
 from anygpu._graph.rewrite import Graph, Stage, rule
+from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command, binding_limit, device_of
 from anygpu._runtime.storage import Storage
 from anygpu.lang import clamp, isnan, select
@@ -21,7 +25,8 @@ from anygpu.lang._target import MAX_BUFFERS
 from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._linear import matmul, matvec, staging
 from anygpu.nn._norm import RmsNorm
-from anygpu.quant._format import TILE_ROWS, Tiles
+from anygpu.quant._format import TILE_ROWS, Format, Tiles
+from anygpu.quant._loading import from_bytes
 from anygpu.quant._packed import PackedArray
 
 _FEW_TOKENS = 8  # up to here, reading the weights is all that takes time
@@ -216,14 +221,28 @@ def _halves(x: Array, padded: int) -> Array:
 
 
 def _packed_product(x: Array, weight: PackedArray, result: Array, fast: bool) -> None:
-    target, format = x.device.target, weight._format
-    output = Output.plain(result)
-    if fast and target.matrix and x.shape[0] > _FEW_TOKENS and format.name != "F32":
-        padded = weight._chunks * format.chunk
-        key = ("halves", x._identity(), padded)
-        apply(MatMul(output, (weight,), derive_once(key, [x._storage], lambda: _halves(x, padded))))
-    else:
-        apply(MatVec(output, (weight,), x, rounded=fast and target.int8_dot and not format.dense))
+    format, output, many = weight._format, Output.plain(result), x.shape[0] > _FEW_TOKENS
+    with _probe.verified(x.device, format, "many" if many else "few", "fast" if fast else "exact"):
+        target = x.device.target
+        if fast and target.matrix and many and format.name != "F32":
+            padded = weight._chunks * format.chunk
+            key = ("halves", x._identity(), padded)
+            halves = derive_once(key, [x._storage], lambda: _halves(x, padded))
+            apply(MatMul(output, (weight,), halves))
+        else:
+            rounded = fast and target.int8_dot and not format.dense
+            apply(MatVec(output, (weight,), x, rounded=rounded))
+
+
+@fast_path("linear", limit=5e-4)  # the plain kernels do not round the activations
+def _probe(device: Device, format: Format, tokens: str, precision: Precision) -> Array:
+    rows, columns = 48, 512
+    raw = np.random.default_rng(0).integers(0, 256, rows * format.row_bytes(columns), np.uint8)
+    raw[1::2] &= 0xBF  # wherever a float lies, it is below 2
+    weight = from_bytes(raw, format.name, (rows, columns), device)
+    return linear(
+        drawn(device, 20 if tokens == "many" else 1, columns), weight, precision=precision
+    )
 
 
 def linear(
