@@ -5,9 +5,10 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
-from ctypes import c_size_t, c_void_p
+from ctypes import byref, c_size_t, c_void_p
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+from anygpu._backends.opencl._kernel import KernelObject
 from anygpu._backends.opencl._loader import cl, core, library
 from anygpu._backends.opencl._program import Compiler, Program
 from anygpu._backends.opencl._survey import Survey
@@ -135,11 +136,11 @@ class OpenClDriver:
         self._transfers.wait(count)
         return results
 
-    def _step(self, launch: Launch, kernel: Any) -> _Step:
+    def _step(self, launch: Launch, kernel: KernelObject) -> _Step:
         program, (x, y, z) = launch.program, launch.groups
         spilled = program.set_arguments(kernel, launch)
         sizes = _Sizes(x * program.workgroup, y, z), _Sizes(program.workgroup, 1, 1)
-        arguments = (self._queue_handle, c_void_p(kernel.int_ptr), 3, None, *sizes, 0, None, None)
+        arguments = (self._queue_handle, kernel.handle, 3, None, *sizes, 0, None, None)
         return _Step(arguments, program.name, (kernel, spilled, launch.spans))
 
     def _run(self, steps: Sequence[_Step]) -> None:
@@ -172,14 +173,15 @@ class OpenClDriver:
         self.synchronize()
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         queue = cl.CommandQueue(self._context, properties=profiling)
+        handle, event, events = c_void_p(queue.int_ptr), c_void_p(), []
         try:
-            events = [
-                cl.enqueue_nd_range_kernel(queue, keep_alive[0], *map(tuple, arguments[4:6]))
-                for arguments, _, keep_alive in steps
-            ]
+            for step in steps:
+                if code := self._enqueue(handle, *step.arguments[1:-1], byref(event)):
+                    raise self._failure(f"launching kernel {step.name}", code)
+                events.append(cl.Event.from_int_ptr(event.value, retain=False))
         finally:
             queue.finish()
-        times = [(event.profile.start, event.profile.end) for event in events]
+        times = [(each.profile.start, each.profile.end) for each in events]
         return [((start - times[0][0]) * 1e-9, (end - start) * 1e-9) for start, end in times]
 
     @_reporting

@@ -8,6 +8,7 @@ from anygpu._backends._source import entry_name
 from anygpu._backends.opencl import _nvidia
 from anygpu._backends.opencl._emitter import emit, parameter_bytes, spills
 from anygpu._backends.opencl._expressions import Dialect
+from anygpu._backends.opencl._kernel import KernelObject
 from anygpu._backends.opencl._loader import cl, core
 from anygpu._errors import DeviceError
 from anygpu._runtime.backend import Launch
@@ -32,8 +33,7 @@ class Compiler:
 
     def load(self, kernel: ir.Kernel, binary: bytes) -> "Program":
         program = Program(self._context, self._dialect, kernel, self._from_binary(kernel, binary))
-        query = cl.kernel_work_group_info.WORK_GROUP_SIZE
-        limit = program.eager.get_work_group_info(query, self._device)
+        limit = program.eager.workgroup_limit(self._device)
         if _nvidia.is_nvidia(self._device):
             limit = _nvidia.MAX_WORKGROUP
         if kernel.workgroup > limit:
@@ -75,19 +75,19 @@ class Program:
         self.workgroup = kernel.workgroup
         self.eager = self.new_kernel()  # its arguments are captured when it is queued
 
-    def new_kernel(self) -> Any:
-        return core.Kernel(self._built, self._entry)
+    def new_kernel(self) -> KernelObject:
+        return KernelObject(self._built, self._entry)
 
-    def set_arguments(self, kernel: Any, launch: Launch) -> Any:
+    def set_arguments(self, kernel: KernelObject, launch: Launch) -> Any:
         """Returns what must stay alive for as long as the kernel may be queued."""
         spans = launch.spans
         for position, span in enumerate(spans):
-            kernel.set_arg(position, span.allocation)
+            kernel.set_memory(position, span.allocation)
         parameters = self._pack(*[span.offset for span in spans], launch.scalars)
         if not self._spills:
-            kernel._set_arg_buf(len(spans), parameters)
+            kernel.set_bytes(len(spans), parameters)
             return None
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
         spilled = cl.Buffer(self._context, flags, hostbuf=parameters)
-        kernel.set_arg(len(spans), spilled)
+        kernel.set_memory(len(spans), spilled)
         return spilled
