@@ -6,7 +6,7 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,12 +15,20 @@ from anygpu._array import dtypes, elementwise
 from anygpu._array.array import Array
 from anygpu._array.creation import as_term, asarray
 from anygpu._array.dtypes import DType
-from anygpu._array.layout import broadcast_shapes
+from anygpu._array.layout import Shape, broadcast_shapes
 from anygpu._array.terms import Call, Output, Term
 from anygpu._runtime.device import Device
-from anygpu.lang import helper, isnan, select
+from anygpu.lang import helper, isinf, isnan, select
 
 Operand = Array | float
+
+
+class _Unary(Protocol):
+    def __call__(self, x: Array, /, *, out: Array | None = None) -> Array: ...
+
+
+class _Binary(Protocol):
+    def __call__(self, x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array: ...
 
 
 def operands_of(name: str, values: Sequence[Any]) -> tuple[list[Any], Device]:
@@ -73,7 +81,7 @@ def _kind(dtype: DType) -> str:
     return "f" if dtypes.is_float(dtype) else "b" if dtype == dtypes.bool_ else "i"
 
 
-def _finish(name: str, term: Call, shape: Any, device: Device, out: Array | None) -> Array:
+def _finish(name: str, term: Call, shape: Shape, device: Device, out: Array | None) -> Array:
     if out is None:
         return elementwise.evaluate(name, term, shape, device)
     if out.shape != shape:
@@ -84,19 +92,17 @@ def _finish(name: str, term: Call, shape: Any, device: Device, out: Array | None
     return out
 
 
-def _unary(
-    name: str, function: Callable[[Any], Any], takes: str, doc: str, gives: Any = None
-) -> Any:
+def _unary(name: str, function: Callable[[Any], Any], takes: str, doc: str) -> _Unary:
     def apply(x: Array, /, *, out: Array | None = None) -> Array:
-        return compute(name, function, x, takes=takes, gives=gives, out=out)
+        return compute(name, function, x, takes=takes, out=out)
 
     apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
     return apply
 
 
 def _binary(
-    name: str, function: Callable[..., Any], takes: str, doc: str, gives: Any = None
-) -> Any:
+    name: str, function: Callable[..., Any], takes: str, doc: str, gives: DType | None = None
+) -> _Binary:
     def apply(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
         return compute(name, function, x1, x2, takes=takes, gives=gives, out=out)
 
@@ -113,12 +119,30 @@ def lesser_of(a: Any, b: Any) -> Any:
     return select((a < b) | isnan(a) if a.type.is_float else a < b, a, b)
 
 
+@helper
+def _float_divmod(a: Any, b: Any) -> tuple[Any, Any]:
+    """By long division, in which every subtraction is exact."""
+    undefined = isnan(a) | isinf(a) | isnan(b) | (b == 0.0)
+    rest, unit = select(undefined, 0.0, builtins.abs(a)), select(undefined, 1.0, builtins.abs(b))
+    step = unit
+    while step <= rest * 0.5:
+        step *= 2.0
+    while rest >= unit and step >= unit:
+        rest -= select(rest >= step, step, 0.0)
+        step *= 0.5
+    rest = select(a < 0.0, -rest, rest)
+    wraps = (rest != 0.0) & ((a < 0.0) != (b < 0.0))
+    quotient = lang.rint((a - rest) / b) - select(wraps, 1.0, 0.0)
+    quotient = select(b == 0.0, a / b, select(undefined, math.nan, quotient))
+    return quotient, select(undefined, math.nan, select(wraps, rest + b, rest))
+
+
 def _floor_divide(a: Any, b: Any) -> Any:
-    return a // b if a.type.is_float else select(b == 0, 0, a // b)
+    return _float_divmod(a, b)[0] if a.type.is_float else select(b == 0, 0, a // b)
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    return a % b if a.type.is_float else select(b == 0, 0, a % b)
+    return _float_divmod(a, b)[1] if a.type.is_float else select(b == 0, 0, a % b)
 
 
 @helper
@@ -129,12 +153,16 @@ def _power(base: Any, exponent: Any) -> Any:
             result *= select(exponent & 1 != 0, base, 1)
             base, exponent = base * base, exponent >> 1
         return result
-    size = lang.exp2(exponent * lang.log2(builtins.abs(base)))
-    size = select(base == 0.0, select(exponent > 0.0, 0.0, math.inf), size)
+    magnitude = builtins.abs(base)
+    size = lang.exp2(exponent * lang.log2(magnitude))
+    # Drivers promise nothing of exp2 and log2 at zero and infinity.
+    extreme = (base == 0.0) | isinf(base) | isinf(exponent)
+    size = select(extreme, select((magnitude > 1.0) == (exponent > 0.0), math.inf, 0.0), size)
+    size = select(isnan(base) | isnan(exponent), math.nan, select(magnitude == 1.0, 1.0, size))
     whole = lang.floor(exponent) == exponent
     odd = whole & (lang.floor(exponent * 0.5) != exponent * 0.5)
-    signed = select(base < 0.0, select(whole, select(odd, -size, size), math.nan), size)
-    return select((exponent == 0.0) | (base == 1.0), 1.0, signed)
+    negative = select(whole | isinf(base), select(odd, -size, size), math.nan)
+    return select((exponent == 0.0) | (base == 1.0), 1.0, select(base < 0.0, negative, size))
 
 
 _SMALL_POWERS = {n: (lambda x, n=n: x**n) for n in range(5)}
@@ -145,7 +173,7 @@ def pow(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
     exact = isinstance(x1, Array) and (isinstance(x2, int) or dtypes.is_float(x1.dtype))
     if exact and isinstance(x2, int | float) and x2 in _SMALL_POWERS:
         return compute("pow", _SMALL_POWERS[int(x2)], x1, takes="if", out=out)
-    if exact and isinstance(x2, int) and x2 < 0 and not dtypes.is_float(x1.dtype):  # type: ignore[union-attr]
+    if isinstance(x1, Array) and isinstance(x2, int) and x2 < 0 and not dtypes.is_float(x1.dtype):
         raise ValueError(f"pow: integers have no negative power, such as {x2}")
     return compute("pow", _power, x1, x2, takes="if", out=out)
 

@@ -164,12 +164,12 @@ class Array:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key: Any) -> Array:
-        if isinstance(key, Array):
+        if isinstance(key, Array | list | np.ndarray):
             return _function("indexing.take")(self, key, axis=0)
         return self._view(self._layout.indexed(key))
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        if isinstance(key, Array):
+        if isinstance(key, Array | list | np.ndarray):
             _function("indexing.set_rows")(self, key, values)
         else:
             _function("creation.assign")(self if key is ... else self[key], values)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from anygpu._array import hooks, terms
 from anygpu._array.array import Array, allocate
@@ -14,7 +14,9 @@ from anygpu._array.layout import Layout, Shape, merge_axes
 from anygpu._array.terms import Input, Output, Result, Term
 from anygpu._graph.operator import Operator, apply
 from anygpu._graph.rewrite import Graph, Stage, rule
+from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import MAX_ELEMENTS, Command, Kernel, binding_limit, device_of
+from anygpu._runtime.lowering import currently_off
 from anygpu._runtime.storage import Storage
 from anygpu.lang import Const, global_id, group_id, i32, local_id, workgroup_size
 from anygpu.lang._target import MAX_BUFFERS
@@ -128,7 +130,7 @@ def write(name: str, output: Output) -> None:
     apply(Elementwise(replace(output, term=terms.converted(output.term, array.dtype))))
 
 
-def evaluate(name: str, term: Term, shape: Shape, device: Any) -> Array:
+def evaluate(name: str, term: Term, shape: Shape, device: Device) -> Array:
     result = allocate(shape, terms.dtype_of(term), device)
     output = Output(result, term)
     device_of(name, [result._storage, *output.reads()])
@@ -209,6 +211,7 @@ class Fusable(Operator):
     """An operator whose kernel ends in a store hook, and so can take over elementwise work."""
 
     output: Output
+    options: tuple[str, ...] = field(default_factory=currently_off.get, kw_only=True)
 
     @property
     def rows(self) -> int:

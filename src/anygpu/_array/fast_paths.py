@@ -1,12 +1,13 @@
 """Catches a driver that computes wrongly with matrix units, int8 dots or subgroups.
 
-An operator declares a small seeded call of itself, and prepares its kernels under it:
+An operator declares a small seeded call of itself, and makes its choices under it:
 
     @fast_path("matmul")
     def _probe(device, dtype): return matmul(drawn(device, 20, 40, dtype=dtype), ...)
 
     with _probe.verified(device, dtype):
         ...  # `device.target`, and `target()` in kernels, lack whatever was found wrong
+        apply(Matmul(...))  # a `Fusable` remembers that until `jit` asks for its commands
 
 The probe runs with those features and without them, once for each driver and set of choices.
 """
@@ -52,8 +53,8 @@ class FastPath:
 
     def verified(self, device: Device, *choices: Hashable) -> AbstractContextManager[None]:
         """`choices` go to the probe and name the variant, so each must print alike every run."""
-        if device.adapter.kind is Kind.CPU or _probing.get():
-            return nullcontext()  # on the CPU, the code is our own
+        if device.adapter.kind is Kind.CPU or device.capabilities.simd_registers or _probing.get():
+            return nullcontext()  # on a CPU the code is our own, and weights are laid out for it
         variant = " ".join([self.name, *map(str, choices)])
         retreat = device.verdicts.get(variant)
         if retreat is None:

@@ -17,7 +17,7 @@ from anygpu._array.array import Array
 from anygpu._array.dtypes import ELEMENT, float32
 from anygpu._array.layout import Shape, merge_axes
 from anygpu._array.terms import Call, Input, Number, Output, Result, Term
-from anygpu.lang import Buffer, Const, Vector, bitcast, checked_index, i32, struct, u32, u64
+from anygpu.lang import Buffer, Const, Vector, bitcast, checked_index, helper, i32, struct, u32, u64
 from anygpu.lang._types import Element
 
 WIDEST = 4  # elements that a hook moves at once
@@ -158,16 +158,28 @@ class Writer:
         """Finish and write neighbouring columns. Each result is a vector of their values."""
         self.store_run(row, column, len(results[0]), results, partners)
 
+    @helper
     def store_run(
         self, row: int, column: int, count: int, results: Sequence[Any], partners: Sequence[Any]
     ) -> None:
-        formula = self.formula
+        what = (row, column, count, results, partners)
         if self.rows is None:
-            rows = _unravel(row, formula.row_extents)
+            self._store_at(_unravel(row, self.formula.row_extents), *what)
         else:
-            slot_count = math.prod(self.slot_extents)
-            slot = checked_index(self.rows.load([row], 1)[0], slot_count)
-            rows = _unravel(slot, self.slot_extents[1:])
+            slot = checked_index(self.rows.load([row], 1)[0], math.prod(self.slot_extents), -1)
+            if slot >= 0:
+                self._store_at(_unravel(slot, self.slot_extents[1:]), *what)
+
+    def _store_at(
+        self,
+        rows: list[int],
+        row: int,
+        column: int,
+        count: int,
+        results: Sequence[Any],
+        partners: Sequence[Any],
+    ) -> None:
+        formula = self.formula
         run = min(count, formula.width)
         for first in range(0, count, run):
             own = [[result[first + i] for i in range(run)] for result in results]
@@ -187,7 +199,7 @@ def _words(number: Number) -> list[int]:
         value = np.array([number.value], number.dtype)
     if element.stored.size < 4:
         value = value.astype(float32 if element.loaded.is_float else np.int32)
-    return value.view(np.uint32).tolist()  # type: ignore[no-any-return]
+    return [int(word) for word in value.view(np.uint32)]
 
 
 def _merged(shape: Shape, strides: list[Shape]) -> tuple[list[int], list[list[int]]]:
@@ -199,7 +211,7 @@ def _compile(
     term: Term, shape: Shape, split: int, extra: Sequence[Shape] = ()
 ) -> tuple[Formula, list[tuple[list[int], list[int]]]]:
     """The formula, and the row and column strides that `extra` arrays have in its axes."""
-    steps: dict[Hashable, int] = {}
+    steps: dict[tuple[Any, ...], int] = {}
     numbered: dict[Term, int] = {}
     arrays: dict[Hashable, Array] = {}
     words: list[int] = []
@@ -222,7 +234,7 @@ def _compile(
     column_extents, by_column = _merged(shape[split:], [s[split:] for s in strides])
     placed = list(zip(by_row, by_column, strict=True))
     formula = Formula(
-        tuple(steps),  # type: ignore[arg-type]
+        tuple(steps),
         tuple(strided(a, r + c) for a, (r, c) in zip(arrays.values(), placed, strict=False)),
         tuple(words),
         tuple(row_extents[1:]),

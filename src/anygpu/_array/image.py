@@ -3,9 +3,8 @@
 import operator
 
 from anygpu._errors import DeviceError
-from anygpu._graph.operator import is_tracing
+from anygpu._graph.operator import new_storage
 from anygpu._runtime.device import Device
-from anygpu._runtime.storage import Storage
 from anygpu.lang._arguments import Binding
 from anygpu.lang._images import CHANNELS, TEXEL
 
@@ -24,7 +23,7 @@ class DeviceImage:
         if not all(0 < side <= limit for side in self.extent):
             raise ValueError(f"an image on {device} has sides of 1 to {limit}, not {self.extent}")
         size = width * height * CHANNELS * TEXEL.stored.size
-        self._storage = Storage(device, size, is_tracing(), self.extent)
+        self._storage = new_storage(device, size, self.extent)
 
     def _image_binding(self) -> Binding:
         return Binding(self._storage, 0, self._storage.size, TEXEL)

@@ -78,13 +78,13 @@ class _Traced:
             call,
             lambda array: _moved(array, stand_ins[array._storage], -windows[array._storage][0]),
         )
-        trace = Trace()
+        trace = Trace(self.inputs)
         with tracing(trace):
             self.result = function(*arguments, **keywords)
         returned: list[Array] = []
         _with_arrays(self.result, returned.append)
         made = dict.fromkeys(array._storage for array in returned)
-        self.outputs = [s for s in made if s.placeholder and s not in self.inputs]
+        self.outputs = [s for s in made if s in trace.placeholders and s not in self.inputs]
         self.plan = Plan(trace, {*self.inputs, *self.outputs})
         small = [s for s in self.inputs if s not in self.plan.written] + self.outputs
         self.slots = {s: Storage(s.device, s.size) for s in small if s.size <= _COPIED_BYTES}

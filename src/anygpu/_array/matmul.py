@@ -15,7 +15,7 @@ from anygpu._array.creation import assign
 from anygpu._array.dtypes import DType
 from anygpu._array.elementwise import Fusable, halves, inline_operand, widest_axis
 from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.layout import Layout, Shape, broadcast_shapes
+from anygpu._array.layout import Shape, broadcast_shapes
 from anygpu._array.matmul_kernels import (
     ACROSS,
     PADDING,
@@ -30,6 +30,7 @@ from anygpu._array.matmul_kernels import (
 from anygpu._array.reducing import Reduction, fold_of
 from anygpu._array.reduction import reduce_into
 from anygpu._array.terms import Call, Input, Output, Term
+from anygpu._array.views import broadcast_to
 from anygpu._graph.operator import apply
 from anygpu._graph.rewrite import Graph, Stage, rule
 from anygpu._runtime.device import Device
@@ -199,8 +200,11 @@ def _compute_while_loading(graph: Graph, product: Matmul) -> bool:
 def _spread(out: Array, left: Array, right: Array) -> tuple[Shape, Array, Array]:
     """The shape (*batch, m, n, k), and both factors in it."""
     shape = (*out.shape, left.shape[-1])
-    views = left[..., None, :], right.mT[..., None, :, :]
-    return shape, *(view._view(view._layout.broadcast(shape)) for view in views)
+    return (
+        shape,
+        broadcast_to(left[..., None, :], shape),
+        broadcast_to(right.mT[..., None, :, :], shape),
+    )
 
 
 def _multiply(out: Array, left: Array, right: Array, dtype: DType) -> None:
@@ -257,7 +261,7 @@ def matmul(x1: Array, x2: Array, /) -> Array:
 def _batched(out: Array, left: Array, right: Array) -> tuple[Array, Array, Array]:
     """One batch shape for all. Batch axes that share the right factor become rows, if they can."""
     batch = out.shape[:-2]
-    a: Layout = left._layout.broadcast((*batch, *left.shape[-2:]))
+    a = left._layout.broadcast((*batch, *left.shape[-2:]))
     b = right._layout.broadcast((*batch, *right.shape[-2:]))
     while len(a.shape) > 2 and (not b.strides[-3] or a.shape[-3] == 1):
         *outer, count, m, k = a.shape

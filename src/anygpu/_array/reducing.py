@@ -196,8 +196,8 @@ def fold_of(kind: FoldKind, dtype: DType, locates: bool = False) -> Fold:
 
 @fast_path("reduction to")
 def _probe(device: Device, of: str) -> Array:
-    x, extreme = drawn(device, 5, 1000), of == "extremes"
-    result = allocate((5,), dtypes.int32 if extreme else dtypes.float32, device)
+    x, extreme = drawn(device, 3, 1000), of == "extremes"
+    result = allocate((3,), dtypes.int32 if extreme else dtypes.float32, device)
     fold = fold_of("max" if extreme else "sum", x.dtype, locates=extreme)
     apply(Reduction(Output.plain(result), fold, Input(x), x.shape, (1,)))
     return result

@@ -10,13 +10,16 @@ from typing import Any, TypeVar
 
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command
-from anygpu._runtime.storage import Storage
+from anygpu._runtime.lowering import turned_off
+from anygpu._runtime.storage import NO_VALUES, Storage
 
 T = TypeVar("T")
 
 
 class Operator:
     """One call with its arrays. Its shapes have been checked and its results allocated."""
+
+    options: tuple[str, ...] = ()  # the features that were turned off when it was called
 
     def reads(self) -> Iterable[Storage]:
         raise NotImplementedError
@@ -28,9 +31,15 @@ class Operator:
         """The kernel calls that do the work, in order."""
         raise NotImplementedError
 
+    def prepare(self) -> list[Command]:
+        """Its commands, for the device as it seemed when the operator was called."""
+        with turned_off(*self.options):
+            return list(self.commands())
+
 
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, inputs: Iterable[Storage] = ()) -> None:
+        self.placeholders = set(inputs)
         self.operators: list[Operator] = []
         self.write_counts: Counter[Storage] = Counter()
         self.derived: dict[Hashable, Any] = {}
@@ -53,16 +62,23 @@ def tracing(trace: Trace | None) -> Iterator[None]:
         _trace.reset(token)
 
 
-def new_storage(device: Device, size: int) -> Storage:
-    return Storage(device, size, placeholder=_trace.get() is not None)
+def new_storage(device: Device, size: int, extent: tuple[int, int] | None = None) -> Storage:
+    trace = _trace.get()
+    storage = Storage(device, size, trace is not None, extent)
+    if trace is not None:
+        trace.placeholders.add(storage)
+    return storage
 
 
 def apply(operator: Operator) -> None:
     trace = _trace.get()
     if trace is None:
-        for command in operator.commands():
+        for command in operator.prepare() if operator.options else operator.commands():
             command.device.run(command)
     else:
+        for storage in (*operator.reads(), *operator.writes()):
+            if storage.placeholder and storage not in trace.placeholders:
+                raise RuntimeError(NO_VALUES)
         trace.operators.append(operator)
         trace.write_counts.update(operator.writes())
 
@@ -75,4 +91,5 @@ def derive_once(key: Hashable, sources: Iterable[Storage], make: Callable[[], T]
     key = (key, *((source, trace.write_counts[source]) for source in sources))
     if key not in trace.derived:
         trace.derived[key] = make()
-    return trace.derived[key]  # type: ignore[no-any-return]
+    shared: T = trace.derived[key]
+    return shared

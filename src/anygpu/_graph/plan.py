@@ -22,9 +22,9 @@ class Plan:
     def __init__(self, trace: Trace, kept: Collection[Storage]) -> None:
         commands: list[Command] = []
         # Still tracing, so that scratch arrays are placeholders and operators can share them.
-        with tracing(lowering := Trace()):
+        with tracing(lowering := Trace(trace.placeholders)):
             for operator in rewrite(trace.operators, kept):
-                commands += operator.commands()
+                commands += operator.prepare()
                 lowering.write_counts.update(operator.writes())
         self.commands = [command for command in commands if 0 not in command.groups]
         self.written = {c.bindings[i].storage for c in self.commands for i in c.program.writes}

@@ -55,5 +55,7 @@ def store(data: bytes, *key: str) -> None:
 @functools.cache
 def source_stamp(package: Path) -> str:
     """Changes whenever a Python file under `package` does, or a module that it shares beside it."""
+    if package.is_file():
+        return _digest(package.read_bytes()).hex()
     shared = package.parent.glob("*.py") if (package.parent / "__init__.py").exists() else ()
     return _digest(*(path.read_bytes() for path in sorted([*package.rglob("*.py"), *shared]))).hex()

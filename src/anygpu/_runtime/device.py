@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import pickle
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from anygpu._errors import DeviceError, DeviceLostError
-from anygpu._runtime import cache
+from anygpu._runtime import cache, profiler
 from anygpu._runtime.backend import Adapter, Bytes, Capabilities, Driver, Kind, Launch, Span
+from anygpu._runtime.fingerprint import fingerprint
 from anygpu._runtime.hazards import Hazards
 from anygpu._runtime.launcher import Command, Program
 from anygpu._runtime.lowering import SAFE, currently_off, in_safe_mode, lowered
@@ -24,7 +26,7 @@ from anygpu._runtime.pool import Allocator, Pool
 from anygpu._runtime.storage import Storage
 from anygpu.lang._builder import Shape
 from anygpu.lang._finish import as_text
-from anygpu.lang._function import Function
+from anygpu.lang._function import Function, Specialization
 from anygpu.lang._target import Target
 
 CHECKED = "checked"  # tests every memory access of every kernel
@@ -32,17 +34,31 @@ _MOST_DISCARDED = 16
 _NO_PLACES: Mapping[Storage, Span] = {}
 
 
+def _emitter_stamp(driver: Driver) -> str:
+    """Of the package that holds the driver's class; of its file, if that is in no package."""
+    file = Path(inspect.getfile(type(driver)))
+    return cache.source_stamp(file.parent if file.with_name("__init__.py").exists() else file)
+
+
 class Recording:
     """Launches that the driver has prepared, in parts that each fit one submission."""
 
-    def __init__(self, device: Device, parts: list[Any], launches: list[Launch], errors: bool):
-        self.device = device
+    def __init__(
+        self,
+        commands: Sequence[Command],
+        places: Mapping[Storage, Span],
+        parts: list[Any],
+        launches: list[Launch],
+    ) -> None:
+        self.device = device = commands[0].device
+        self.commands = commands
+        self.places = places
         self.parts = parts
         # Held so that no new allocation takes the id of one that this recording names.
         self._allocations = {id(s.allocation): s.allocation for x in launches for s in x.spans}
         self.launch_count = len(launches)
         self.barrier_count = sum(launch.barrier for launch in launches)
-        self.reports_errors = errors
+        self.reports_errors = any(command.program.reports_errors for command in commands)
         weakref.finalize(self, device.discarded.extend, parts).atexit = False
 
 
@@ -143,17 +159,35 @@ class Device:
         except TypeError as error:
             raise TypeError(f"kernel {function.name}: a Const argument is {error}") from None
         if program is None:
-            found = function.specialize(arguments, self.target, workgroup, CHECKED in self.options)
-            with self as driver:
-                emitter = cache.source_stamp(Path(inspect.getfile(type(driver))).parent)
-                entry = ("kernel", driver.identity, emitter, as_text(found.kernel))
-                code = cache.load(*entry)
-                if code is None:
-                    code = driver.translate(found.kernel)
-                    cache.store(code, *entry)
-                program = Program(found, driver.load(found.kernel, code))
-            self._programs[key] = program
+            with self as driver:  # so that threads do not each compile it
+                program = self._programs.get(key)
+                if program is None:
+                    found, code = self._compile(driver, function, arguments, key, workgroup)
+                    program = self._programs[key] = Program(found, driver.load(found.kernel, code))
         return program
+
+    def _compile(
+        self,
+        driver: Driver,
+        function: Function,
+        arguments: tuple[Any, ...],
+        key: tuple[Any, ...],
+        workgroup: Shape,
+    ) -> tuple[Specialization, bytes]:
+        checked = function.checked or CHECKED in self.options
+        emitter = driver.identity, _emitter_stamp(driver)
+        name = fingerprint(function.body, key[1:], self.target, checked, emitter)
+        if name and (known := cache.load("specialization", name)):
+            return cast(tuple[Specialization, bytes], pickle.loads(known))
+        found = function.specialize(arguments, self.target, workgroup, checked)
+        entry = ("kernel", *emitter, as_text(found.kernel))
+        code = cache.load(*entry)
+        if code is None:
+            code = driver.translate(found.kernel)
+            cache.store(code, *entry)
+        if name:
+            cache.store(pickle.dumps((found, code)), "specialization", name)
+        return found, code
 
     @property
     def program_count(self) -> int:
@@ -161,6 +195,9 @@ class Device:
 
     def run(self, command: Command) -> None:
         if 0 in command.groups:
+            return
+        if profiler.active:
+            profiler.run([command], _NO_PLACES)
             return
         with self as driver:
             launches = command.launches(_NO_PLACES, self._hazards)
@@ -187,10 +224,12 @@ class Device:
                         work = command.work / len(launches)
                     parts[-1].append(launch)
             prepared = [driver.record(part) for part in parts]
-        errors = any(command.program.reports_errors for command in commands)
-        return Recording(self, prepared, [launch for part in parts for launch in part], errors)
+        return Recording(commands, places, prepared, [launch for part in parts for launch in part])
 
     def replay(self, recording: Recording) -> None:
+        if profiler.active:
+            profiler.run(recording.commands, recording.places)
+            return
         with self as driver:
             self._error_possible |= recording.reports_errors
             # Whatever is queued may be long as well, so a second replay starts a new submission.
@@ -201,10 +240,11 @@ class Device:
                 self._queued_work = self.work_per_submission
 
     def measure(
-        self, commands: Iterable[Command], places: Mapping[Storage, Span] = _NO_PLACES
+        self, commands: Sequence[Command], places: Mapping[Storage, Span] = _NO_PLACES
     ) -> list[tuple[float, float]]:
         """Run commands one after another: the start and duration of each, in seconds."""
         with self as driver:
+            self._error_possible |= any(command.program.reports_errors for command in commands)
             sliced = [command.launches(places, Hazards()) for command in commands]
             times = iter(driver.measure([launch for slices in sliced for launch in slices]))
         grouped = [[next(times) for _ in slices] for slices in sliced]

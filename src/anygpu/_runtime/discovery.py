@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import os
 import re
 import threading
@@ -45,7 +46,7 @@ def _probe(backend: str, module: str) -> list[Device]:
             _skipped[backend] = reason
         adapters = sorted(adapters, key=lambda adapter: (adapter.kind, adapter.layered))
         _found[backend] = [
-            Device(backend if adapter.kind is Kind.CPU else f"{backend}:{index}", adapter)
+            Device(backend if backend == "cpu" else f"{backend}:{index}", adapter)
             for index, adapter in enumerate(adapters)
         ]
     return _found[backend]
@@ -120,6 +121,7 @@ def get_device(device: Device | str | None = None) -> Device:
 
 def synchronize(device: Device | str | None = None) -> None:
     """Wait for all work queued on a device; by default, on every device in use."""
-    in_use = {d for d in [*_by_name.values(), *sum(_found.values(), [])] if d.is_open}  # noqa: RUF017
+    known = itertools.chain([*_by_name.values()], *_found.values())
+    in_use = {each for each in known if each.is_open}
     for each in in_use if device is None else [get_device(device)]:
         each.synchronize()

@@ -56,6 +56,10 @@ class Command:
     words: bytearray
     groups: Shape
     work: float  # a rough count of operations, to keep submissions under the watchdog
+    # For profiles.
+    counted: bool = False  # whether `work` is the caller's count rather than a guess
+    arguments: tuple[Any, ...] = ()
+    operator: str = ""
 
     def accesses(self) -> Iterator[Access]:
         for index, written in self.program.buffers:
@@ -202,9 +206,10 @@ class Kernel:
             raise TypeError(f"kernel {name} takes either threads=, or groups= and workgroup=")
         program = device.program(self.function, arguments, tuple(flat.key), shape)
         _check_bindings(program, flat.bindings, device)
+        counted = work is not None
         if work is None:
             work = math.prod(grid) * math.prod(shape) * _WORK_PER_INVOCATION
-        return Command(device, program, flat.bindings, flat.words, grid, work)
+        return Command(device, program, flat.bindings, flat.words, grid, work, counted, arguments)
 
 
 def binding_limit(device: Device) -> int:

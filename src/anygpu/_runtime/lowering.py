@@ -56,9 +56,9 @@ currently_off: ContextVar[tuple[str, ...]] = ContextVar("currently_off", default
 
 
 @contextmanager
-def turned_off(option: str) -> Iterator[None]:
-    """Within this, devices seem to have the option, and kernels are specialised to match."""
-    token = currently_off.set((*currently_off.get(), option))
+def turned_off(*options: str) -> Iterator[None]:
+    """Within this, devices seem to have these options, and kernels are specialised to match."""
+    token = currently_off.set(tuple(sorted({*currently_off.get(), *options})))
     try:
         yield
     finally:

@@ -9,6 +9,11 @@ from anygpu._runtime.backend import Span
 if TYPE_CHECKING:
     from anygpu._runtime.device import Device
 
+NO_VALUES = (
+    "this array was made while `jit` traced a function, and has no values; "
+    "return it from that function"
+)
+
 
 class Storage:
     """Device memory, taken on first use and returned when the last view goes.
@@ -36,10 +41,7 @@ class Storage:
     def span(self) -> Span:
         if self._span is None:
             if self.placeholder:
-                raise RuntimeError(
-                    "this array was made while `jit` traced a function, and has no values; "
-                    "return it from that function"
-                )
+                raise RuntimeError(NO_VALUES)
             with self.device:
                 if self._span is None:
                     self._allocator = self.device.allocator or self.device.pool

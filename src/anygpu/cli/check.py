@@ -11,33 +11,28 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from anygpu.cli._options import AsJson, DeviceName
+from anygpu.cli._terminal import show
+
 if TYPE_CHECKING:
     from anygpu._checks import Outcome
     from anygpu._runtime.device import Device
 
 
 def check(
-    device: Annotated[
-        str | None, typer.Option(help="Such as cpu or vulkan:1. By default, the best one.")
-    ] = None,
+    device: DeviceName = None,
     full: Annotated[
         bool, typer.Option("--full", help="Every case, with every kind of view. Slower.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check every operator against NumPy on this machine's driver."""
-    from anygpu._errors import DeviceError
     from anygpu._runtime.discovery import get_device
 
-    try:
-        chosen = get_device(device)
-        started = time.monotonic()
-        report = _report(chosen, _run(chosen, full), full, time.monotonic() - started)
-    except DeviceError as error:
-        typer.echo(f"anygpu: {error}", err=True)
-        raise typer.Exit(1) from None
-    typer.echo(json.dumps(report, indent=2) if as_json else _summary(report))
-    if report["failed"]:
+    chosen, started = get_device(device), time.monotonic()
+    report = _report(chosen, _run(chosen, full), full, time.monotonic() - started)
+    show((json.dumps(report, indent=2) if as_json else _summary(report)) + "\n")
+    if report["failed"] or report["dropped"]:
         raise typer.Exit(1)
 
 
@@ -100,6 +95,7 @@ def _report(device: Device, outcomes: list[Outcome], full: bool, seconds: float)
         "full": full,
         "seconds": round(seconds, 1),
         **{status: counts[status] for status in ("passed", "failed", "skipped")},
+        "dropped": {variant: option for variant, option in device.verdicts.items() if option},
         "cases": [
             {
                 "operator": outcome.case.operator,
@@ -125,6 +121,10 @@ def _summary(report: dict[str, Any]) -> str:
         "FAILED {operator}[{variant}]: {detail}".format(**case)
         for case in report["cases"]
         if case["status"] == "failed"
+    ]
+    lines += [
+        f"WRONG fast path: {variant}, which now runs as +{option}"
+        for variant, option in report["dropped"].items()
     ]
     reasons = Counter(case["detail"] for case in report["cases"] if case["status"] == "skipped")
     lines += [f"skipped {count}: {reason}" for reason, count in reasons.items()]

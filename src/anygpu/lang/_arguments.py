@@ -91,7 +91,7 @@ class _Number(Kind):
         self.flatten(value, flat)
         if kind.size == 8:
             low, high = (Scalar(builder().scalar(("word", first + i), Type.U32)) for i in (0, 1))
-            return bitcast(u64(low) | u64(high) << 32, self.element)  # type: ignore[call-overload,arg-type]
+            return bitcast(u64(low) | u64(high) << 32, self.element)  # type: ignore[arg-type]
         word = builder().scalar(("word", first), Type.U32 if kind is Type.BOOL else kind)
         return convert(Scalar(word), kind)
 
@@ -160,13 +160,14 @@ class _Tuple(Kind):
 
 class _Struct(Kind):
     def flatten(self, value: Any, flat: Flat) -> None:
-        flat.key.append(type(value))
-        for name, kind in _fields(type(value)):  # type: ignore[arg-type]
+        cls: Any = type(value)
+        flat.key.append(cls)
+        for name, kind in _fields(cls):
             kind.flatten(getattr(value, name), flat)
 
     def rebuild(self, value: Any, flat: Flat, name: str) -> Any:
-        fields = _fields(type(value))  # type: ignore[arg-type]
-        return type(value)(*[k.rebuild(getattr(value, n), flat, n) for n, k in fields])
+        cls: Any = type(value)
+        return cls(*[k.rebuild(getattr(value, n), flat, n) for n, k in _fields(cls)])
 
 
 def _kind_of(annotation: Any, name: str) -> Kind:

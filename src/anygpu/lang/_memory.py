@@ -28,8 +28,8 @@ def report_bad_index() -> None:
     builder().emit(ir.Store(memory, Type.U32, zero.operand, (one.operand,)))
 
 
-def checked_index(index: int, length: int) -> int:
-    """`index`, counted from the end if negative. One out of range is reported, and becomes 0."""
+def checked_index(index: int, length: int, otherwise: int = 0) -> int:
+    """`index`, from the end if negative. One out of range is reported, and gives `otherwise`."""
     value: Any = coerce(index, natural_type(index))
     size: Any = convert(length, value.type)
     if value.type.is_signed:
@@ -37,7 +37,7 @@ def checked_index(index: int, length: int) -> int:
 
     def refuse() -> int:
         report_bad_index()
-        return 0
+        return otherwise
 
     valid = (value >= 0) & (value < size)
     return choose(valid, lambda: convert(value, Type.I32), refuse)  # type: ignore[no-any-return]

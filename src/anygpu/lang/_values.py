@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
@@ -107,27 +107,28 @@ class Vector(Generic[T_co]):
     def __abs__(self: Vector[T]) -> Vector[T]:
         return each(abs, self)  # type: ignore[no-any-return]
 
-    # Declared for type checkers, and filled in below.
-    __add__: Callable[[Any], Vector[T_co]]
-    __radd__: Callable[[Any], Vector[T_co]]
-    __sub__: Callable[[Any], Vector[T_co]]
-    __rsub__: Callable[[Any], Vector[T_co]]
-    __mul__: Callable[[Any], Vector[T_co]]
-    __rmul__: Callable[[Any], Vector[T_co]]
-    __truediv__: Callable[[Any], Vector[float]]
-    __rtruediv__: Callable[[Any], Vector[float]]
-    __floordiv__: Callable[[Any], Vector[T_co]]
-    __mod__: Callable[[Any], Vector[T_co]]
-    __pow__: Callable[[int], Vector[T_co]]
-    __and__: Callable[[Any], Vector[T_co]]
-    __or__: Callable[[Any], Vector[T_co]]
-    __xor__: Callable[[Any], Vector[T_co]]
-    __lshift__: Callable[[Any], Vector[T_co]]
-    __rshift__: Callable[[Any], Vector[T_co]]
-    __lt__: Callable[[Any], Vector[bool]]
-    __le__: Callable[[Any], Vector[bool]]
-    __gt__: Callable[[Any], Vector[bool]]
-    __ge__: Callable[[Any], Vector[bool]]
+    if TYPE_CHECKING:  # these are filled in below
+
+        def __add__(self, other: Any) -> Vector[T_co]: ...
+        def __radd__(self, other: Any) -> Vector[T_co]: ...
+        def __sub__(self, other: Any) -> Vector[T_co]: ...
+        def __rsub__(self, other: Any) -> Vector[T_co]: ...
+        def __mul__(self, other: Any) -> Vector[T_co]: ...
+        def __rmul__(self, other: Any) -> Vector[T_co]: ...
+        def __truediv__(self, other: Any) -> Vector[float]: ...
+        def __rtruediv__(self, other: Any) -> Vector[float]: ...
+        def __floordiv__(self, other: Any) -> Vector[T_co]: ...
+        def __mod__(self, other: Any) -> Vector[T_co]: ...
+        def __pow__(self, other: int) -> Vector[T_co]: ...
+        def __and__(self, other: Any) -> Vector[T_co]: ...
+        def __or__(self, other: Any) -> Vector[T_co]: ...
+        def __xor__(self, other: Any) -> Vector[T_co]: ...
+        def __lshift__(self, other: Any) -> Vector[T_co]: ...
+        def __rshift__(self, other: Any) -> Vector[T_co]: ...
+        def __lt__(self, other: Any) -> Vector[bool]: ...
+        def __le__(self, other: Any) -> Vector[bool]: ...
+        def __gt__(self, other: Any) -> Vector[bool]: ...
+        def __ge__(self, other: Any) -> Vector[bool]: ...
 
 
 class Matrix:
@@ -215,7 +216,7 @@ def convert(value: Any, to: Type) -> Scalar:
     if value.known is not None and not value.type.is_float:
         return convert(value.known, to)
     if to is Type.BOOL:
-        return as_scalar(value != 0)
+        return as_scalar(_COMPARISONS["ne"](value, 0))
     if value.type is Type.BOOL:
         return select(value, literal(1, to), literal(0, to))
     same_bits = value.type.is_integer and to.is_integer and value.type.size == to.size
@@ -331,7 +332,7 @@ def _shift(op: Op, fold: Callable[[int, int], int], symbol: str) -> Callable[[An
         x = _numeric(_whole(as_scalar(a) if type(a) is Scalar else coerce(a, b.type), symbol))
         count, bits = convert(_whole(as_scalar(b), symbol), x.type), x.type.size * 8
         if count.known is None:
-            return compute(op, x.type, x, count & (bits - 1))
+            return compute(op, x.type, x, _ARITHMETIC["and"](count, bits - 1))
         if not 0 <= count.known < bits:
             raise KernelError(f"cannot shift {x.type} by {count.known}")
         if x.known is not None:

@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 
 from anygpu._array import hooks, terms
 from anygpu._array.array import Array, allocate
-from anygpu._array.elementwise import Fusable, inline_producer
+from anygpu._array.elementwise import Fusable, inline_operand
+from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.hooks import Reader, Strided, Writer
 from anygpu._array.terms import Input, Output, Term
 from anygpu._graph.operator import apply
 from anygpu._graph.rewrite import Graph, Stage, rule
+from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command, Kernel, device_of
 from anygpu._runtime.storage import Storage
 from anygpu.lang import (
@@ -26,7 +28,6 @@ from anygpu.lang import (
     workgroup_size,
     workgroup_sum,
 )
-from anygpu.lang._target import MAX_BUFFERS
 from anygpu.nn._checking import check_floats
 
 
@@ -91,12 +92,16 @@ class RmsNorm(Fusable):
 
 @rule(RmsNorm, Stage.LOAD)
 def _compute_input_in_place(graph: Graph, norm: RmsNorm) -> bool:
-    spare = MAX_BUFFERS - len(norm.operands()) - norm.output.buffer_count()
-    x = inline_producer(graph, norm, norm.x, spare)
-    if x is None or any(leaf.array._storage in norm.writes() for leaf in terms.inputs(x)):
+    x = inline_operand(graph, norm, norm.x)
+    if x is None:
         return False
     graph.replace(norm, replace(norm, x=x))
     return True
+
+
+@fast_path("rms_norm")
+def _probe(device: Device) -> Array:
+    return rms_norm(drawn(device, 3, 1024))
 
 
 def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-5) -> Array:
@@ -108,7 +113,8 @@ def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-5) -> Array:
     if not eps >= 0:
         raise ValueError(f"rms_norm: eps is {eps}, but must not be negative")
     result = allocate(x.shape, x.dtype, x.device)
-    norm = RmsNorm(Output.plain(result), Input(x), x.shape, weight, eps)
+    with _probe.verified(x.device):
+        norm = RmsNorm(Output.plain(result), Input(x), x.shape, weight, eps)
     device_of("rms_norm", norm.operands())
     if result.size:
         apply(norm)

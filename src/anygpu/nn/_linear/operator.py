@@ -14,6 +14,7 @@ from anygpu._array.array import Array, allocate
 from anygpu._array.creation import zeros
 from anygpu._array.elementwise import Fusable
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.jit import jit
 from anygpu._array.terms import Call, Input, Output, Result
 from anygpu._graph.operator import apply, derive_once
 from anygpu._graph.rewrite import Graph, Stage, rule
@@ -24,7 +25,7 @@ from anygpu.lang import clamp, isnan, select
 from anygpu.lang._target import MAX_BUFFERS
 from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._linear import matmul, matvec, staging
-from anygpu.nn._norm import RmsNorm
+from anygpu.nn._norm import RmsNorm, rms_norm
 from anygpu.quant._format import TILE_ROWS, Format, Tiles
 from anygpu.quant._loading import from_bytes
 from anygpu.quant._packed import PackedArray
@@ -199,7 +200,7 @@ class MatMul(_Product):
                     splits,
                 ),
                 workgroup=tiling.rows,
-                work=work / 4,  # matrix units are several times faster
+                work=work,
             )
         if partials:
             arguments = (self.writer(), tuple(partials), tokens, rows, splits, width)
@@ -240,9 +241,10 @@ def _probe(device: Device, format: Format, tokens: str, precision: Precision) ->
     raw = np.random.default_rng(0).integers(0, 256, rows * format.row_bytes(columns), np.uint8)
     raw[1::2] &= 0xBF  # wherever a float lies, it is below 2
     weight = from_bytes(raw, format.name, (rows, columns), device)
-    return linear(
-        drawn(device, 20 if tokens == "many" else 1, columns), weight, precision=precision
-    )
+    if tokens == "many":
+        return linear(drawn(device, 20, columns), weight, precision=precision)
+    x = drawn(device, 1, columns)
+    return jit(lambda: linear(rms_norm(x), weight, precision=precision))()
 
 
 def linear(
