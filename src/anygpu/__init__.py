@@ -56,6 +56,7 @@ from anygpu._array.views import broadcast_to, moveaxis, permute_dims, reshape
 from anygpu._errors import DeviceError, DeviceLostError, KernelError
 from anygpu._runtime.device import Device
 from anygpu._runtime.discovery import devices, synchronize
+from anygpu._runtime.profiler import profile
 
 __all__ = [
     "Array",
@@ -116,6 +117,7 @@ __all__ = [
     "permute_dims",
     "pow",
     "prod",
+    "profile",
     "remainder",
     "reshape",
     "sin",

@@ -28,6 +28,9 @@ class Prepared(Operator):
     def commands(self) -> Iterable[Command]:
         return [self.command]
 
+    def label(self, command: Command) -> None:
+        """The kernel's own name and arguments say it all."""
+
 
 def launch(command: Command) -> None:
     apply(Prepared(command))

@@ -59,14 +59,19 @@ def _lacking(case: Case, inputs: Sequence[Any], device: Device) -> str | None:
     return f"needs {absent[0]}" if absent else None
 
 
+def _expected(case: Case, inputs: Sequence[Any]) -> tuple[list[Any], list[NDArray[Any]]]:
+    """The inputs as the reference leaves them, and its results."""
+    final = [_widened(_values(given)) for given in inputs]
+    with np.errstate(all="ignore"):
+        return final, [np.asarray(result) for result in _as_list(case.reference(*final))]
+
+
 class _Trial:
     """A case's inputs and expected results, to be run several ways."""
 
     def __init__(self, case: Case, inputs: Sequence[Any], device: Device) -> None:
         self.case, self.inputs, self.device = case, inputs, device
-        self.final = [_widened(_values(given)) for given in inputs]
-        with np.errstate(all="ignore"):
-            self.wanted = [np.asarray(r) for r in _as_list(case.reference(*self.final))]
+        self.final, self.wanted = _expected(case, inputs)
         self.worst = 0.0
 
     def run(self, view: str, jit: bool) -> None:
@@ -155,3 +160,12 @@ def run_case(case: Case, device: Device, thorough: bool = False) -> Outcome:
             text = f"{way}: {type(error).__name__}: {error}"
             return Outcome(case, "failed", text, math.inf, error)
     return Outcome(case, "passed", nmse=trial.worst)
+
+
+def reference_error(
+    case: Case, inputs: Sequence[Any], arguments: Sequence[Any], results: Any
+) -> float:
+    """The worst NMSE of one call's results; of its first argument, if it works in place."""
+    final, wanted = _expected(case, inputs)
+    pairs = list(zip(_as_list(results), wanted, strict=True)) or [(arguments[0], final[0])]
+    return max(nmse(np.asarray(got), right) for got, right in pairs)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from anygpu._runtime import profiler
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.lowering import turned_off
@@ -34,7 +35,14 @@ class Operator:
     def prepare(self) -> list[Command]:
         """Its commands, for the device as it seemed when the operator was called."""
         with turned_off(*self.options):
-            return list(self.commands())
+            commands = list(self.commands())
+        for command in commands:
+            self.label(command)
+        return commands
+
+    def label(self, command: Command) -> None:
+        """Say, for profiles, whose work a command is."""
+        command.operator, command.arguments = type(self).__name__, tuple(vars(self).values())
 
 
 class Trace:
@@ -73,7 +81,9 @@ def new_storage(device: Device, size: int, extent: tuple[int, int] | None = None
 def apply(operator: Operator) -> None:
     trace = _trace.get()
     if trace is None:
-        for command in operator.prepare() if operator.options else operator.commands():
+        for command in (
+            operator.prepare() if operator.options or profiler.active else operator.commands()
+        ):
             command.device.run(command)
     else:
         for storage in (*operator.reads(), *operator.writes()):

@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
@@ -34,3 +35,11 @@ MinP = Annotated[
     float, Option(min=0, max=1, help="Drop tokens below this share of the likeliest one's chance.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Profile = Annotated[
+    Path | None,
+    Option(
+        dir_okay=False,
+        help="Time each launch: a table on stderr, and in this file a Perfetto trace, "
+        "or JSON lines if it ends in .jsonl.",
+    ),
+]

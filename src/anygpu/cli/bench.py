@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from anygpu.cli import _options as options
+from anygpu.cli._profiling import check_destination, profiled
 from anygpu.cli._terminal import note, show
 
 
@@ -24,6 +25,7 @@ def bench(
     quantize: options.Quantize = None,
     precision: options.Precision = "fast",
     cache_type: options.CacheType = None,
+    profile: options.Profile = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Time prefill and decode, as medians in tokens a second. The model needs no tokenizer."""
@@ -33,6 +35,7 @@ def bench(
     from anygpu.llm._speed import Stopwatch, tokens_needed
     from anygpu.nn._sampling import sampling_settings
 
+    check_destination(profile)
     settings = sampling_settings(temperature, top_k, top_p, min_p, seed=0)
     needed = tokens_needed(prompt, generate, depth)
     if context is not None and context < needed:
@@ -49,6 +52,9 @@ def bench(
     stopwatch = Stopwatch(model, settings, depth, repeats)
     prefill = stopwatch.prefill(prompt) if prompt else None
     decode = stopwatch.decode(generate) if generate else None
+    if profile is not None:  # a run of its own, since profiling slows the launches
+        with profiled(profile):
+            stopwatch.run_once(prompt, generate)
     if not as_json:
         for name, count, speed in (("prefill", prompt, prefill), ("decode", generate, decode)):
             if speed:

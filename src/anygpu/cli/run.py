@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from anygpu.cli import _options as options
+from anygpu.cli._profiling import check_destination, profiled
 from anygpu.cli._terminal import note, show
 
 if TYPE_CHECKING:
@@ -39,11 +40,13 @@ def run(
     quantize: options.Quantize = None,
     precision: options.Precision = "fast",
     cache_type: options.CacheType = None,
+    profile: options.Profile = None,
 ) -> None:
     """Answer a prompt, or chat. The reply goes to stdout, and all else to stderr."""
     from anygpu import llm
     from anygpu.nn._sampling import sampling_settings
 
+    check_destination(profile)
     if raw and prompt is None:
         raise ValueError("--raw continues a text, so it needs a prompt")
     sampling: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
@@ -56,13 +59,17 @@ def run(
     if not raw and not model.tokenizer.has_chat_template:
         raise ValueError(f"{model.name} has no chat template; continue a prompt with --raw")
     place = f"{model.device} ({model.device.adapter.description})"
-    note(f"{model.name} on {place}, context {model.context:,}")
+    heading = f"{model.name} on {place}, context {model.context:,}"
     if prompt is None:
-        _chat(model, sampling)
+        note(heading)
+        with profiled(profile):
+            _chat(model, sampling)
         return
     messages = [{"role": "user", "content": prompt}]
     pieces = model.generate(prompt, **sampling) if raw else model.chat(messages, **sampling)
-    _show_reply(pieces, [], max_tokens)
+    note(heading)
+    with profiled(profile):
+        _show_reply(pieces, [], max_tokens)
 
 
 def _show_reply(
@@ -90,7 +97,8 @@ def _show_reply(
             speed = (
                 f", then {(len(texts) - 1) / (last - first):.1f} a second" if last > first else ""
             )
-            note(f"[{len(texts)} tokens: the first in {first - started:.2f} s{speed}{ending}]")
+            count = f"{len(texts)} token{'s' * (len(texts) > 1)}"
+            note(f"[{count}: the first in {first - started:.2f} s{speed}{ending}]")
 
 
 def _chat(model: Model, sampling: dict[str, Any]) -> None:

@@ -16,6 +16,9 @@ def tokens_needed(prompt: int, generate: int, depth: int) -> int:
     return depth + max(prompt, generate, 1)
 
 
+_WARM_UP_SECONDS = 0.5  # an idle GPU takes a while to raise its clocks
+
+
 @dataclass(frozen=True)
 class Speed:
     runs: list[float]  # tokens per second
@@ -27,7 +30,7 @@ class Speed:
 
 
 class Stopwatch:
-    """Each run starts with `depth` tokens in the cache. The first one only warms up."""
+    """Each run starts with `depth` tokens in the cache."""
 
     def __init__(self, model: Model, settings: NDArray[np.int32], depth: int, repeats: int) -> None:
         self._model = model
@@ -52,18 +55,33 @@ class Stopwatch:
         with self._model.device as driver:
             return getattr(driver, "submissions", None)
 
+    def run_once(self, fed: int, generated: int) -> None:
+        """One prompt and its reply, untimed."""
+        prompt = self._fresh_prompt(max(fed, 1))
+        list(self._model._requests.tokens(prompt, max(generated, 1), self._settings))
+
+    def _fresh_prompt(self, fed: int) -> list[int]:
+        """The history, which is in the cache, and then tokens that are not."""
+        requests = self._model._requests
+        if self._history:
+            list(requests.tokens(self._history, 1, self._settings))
+        requests.engine.pages.forget_idle(but_for=self._history)
+        self._model.device.synchronize()
+        return self._history + self._random_ids(fed)
+
     def _measure(self, fed: int, generated: int) -> Speed:
-        requests, count = self._model._requests, max(fed, generated)
-        runs = []
-        for _ in range(1 + self._repeats):
-            if self._history:
-                list(requests.tokens(self._history, 1, self._settings))
-            requests.engine.pages.forget_idle(but_for=self._history)
-            prompt = self._history + self._random_ids(fed)
-            self._model.device.synchronize()
-            before, started = self._submissions(), time.perf_counter()
-            list(requests.tokens(prompt, generated, self._settings))
-            runs.append(count / (time.perf_counter() - started))
-            after = self._submissions()
-        submits = None if before is None or after is None else (after - before) / count
-        return Speed(runs[1:], submits)
+        self._time(fed, generated)  # compiles and records
+        warm = time.perf_counter() + _WARM_UP_SECONDS
+        while not self._model.device.capabilities.simd_registers and time.perf_counter() < warm:
+            self._time(fed, generated)
+        runs = [self._time(fed, generated) for _ in range(self._repeats)]
+        return Speed([speed for speed, _ in runs], runs[-1][1])
+
+    def _time(self, fed: int, generated: int) -> tuple[float, float | None]:
+        """Tokens a second, and submits a token."""
+        prompt, count = self._fresh_prompt(fed), max(fed, generated)
+        before, started = self._submissions(), time.perf_counter()
+        list(self._model._requests.tokens(prompt, generated, self._settings))
+        speed = count / (time.perf_counter() - started)
+        after = self._submissions()
+        return speed, None if before is None or after is None else (after - before) / count
