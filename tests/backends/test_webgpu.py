@@ -262,6 +262,12 @@ def test_ctrl_c_in_a_callback_is_raised_and_loses_nothing(driver, monkeypatch):
 def test_the_subgroup_width_is_measured(bits):
     device = find_device("webgpu")
     if not device.adapter.description.startswith("llvmpipe") or not device.target.subgroup_size:
-        pytest.skip("only a recent llvmpipe has subgroups whose width can be chosen")
-    script = "import anygpu as ag; print(ag.empty(1, device='webgpu').device.target.subgroup_size)"
-    assert run_script(script, LP_NATIVE_VECTOR_WIDTH=str(bits)) == str(bits // 32)
+        pytest.skip("only llvmpipe has subgroups whose width can be chosen")
+    script = """
+import anygpu as ag
+device = ag.empty(1, device="webgpu").device
+print(device.target.subgroup_size, device.adapter.description)
+"""
+    answer = run_script(script, LP_NATIVE_VECTOR_WIDTH=str(bits))
+    width, used_bits = re.fullmatch(r"(\d+) .* (\d+) bits\)", answer).groups()
+    assert 32 * int(width) == int(used_bits)  # an old llvmpipe ignores the request

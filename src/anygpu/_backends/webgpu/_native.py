@@ -4,11 +4,13 @@ Importing that layer parses a header for most of a second, and it adds microseco
 So the parsed header is kept in the disk cache, and only the library is loaded.
 """
 
+import contextlib
 import functools
 import importlib.util
 import io
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from anygpu._errors import DeviceError
 from anygpu._runtime import cache
 
 _MAJOR_VERSION = 29  # wgpu-native changes its interface with each one
+_NO_SELECTION = "NODEVICE_SELECT"
 
 
 def _resources() -> Path:
@@ -71,6 +74,19 @@ def string_view(text: bytes) -> dict[str, Any]:
     return {"data": ffi.from_buffer(text), "length": len(text)}
 
 
+@contextlib.contextmanager
+def _without_mesas_device_selection() -> Iterator[None]:
+    """That layer looks for a Wayland display, and on a server prints an error about it."""
+    leave_alone = {"XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", _NO_SELECTION} & os.environ.keys()
+    if not leave_alone:
+        os.environ[_NO_SELECTION] = "1"
+    try:
+        yield
+    finally:
+        if not leave_alone:
+            del os.environ[_NO_SELECTION]
+
+
 @functools.cache
 def instance() -> Any:
     """Without OpenGL, whose adapters repeat the others, and are slow and noisy to find."""
@@ -83,4 +99,5 @@ def instance() -> Any:
     )
     extras.flags = lib.WGPUInstanceFlag_DiscardHalLabels
     chain = ffi.cast("WGPUChainedStruct *", extras)
-    return lib.wgpuCreateInstance(ffi.new("WGPUInstanceDescriptor *", {"nextInChain": chain}))
+    with _without_mesas_device_selection():
+        return lib.wgpuCreateInstance(ffi.new("WGPUInstanceDescriptor *", {"nextInChain": chain}))
