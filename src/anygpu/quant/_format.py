@@ -194,13 +194,20 @@ class Tiles:
     format: Const[Format]
     unit: Const[int]  # the words of one row that stay together: one GPU load, or one SIMD lane
 
-    def _place(self, tile: int, lane: int, chunk: int, word: int) -> tuple[int, int, int]:
-        """The index and length of the run that holds a word, and the run's first word."""
+    def run_of(self, word: int) -> tuple[int, int]:
+        """The first word and the length of the run that holds one of a chunk's words."""
         words = self.format.chunk_words
-        run = self.unit if word < words - words % self.unit else 1
-        first = word - word % run
-        start = (tile * self.chunks + chunk) * (TILE_ROWS * words) + lane * run
-        return start + first * TILE_ROWS, run, first
+        length = self.unit if word < words - words % self.unit else 1
+        return word - word % length, length
+
+    def index(self, tile: int, lane: int, chunk: int, first: int, length: int) -> int:
+        """Where a run lies in `data`."""
+        start = (tile * self.chunks + chunk) * (TILE_ROWS * self.format.chunk_words)
+        return start + lane * length + first * TILE_ROWS
+
+    def _place(self, tile: int, lane: int, chunk: int, word: int) -> tuple[int, int, int]:
+        first, length = self.run_of(word)
+        return self.index(tile, lane, chunk, first, length), length, first
 
     def reader(self, tile: int, lane: int, chunk: int) -> Callable[[int], int]:
         """Gives the words of one row's chunk, loading each run once."""

@@ -6,6 +6,7 @@ The next step's data is fetched into registers while the matrix units work on th
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from anygpu._array.hooks import Writer
@@ -29,9 +30,11 @@ from anygpu.lang import (
     matrix_load,
     matrix_multiply_add,
     matrix_store,
+    select,
     shared,
     target,
     u32,
+    unroll,
     workgroup_size,
 )
 from anygpu.lang._packed import matrix_range
@@ -86,18 +89,59 @@ def _groups_of(step: int, tiling: Tiling) -> range:
     return range(step * tiling.depth // GROUP, (step + 1) * tiling.depth // GROUP)
 
 
+class Steps:
+    """The loads of each step through a chunk.
+
+    Every step makes equally many, and only their addresses differ: behind a branch, a load would
+    be waited for at once.
+    """
+
+    def __init__(self, tiles: Tiles, tiling: Tiling) -> None:
+        self.count = tiles.format.chunk // tiling.depth
+        self.groups = [_groups_of(step, tiling) for step in range(self.count)]
+        needed = [sorted({*map(tiles.run_of, tiles.format.words_of(g))}) for g in self.groups]
+        self._loads: list[tuple[int, list[int]]] = []  # a length, and a first word for each step
+        for length in sorted({length for runs in needed for _, length in runs}):
+            firsts = [[first for first, size in runs if size == length] for runs in needed]
+            spare = max(firsts, key=len)
+            padded = [own + spare[len(own) :] for own in firsts]
+            self._loads += [(length, list(column)) for column in zip(*padded, strict=True)]
+
+    def load(self, tiles: Tiles, tile: int, lane: int, step: int) -> list[int]:
+        words: list[int] = []
+        for length, firsts in self._loads:
+            first = _pick(firsts, step % self.count)
+            index = tiles.index(tile, lane, step // self.count, first, length)
+            words.extend(tiles.data.load(index, length))
+        return words
+
+    def halves(self, format: Format, words: list[int], within: int) -> list[int]:
+        """Decode what `load` gave for one step of a chunk."""
+        order = [firsts[within] + i for length, firsts in self._loads for i in range(length)]
+        held = dict(zip(order, words, strict=True))
+        groups = [format.group(held.__getitem__, group) for group in self.groups[within]]
+        return [pair for group in groups for segment in group for pair in segment.halves()]
+
+
+def _pick(choices: list[int], index: int) -> int:
+    """`choices[index]` for a run-time index."""
+    slope = choices[-1] - choices[0] if len(choices) < 3 else choices[1] - choices[0]
+    value = choices[0] + index * slope
+    for i, choice in enumerate(choices):
+        if choice != choices[0] + i * slope:
+            value = select(index == i, choice, value)
+    return value
+
+
 @helper
-def _fetch_weights(weights: tuple[Tiles, ...], step: int, wanted: list[list[int]]) -> list[int]:
-    """The words that a step decodes. With two matrices, each half of the workgroup takes one."""
+def _fetch_weights(weights: tuple[Tiles, ...], steps: Steps, step: int) -> list[int]:
+    """With two matrices, each half of the workgroup takes the same rows of one."""
     share = workgroup_size() // len(weights)
     row = group_id(1) * share + local_id() % share
-    place = min(row, weights[0].rows - 1) // TILE_ROWS, local_id() % TILE_ROWS, step // len(wanted)
-    words = [u32(0)] * max(map(len, wanted))
-    for w, tiles in enumerate(weights):
-        for within, indices in enumerate(wanted):
-            if (local_id() // share == w) & (step % len(wanted) == within):
-                words = list(map(tiles.reader(*place), indices)) + words[len(indices) :]
-    return words
+    tile, lane = min(row, weights[0].rows - 1) // TILE_ROWS, local_id() % TILE_ROWS
+    if local_id() < share:
+        return steps.load(weights[0], tile, lane, step)
+    return steps.load(weights[-1], tile, lane, step)
 
 
 def _activation_places(tiling: Tiling) -> list[tuple[int, int]]:
@@ -144,43 +188,57 @@ def matmul(
     split: Const[bool],
 ) -> None:
     """With `split`, each weight has a writer of its own, whose rows are (part, token)."""
+    first_token = group_id(0) * tiling.tokens
+    multiply_tile(outs, weights, x, first_row, tokens, tiling, width, split, first_token)
+
+
+@helper
+def multiply_tile(
+    outs: tuple[Writer, ...],
+    weights: tuple[Tiles, ...],
+    x: Buffer[f16],
+    first_row: int,
+    tokens: int,
+    tiling: Tiling,
+    width: int,
+    split: bool,
+    first_token: int,
+    x_row: Callable[[int], int] = lambda token: token,
+) -> None:
+    """One workgroup's tile. Expert products use it too, and gather their tokens with `x_row`."""
     m, n, _ = target().matrix or (0, 0, 0)
     format, chunks, stride = weights[0].format, weights[0].chunks, tiling.stride
-    steps, subgroup = format.chunk // tiling.depth, local_id() // target().subgroup_size
+    steps, subgroup = Steps(weights[0], tiling), local_id() // target().subgroup_size
     own_tokens = tiling.tokens // tiling.token_subgroups
     own_rows = target().subgroup_size * tiling.token_subgroups
     token_part, row_part = subgroup % tiling.token_subgroups, subgroup // tiling.token_subgroups
     strip = tiling.rows + _PADDING  # the stride of results on their way out
     tiles = shared(u32, max(tiling.stages * tiling.stage_words, tiling.token_subgroups * m * strip))
-    first_token, places = group_id(0) * tiling.tokens, _activation_places(tiling)
+    places = _activation_places(tiling)
     row_words = chunks * (format.chunk // 2)
-    sources = [min(first_token + token, tokens - 1) * row_words + word for token, word in places]
-    wanted = [format.words_of(_groups_of(step, tiling)) for step in range(steps)]
+    sources = [x_row(min(first_token + t, tokens - 1)) * row_words + word for t, word in places]
     per_part = (chunks + group_count(2) - 1) // group_count(2) if split else chunks
     begin = group_id(2) * per_part if split else 0
     end = min(begin + per_part, chunks)
 
     def fetch(step: int) -> tuple[list[int], list[Any]]:
-        step = min(step, chunks * steps - 1)
+        step = min(step, chunks * steps.count - 1)
         starts = [source + step * (tiling.depth // 2) for source in sources]
-        return _fetch_weights(weights, step, wanted), [x.view(u32).load(at, 4) for at in starts]
+        return _fetch_weights(weights, steps, step), [x.view(u32).load(at, 4) for at in starts]
 
     sums = [[matrix_fill(0.0)] * (own_rows // n) for _ in range(own_tokens // m)]
-    words, activations = fetch(begin * steps)
+    words, activations = fetch(begin * steps.count)
     stage = 0
-    for step in range(begin * steps, end * steps):
+    for step in range(begin * steps.count, end * steps.count):
         if tiling.stages == 1:
             barrier()
+        for within in unroll(steps.count):
+            if step % steps.count == within:
+                tiles.store(stage + local_id() * stride, steps.halves(format, words, within))
         for (token, word), values in zip(places, activations):  # noqa: B905
             tiles.store(stage + (tiling.rows + token) * stride + word, values)
-        for within, indices in enumerate(wanted):
-            if step % steps == within:
-                held = dict(zip(indices, words)).__getitem__  # noqa: B905
-                groups = [format.group(held, group) for group in _groups_of(within, tiling)]
-                pairs = [pair for group in groups for part in group for pair in part.halves()]
-                tiles.store(stage + local_id() * stride, pairs)
-        words, activations = fetch(step + 1)
         barrier()
+        words, activations = fetch(step + 1)  # after the barrier, which would wait for the loads
         x_at = stage + (tiling.rows + token_part * own_tokens) * stride
         sums = _multiply(sums, tiles, x_at, stage + row_part * own_rows * stride, tiling)
         if tiling.stages == 2:

@@ -29,6 +29,7 @@ from anygpu.nn._norm import RmsNorm, rms_norm
 from anygpu.quant._format import TILE_ROWS, Format, Tiles
 from anygpu.quant._loading import from_bytes
 from anygpu.quant._packed import PackedArray
+from anygpu.quant._samples import random_blocks
 
 _FEW_TOKENS = 8  # up to here, reading the weights is all that takes time
 _LARGEST_HALF = 65504.0
@@ -110,13 +111,13 @@ class MatVec(_Product):
             and tiles <= _OWN_STAGING_TILES * device.capabilities.compute_units
             and 4 * (room + 6 * threads) <= device.target.shared_bytes
         )
+        if own_staging:
+            turns = -(-source.padded // (threads * source.run))
+            source.turns = min(1 << (turns - 1).bit_length(), 4 if self.eps is None else 2)
         staged = self._as_staged(source)
         if staged is None and not own_staging:
             pending: list[Command] = []
-            norm = self.norm_weight is not None and self.norm_weight._identity(), self.eps
-            key = ("staged", self.x._identity(), source.padded, self.rounded, norm)
-            sources = [self.x._storage, *self.operands()[1 + len(self.weights) :]]
-            staged = derive_once(key, sources, lambda: self._stage(source, words, pending))
+            staged = self._in_memory(source, pending)
             yield from pending
         token_tiles = -(-tokens // tiling.tokens)
         near = min(token_tiles, matvec.TOKEN_TILES)
@@ -137,14 +138,23 @@ class MatVec(_Product):
             return matvec.Staged(x, x._layout.strides[0], False, False, header=False)
         return None
 
+    def _in_memory(self, source: staging.Source, commands: list[Command]) -> matvec.Staged:
+        """`x` as the kernel reads it. Products that share their activations stage them once."""
+        norm = self.norm_weight is not None and self.norm_weight._identity(), self.eps
+        key = ("staged", self.x._identity(), source.padded, self.rounded, norm)
+        sources = [a._storage for a in (self.x, self.norm_weight) if a is not None]
+        words = staging.staged_words(source.padded, self.rounded)
+        staged = self._as_staged(source)
+        return staged or derive_once(key, sources, lambda: self._stage(source, words, commands))
+
     def _stage(self, source: staging.Source, words: int, commands: list[Command]) -> matvec.Staged:
         device = self.x.device
-        rows: Any = allocate((self.rows, words), dtypes.uint32, device)
+        rows: Any = allocate((len(self.x), words), dtypes.uint32, device)
         threads = min(256, device.target.max_workgroup)
         if device.capabilities.simd_registers:
             threads = device.target.subgroup_size or TILE_ROWS
         commands.append(
-            staging.stage_tokens(rows, source, words, groups=self.rows, workgroup=threads)
+            staging.stage_tokens(rows, source, words, groups=len(self.x), workgroup=threads)
         )
         return matvec.Staged(rows, words, self.rounded, self.eps is not None)
 
@@ -238,8 +248,7 @@ def _packed_product(x: Array, weight: PackedArray, result: Array, fast: bool) ->
 @fast_path("linear", limit=5e-4)  # the plain kernels do not round the activations
 def _probe(device: Device, format: Format, tokens: str, precision: Precision) -> Array:
     rows, columns = 48, 512
-    raw = np.random.default_rng(0).integers(0, 256, rows * format.row_bytes(columns), np.uint8)
-    raw[1::2] &= 0xBF  # wherever a float lies, it is below 2
+    raw = random_blocks(format, np.random.default_rng(0), rows, columns)
     weight = from_bytes(raw, format.name, (rows, columns), device)
     if tokens == "many":
         return linear(drawn(device, 20, columns), weight, precision=precision)
@@ -256,19 +265,26 @@ def linear(
 ) -> Array:
     """`x @ weight.T + bias`, with sums in float32.
 
-    With packed weights, precision "fast" may round the factors to int8 or float16.
+    With packed weights, precision "fast" may round the factors to int8 or float16. They may also
+    be a stack of matrices, with as many axes as `x`: each batch axis of `x` is then a multiple of
+    theirs, and neighbours along it share a matrix, as heads do in grouped-query attention.
     """
     fast = is_fast("linear", precision)
     check_floats(
         "linear", x=x, bias=bias, weight=None if isinstance(weight, PackedArray) else weight
     )
-    if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
+    stacked = isinstance(weight, PackedArray) and len(weight.shape) > 2
+    if not stacked and (len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]):
         raise ValueError(f"linear: x of shape {x.shape} does not go with weights of {weight.shape}")
-    rows, columns = weight.shape
+    rows, columns = weight.shape[-2:]
     if bias is not None and bias.shape != (rows,):
         raise ValueError(f"linear: a bias of shape {bias.shape} does not go with {rows} outputs")
     if isinstance(weight, Array):
         result = x @ weight.T
+    elif stacked:
+        from anygpu.nn._experts.operator import batched_linear  # which builds on this module
+
+        result = batched_linear(x, weight, precision)
     else:
         device = device_of("linear", [x._storage, weight._parts[0].data._storage])
         flat = x.reshape(-1, columns)

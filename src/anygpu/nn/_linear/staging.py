@@ -69,6 +69,7 @@ class Source:
     rounded: Const[bool]
     run: Const[int]  # neighbours that one invocation takes: 4 or 8
     whole: Const[bool]  # whether `columns` is a multiple of `run`
+    turns: Const[int] = 1  # runs that are loaded before any is used, so that their waits overlap
 
     def _values(self, array: Strided, row: list[int], column: int) -> Vector[Any]:
         if self.whole:
@@ -83,16 +84,19 @@ class Source:
     def stage(self, token: int, staged: Buffer[u32], start: int) -> None:
         """The whole workgroup stages one token."""
         squares = 0.0
-        for first in range(0, self.padded, workgroup_size() * self.run):
-            column = first + local_id() * self.run
-            values = self._values(self.x, [token], column)
-            squares += sum(values * values)
+        step = workgroup_size() * self.run
+        for first in range(0, self.padded, step * self.turns):
+            columns = [first + turn * step + local_id() * self.run for turn in range(self.turns)]
+            runs = [self._values(self.x, [token], column) for column in columns]
+            squares += sum(sum(values * values) for values in runs)
             if self.weight is not None:
-                values *= self._values(self.weight, [], column)
-            if self.rounded:
-                self._round(values, staged, start + HEADER, column)
-            elif column < self.padded:
-                staged.store(start + HEADER + column, bitcast(values, u32))  # type: ignore[arg-type]
+                factors = [self._values(self.weight, [], column) for column in columns]
+                runs = [values * factor for values, factor in zip(runs, factors)]  # noqa: B905
+            for column, values in zip(columns, runs):  # noqa: B905
+                if self.rounded:
+                    self._round(values, staged, start + HEADER, column)
+                elif column < self.padded:
+                    staged.store(start + HEADER + column, bitcast(values, u32))  # type: ignore[arg-type]
         if self.eps is not None:
             factor = rsqrt(workgroup_sum(squares) / f32(self.columns) + self.eps)
             if local_id() == 0:
