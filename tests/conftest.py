@@ -2,9 +2,11 @@
 
 `ANYGPU_TEST_DEVICES` lists them, separated by commas, and then an absent one is a failure.
 Otherwise everything runs on the CPU, and tests marked `smoke` also on each driver that is found.
+With `ANYGPU_TEST_STRICT` set, a test that skips for want of a driver, tool or oracle fails.
 """
 
 import os
+import re
 
 import pytest
 
@@ -31,3 +33,17 @@ def device(request):
         if REQUIRED:
             raise
         pytest.skip(str(error))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and call.excinfo and os.environ.get("ANYGPU_TEST_STRICT"):
+        skip = call.excinfo.value
+        if (
+            item.get_closest_marker("oracle")
+            or isinstance(skip.__context__, ag.DeviceError)
+            or re.search("could not import|not installed|does not name", str(skip))
+        ):
+            report.outcome, report.longrepr = "failed", f"this may not be skipped: {skip}"
+    return report

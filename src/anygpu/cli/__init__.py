@@ -1,5 +1,6 @@
 """The `anygpu` command. Each subcommand imports what it needs only when it runs."""
 
+import gc
 import os
 import sys
 import warnings
@@ -33,7 +34,8 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     note(f"anygpu: warning: {message}")
 
 
-def _status(arguments: list[str]) -> int:
+def run_command(arguments: list[str]) -> int:
+    """The exit status. Every expected failure is one line on stderr."""
     try:
         status = typer.main.get_command(app).main(
             arguments or ["--help"], prog_name="anygpu", standalone_mode=False
@@ -51,7 +53,8 @@ def _status(arguments: list[str]) -> int:
     return status if isinstance(status, int) else 0
 
 
-def main(arguments: list[str] | None = None) -> NoReturn:
-    with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
-        sys.exit(_status(sys.argv[1:] if arguments is None else arguments))
+def main() -> NoReturn:
+    # Starting up makes many objects and little garbage, so frequent collections only delay it.
+    gc.set_threshold(100_000)
+    warnings.showwarning = _show_warning
+    sys.exit(run_command(sys.argv[1:]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import anygpu as ag
@@ -16,6 +17,7 @@ from anygpu.llm._engine.network import Precision
 from anygpu.llm._families import family_of
 from anygpu.llm._files import Progress, Source, open_checkpoint
 from anygpu.llm._model import Model
+from anygpu.llm._text import tokenizer_of
 from anygpu.llm._weights import Weights
 
 _CACHE_TYPES = {"f16": ag.float16, "f32": ag.float32}
@@ -66,10 +68,11 @@ def load(
     outline = family(checkpoint, weights, precision)
     checkpoint.check_all_used()
     context = fit_context(checkpoint.name, outline, weights.nbytes, cache_dtype, place, context)
-    with _reporting(checkpoint.name, progress) as report:
+    with ThreadPoolExecutor(1) as meanwhile, _reporting(checkpoint.name, progress) as report:
+        tokenizer = meanwhile.submit(tokenizer_of, checkpoint)
         weights.load(report)
     network = family(checkpoint, weights, precision)
-    return Model(checkpoint, Engine(network, place, context, cache_dtype), context)
+    return Model(checkpoint, Engine(network, place, context, cache_dtype), context, tokenizer)
 
 
 @contextmanager

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,7 +17,7 @@ from anygpu.llm._engine.engine import Engine
 from anygpu.llm._engine.requests import Requests
 from anygpu.llm._errors import ModelError
 from anygpu.llm._files import Checkpoint
-from anygpu.llm._text import Tokenizer, tokenizer_of
+from anygpu.llm._text import Tokenizer
 from anygpu.nn._sampling import sampling_settings
 
 
@@ -37,10 +37,17 @@ class Piece:
 class Model:
     """A language model on a device; see `load`. Threads may share one, and take turns."""
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, context: int) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        engine: Engine,
+        context: int,
+        tokenizer: Future[Tokenizer | None],
+    ) -> None:
         self._checkpoint = checkpoint
         self._requests = Requests(engine)
         self._context = context
+        self._tokenizer = tokenizer  # if it is unsupported, that matters only to those who use it
 
     def __repr__(self) -> str:
         return f"<Model {self.name} on {self.device}, context {self.context}>"
@@ -62,10 +69,10 @@ class Model:
     def vocabulary_size(self) -> int:
         return self._requests.engine.network.vocabulary
 
-    @functools.cached_property
+    @property
     def tokenizer(self) -> Tokenizer | None:
         """The model's own; None if its files hold none."""
-        return tokenizer_of(self._checkpoint)
+        return self._tokenizer.result()
 
     def logits(self, ids: ArrayLike) -> Array:
         """Float32 of shape (len(ids), vocabulary_size), computed from an empty context."""

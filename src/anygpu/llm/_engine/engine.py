@@ -14,7 +14,7 @@ from anygpu.llm._engine.pages import Pages, pages_for
 from anygpu.llm._engine.step import Bucket, Feed, Step
 from anygpu.nn._sampling import NO_TOKEN
 
-SIZES = (1, 4, 16, 32, 64, 128, 256, 512)
+SIZES = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 # A further step reads every weight again, which takes as long as about so many more tokens do.
 _MOST_PADDING_ON_CPUS, _MOST_PADDING_ON_GPUS = 31, 127
 

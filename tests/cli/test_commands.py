@@ -1,0 +1,214 @@
+import dataclasses
+import io
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from anygpu import llm
+from anygpu._runtime.discovery import get_device
+from anygpu.cli import run_command
+from anygpu.cli._terminal import show
+from anygpu.llm import _synthetic
+from anygpu.llm._engine.engine import Engine
+from anygpu.llm._synthetic import SHAPES, write_model
+
+ON_CPU = ("--device", "cpu")
+needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("commands")
+    data = write_model(folder / "tiny.gguf", types="Q8_0", tokenizer=True).read_bytes()
+    write_model(folder / "bare.gguf", types="Q8_0")
+    # A large vocabulary and context, so that no reply ends by itself.
+    endless = dataclasses.replace(SHAPES["tiny"], vocabulary=20_000, context=16384, types="Q8_0")
+    write_model(folder / "endless.gguf", endless, tokenizer=True)
+    (folder / "cut.gguf").write_bytes(data[:-1000])
+    (folder / "other.gguf").write_bytes(data.replace(b"llama", b"okapi"))
+    (folder / "notes.txt").write_text("not a model")
+    return folder
+
+
+@pytest.fixture
+def anygpu(folder, capsys, monkeypatch):
+    """Runs a command in this process, for its status, stdout and stderr."""
+    monkeypatch.chdir(folder)
+    return lambda *arguments: (run_command(list(arguments)), *capsys.readouterr())
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """How many tokens each step has taken."""
+    counts, original = [], Engine.sample
+
+    def sample(engine, feeds):
+        counts.append(len(feeds[0].tokens))
+        return original(engine, feeds)
+
+    monkeypatch.setattr(Engine, "sample", sample)
+    return counts
+
+
+def test_only_the_reply_goes_to_stdout(anygpu, capsys):
+    options = ("--max-tokens", "9", "--temperature", "2", "--min-p", "0", "--seed", "4", *ON_CPU)
+    model, sampling = llm.load("tiny.gguf", "cpu"), {"temperature": 2, "seed": 4}
+    for flags, pieces in (
+        ((), model.chat([{"role": "user", "content": "hi"}], 9, **sampling)),
+        (("--raw",), model.generate("hi", 9, **sampling)),
+    ):
+        show("".join(piece.text for piece in pieces) + "\n")
+        expected = capsys.readouterr().out
+        status, out, err = anygpu("run", "tiny.gguf", "hi", *options, *flags)
+        assert (status, out) == (0, expected)
+        assert re.fullmatch(
+            r"tiny on cpu .*\n\[9 tokens.* a second; stopped by --max-tokens]\n", err
+        )
+
+
+def test_a_reply_cannot_steer_the_terminal(capsys):
+    show("a\x1b[2J\x9b\r\x07\tü\n")
+    assert capsys.readouterr().out == "a\\x1b[2J\\x9b\\r\\x07\tü\n"
+
+
+def test_a_chat_keeps_its_cache(anygpu, monkeypatch, fed):
+    text = f"\ufeff{'1' * 109}\r\n\r\nagain\r\n/exit\r\nunread\r\n"
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    status, _, err = anygpu("run", "tiny.gguf", "--max-tokens", "1", "--seed", "0", *ON_CPU)
+    assert (status, err.count("[1 token")) == (0, 2)
+    assert fed[0] == 128
+    assert sum(fed[1:]) < 40
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("run absent.gguf hi", "absent.gguf does not exist"),
+        ("run cut.gguf hi", "cut.gguf.*incomplete"),
+        ("run notes.txt hi", "notes.txt is not a model"),
+        ("run other.gguf hi", "architecture 'okapi'"),
+        ("run bare.gguf hi", "no tokenizer"),
+        ("run tiny.gguf --raw", "needs a prompt"),
+        ("run tiny.gguf hi --device abacus", "unknown device 'abacus'"),
+        ("run tiny.gguf hi --temperature nan", "temperature"),
+        ("run tiny.gguf hi --quantize q3", "--quantize"),
+        ("run tiny.gguf hi --context 9999", "trained for a context of 2,048"),
+        ("run tiny.gguf 0123456789 --raw --context 8", "10 tokens, but the context holds 8"),
+        ("bench bare.gguf --context 100", "need a context of 512"),
+        ("bench bare.gguf --depth 5000", "trained for a context of 2,048"),
+        ("bench", "MODEL"),
+        ("demo --device cpu:3", "no device 'cpu:3'"),
+        ("fly", "fly"),
+    ],
+)
+def test_a_failure_is_one_line(anygpu, monkeypatch, arguments, cause):
+    monkeypatch.setenv("ANYGPU_DEVICE", "cpu")
+    status, out, err = anygpu(*arguments.split())
+    assert status in (1, 2)
+    assert not out
+    assert re.fullmatch(f"anygpu: .*{cause}.*\n", err)
+
+
+def test_too_little_memory_is_one_line(anygpu, monkeypatch):
+    device = get_device("cpu")
+    small = dataclasses.replace(device.capabilities, memory_bytes=device.pool.used + (1 << 20))
+    monkeypatch.setattr(type(device), "capabilities", small)
+    status, _, err = anygpu("run", "tiny.gguf", "hi", *ON_CPU)
+    assert status == 1
+    assert re.fullmatch(r"anygpu: tiny needs \d+ MiB .* but cpu has \d+ .iB free; .*\n", err)
+
+
+def test_bench_times_the_stated_tokens_at_the_stated_depth(anygpu, fed):
+    sizes = ("--prompt", "30", "--generate", "4", "--depth", "10", "--repeats", "3")
+    status, out, _ = anygpu("bench", "bare.gguf", *sizes, "--json", *ON_CPU)
+    report = json.loads(out)
+    assert (status, report["device"], report["submits_per_token"]) == (0, "cpu", None)
+    assert report["prefill_tps"] == sorted(report["prefill_runs"])[1] > 0
+    assert report["decode_tps"] == sorted(report["decode_runs"])[1] > 0
+    assert fed == [10, 30] * 4 + [10, 1, 1, 1, 1] * 4
+
+
+def test_devices(anygpu):
+    status, out, _ = anygpu("devices", "--json")
+    (cpu,) = (entry for entry in json.loads(out)["devices"] if entry["name"] == "cpu")
+    assert status == 0
+    assert cpu["memory_bytes"] > 0
+    assert {"float64", "bfloat16"} < set(cpu["dtypes"])
+    assert f"cpu: {cpu['description']}" in anygpu("devices")[1]
+
+
+def test_demo(anygpu, monkeypatch):
+    monkeypatch.setitem(_synthetic.SHAPES, "smollm2-135m", SHAPES["tiny"])
+    status, out, _ = anygpu("demo", *ON_CPU)
+    assert status == 0
+    assert "@@@@@@@@@@" in out
+    assert re.search(r"reads [\d,]+ tokens a second and writes [\d,]+", out)
+
+
+def start(folder, *arguments, **streams):
+    command = [sys.executable, "-m", "anygpu", "run", "endless.gguf", *arguments, *ON_CPU]
+    return subprocess.Popen(
+        [*command, "--seed", "1"],
+        cwd=folder,
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+        # A runner in the background passes on that it ignores the signal.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams,
+    )
+
+
+def read_until(stream, pattern):
+    text, deadline = b"", time.monotonic() + 120
+    while not re.search(pattern, text):
+        assert select.select([stream], [], [], deadline - time.monotonic())[0], text
+        more = os.read(stream.fileno(), 4096)
+        assert more, text
+        text += more
+    return text
+
+
+@needs_signals
+def test_ctrl_c_ends_a_single_reply(folder):
+    with start(folder, "hi") as process:
+        read_until(process.stdout, rb"(?s).{20}")
+        process.send_signal(signal.SIGINT)
+        _, err = process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert re.fullmatch(rb"endless on cpu .*\n\[\d+ tokens.*; interrupted]\n", err)
+
+
+@needs_signals
+def test_ctrl_c_returns_a_chat_to_its_prompt(folder):
+    keyboard, terminal = os.openpty()
+    process = start(folder, stdin=terminal)
+    try:
+        for _ in range(2):
+            os.write(keyboard, b"hi\n")
+            read_until(process.stdout, rb"(?s).{200}")
+            process.send_signal(signal.SIGINT)
+            read_until(process.stderr, rb"interrupted]\n> ")
+            os.read(process.stdout.fileno(), 1 << 20)  # at least the reply's last newline
+        os.write(keyboard, b"\x04")
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        process.communicate()
+        os.close(keyboard)
+        os.close(terminal)
+
+
+@needs_signals
+def test_a_closed_pipe_ends_the_reply_quietly(folder):
+    with start(folder, "hi") as process:
+        read_until(process.stdout, rb"(?s).")
+        process.stdout.close()
+        err = process.stderr.read()
+    assert process.returncode == 1
+    assert b"Error" not in err

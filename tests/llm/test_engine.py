@@ -1,0 +1,229 @@
+"""The batched, paged step, against NumPy in float64."""
+
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from reference_llama import Reference, nmse, random_ids, tokens_of
+
+from anygpu import llm
+from anygpu.llm._engine.engine import SIZES
+from anygpu.llm._engine.step import Feed
+from anygpu.llm._synthetic import write_model
+from anygpu.nn._sampling import sampling_settings
+
+# Rounding to int8 leaves an NMSE of about 3e-5 in each of a token's fifteen products.
+LIMITS = {"exact": 1e-10, "fast": 1e-3}
+each_precision = pytest.mark.parametrize("precision", LIMITS)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Two layers, whose matrices take all the supported types in turn."""
+    return write_model(tmp_path_factory.mktemp("engine") / "mixed.gguf")
+
+
+@pytest.fixture(scope="module")
+def reference(mixed):
+    return Reference(mixed)
+
+
+@pytest.fixture(scope="module")
+def loaded(mixed):
+    return functools.cache(lambda device, precision: llm.load(mixed, device, precision=precision))
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """One type, so that little is compiled."""
+    return write_model(tmp_path_factory.mktemp("engine") / "plain.gguf", types="Q8_0")
+
+
+def engine_of(model):
+    return model._requests.engine
+
+
+def count_fed(model, monkeypatch):
+    """A list that gets the number of tokens of each step from now on."""
+    engine, fed = engine_of(model), []
+    original = engine.sample
+    monkeypatch.setattr(engine, "sample", lambda f: fed.append(len(f[0].tokens)) or original(f))
+    return fed
+
+
+@each_precision
+def test_prefill(device, precision, loaded, reference):
+    ids = random_ids(101)
+    logits = loaded(device, precision).logits(ids)
+    assert (logits.shape, logits.device) == ((101, 512), device)
+    assert nmse(logits, reference.logits(ids)) < LIMITS[precision]
+
+
+@each_precision
+def test_token_by_token_across_a_page(device, precision, loaded, reference):
+    engine, ids = engine_of(loaded(device, precision)), random_ids(67)
+    sequence = engine.pages.open([])
+    rows = [np.asarray(engine.logits([Feed(sequence, [token])]))[0] for token in ids]
+    for row, expected in zip(rows, reference.logits(ids), strict=True):
+        assert nmse(row, expected) < 2 * LIMITS[precision]
+
+
+@each_precision
+def test_sequences_share_steps(device, precision, loaded, reference):
+    engine = engine_of(loaded(device, precision))
+    texts = [random_ids(200, seed) for seed in range(3)]
+    expected = [reference.logits(text) for text in texts]
+    sequences = [engine.pages.open([]) for _ in texts]
+    for counts in ((70, 1, 30), (1, 66, 40), (60, 3, 2)):
+        spans = [
+            slice(len(s.tokens), len(s.tokens) + n) for s, n in zip(sequences, counts, strict=True)
+        ]
+        feeds = [Feed(s, text[span]) for s, text, span in zip(sequences, texts, spans, strict=True)]
+        wanted = np.concatenate([rows[span] for rows, span in zip(expected, spans, strict=True)])
+        assert nmse(engine.logits(feeds), wanted) < LIMITS[precision]
+
+
+def test_sequences_decode_together(device, plain):
+    engine, greedy = engine_of(llm.load(plain, device, precision="exact")), sampling_settings()
+    prompts = [random_ids(count, count) for count in (2, 9, 4)]
+    sequences = [engine.pages.open([]) for _ in prompts]
+    pending = engine.sample([Feed(s, p, greedy) for s, p in zip(sequences, prompts, strict=True)])
+    steps = []
+    for _ in range(5):
+        following = engine.follow(pending)
+        steps.append(pending.tokens())
+        feeds = [Feed(s, [token], greedy) for s, token in zip(sequences, steps[-1], strict=True)]
+        pending = following or engine.sample(feeds)
+    for prompt, tokens in zip(prompts, np.transpose(steps).tolist(), strict=True):
+        Reference(plain).assert_greedy(prompt, tokens)
+
+
+@pytest.mark.smoke
+def test_greedy_tokens(device, plain):
+    tokens = tokens_of(llm.load(plain, device, precision="exact").generate([7], 12))
+    assert len(tokens) == 12
+    Reference(plain).assert_greedy([7], tokens)
+
+
+def test_a_long_prompt_goes_in_chunks(loaded, reference, monkeypatch):
+    model, ids = loaded("cpu", "exact"), random_ids(1100, seed=9)
+    assert nmse(model.logits(ids), reference.logits(ids)) < LIMITS["exact"]
+    fed = count_fed(model, monkeypatch)
+    reference.assert_greedy(ids, tokens_of(model.generate(ids, 3)))
+    assert fed == [512, 512, 64, 12, 1, 1]
+
+
+def test_a_token_takes_one_submit_and_seven_barriers_a_layer(device, tmp_path):
+    barriers = []
+    for layers in (1, 3):
+        path = write_model(tmp_path / f"{layers}.gguf", types="Q4_K_M", layers=layers)
+        model = llm.load(path, device)
+        assert len(list(model.generate([1], 2))) == 2
+        (step,) = engine_of(model).steps.values()
+        (recording,) = step.run.last_plan.recordings({})
+        assert len(recording.parts) == 1
+        barriers.append(recording.barrier_count)
+    # A CPU rounds activations in a stage of their own, since its barriers cost next to nothing.
+    most = 10 if device.capabilities.simd_registers else 7
+    assert 0 < barriers[1] - barriers[0] <= 2 * most
+
+    with device as driver:
+        before = getattr(driver, "submissions", None)
+    assert len(list(model.generate([2], 20, temperature=1, top_k=5))) == 20
+    assert before is None or driver.submissions - before == 20
+
+
+def test_new_lengths_and_settings_compile_and_record_nothing(plain, monkeypatch):
+    model = llm.load(plain, "cpu")
+    for size in SIZES:
+        list(model.generate(random_ids(size, size), 1))
+    programs = model.device.program_count
+    monkeypatch.setattr(model.device, "record", None)
+    for seed, length in enumerate(np.random.default_rng(0).integers(1, 700, 8)):
+        prompt = random_ids(length, 1000 + seed)
+        assert len(list(model.generate(prompt, 2, seed / 4, top_k=seed, top_p=0.5, seed=seed))) == 2
+    assert model.device.program_count == programs
+
+
+def test_a_cached_prefix_is_not_computed_again(plain, monkeypatch):
+    model, reference = llm.load(plain, "cpu", precision="exact"), Reference(plain)
+    first = random_ids(128)
+    reply = tokens_of(model.generate(first, 5))
+    list(model.generate([first[0], 1, 2], 2))  # too unlike it to take its place
+    fed = count_fed(model, monkeypatch)
+    for prompt, computed in (([*first, *reply, 8, 9], 3), ([*first[:100], 3, 4], 2)):
+        fed.clear()
+        reference.assert_greedy(prompt, tokens_of(model.generate(prompt, 4)))
+        assert fed == [computed, 1, 1, 1]
+
+
+def test_a_repeated_request_takes_the_same_steps(plain, monkeypatch):
+    model, prompt = llm.load(plain, "cpu"), random_ids(76)
+    fed = count_fed(model, monkeypatch)
+    replies = [tokens_of(model.generate(prompt, 30, 1.0, seed=seed)) for seed in (1, 1, 2, None)]
+    assert [count for count in fed if count > 1] == [64, 12, 12, 12, 12]
+    assert replies[0] == replies[1]
+    assert len({*map(tuple, replies)}) == 3
+
+
+def test_replies_that_overfill_the_cache_may_alternate(device, plain):
+    model = llm.load(plain, device, context=128, precision="exact")
+    prompts = [random_ids(12, seed) for seed in range(3)]
+    steps = list(zip(*(model.generate(prompt, 4) for prompt in prompts), strict=True))
+    for prompt, pieces in zip(prompts, zip(*steps, strict=True), strict=True):
+        Reference(plain).assert_greedy(prompt, tokens_of(pieces))
+
+
+def test_random_requests_match_the_reference(plain):
+    model, reference = llm.load(plain, "cpu", context=256, precision="exact"), Reference(plain)
+    random, earlier = np.random.default_rng(5), [random_ids(150)]
+    for number in range(25):
+        stem = earlier[random.integers(len(earlier))][: random.integers(1, 200)]
+        prompt = stem + random_ids(random.choice([0, 1, 40]), number)
+        reply = model.generate(prompt, 6)
+        tokens = [next(reply).token for _ in range(random.integers(1, 7))]  # some are abandoned
+        reference.assert_greedy(prompt, tokens)
+        earlier.append(prompt + tokens)
+
+
+def test_threads_get_serial_results(device, plain):
+    model = llm.load(plain, device, context=128)
+
+    def reply(seed):
+        return tokens_of(model.generate([seed], 10, temperature=1, seed=seed))
+
+    serial = [reply(seed) for seed in range(6)]
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(reply, range(6))) == serial
+
+
+def test_an_unfinished_reply_does_not_block_other_threads(plain):
+    model = llm.load(plain, "cpu", precision="exact")
+    unfinished, other = model.generate([1], 5), []
+    tokens = [next(unfinished).token]
+    thread = threading.Thread(target=lambda: other.extend(model.generate([2], 5)), daemon=True)
+    thread.start()
+    thread.join(30)
+    Reference(plain).assert_greedy([2], tokens_of(other))
+    Reference(plain).assert_greedy([1], tokens + tokens_of(unfinished))
+
+
+@pytest.mark.parametrize("moment", ["upload", "run"])
+def test_an_interrupted_step_leaves_the_model_usable(plain, monkeypatch, moment):
+    model, prompt = llm.load(plain, "cpu", context=128, precision="exact"), random_ids(62)
+    reply = model.generate(prompt, 9)
+    next(reply), next(reply), next(reply)
+    step = engine_of(model)._latest.step
+    original = getattr(step, moment)
+
+    def interrupted(*arguments):
+        original(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(step, moment, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            next(reply)
+    Reference(plain).assert_greedy(prompt, tokens_of(model.generate(prompt, 66)))

@@ -1,0 +1,128 @@
+"""Real weights, and models that transformers builds."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from reference_llama import Reference, log_softmax, nmse, random_ids, tokens_of
+
+import anygpu as ag
+from anygpu import llm
+from anygpu._runtime.backend import Kind
+
+pytestmark = pytest.mark.oracle
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = [
+    "The history of the lighthouse begins",
+    "def merge_sorted(left, right):\n",
+    "A list of the planets, each with its moons:\n1.",
+    "Il était une fois, dans un petit village près de la mer,",
+    "Seven plus five is twelve. " * 12 + "Explained at length, that is because",
+]
+ENGLISH = """\
+The ferry left the island twice a day in summer and once in winter, and in bad weather it did \
+not leave at all. People who lived there learned to keep a month of flour in the cupboard and to \
+read the sky before making plans. The school had nine pupils and one teacher, who also ran the \
+library, recorded the rainfall and wrote letters for neighbours whose eyes had grown weak. When \
+the government proposed a bridge, the village divided almost exactly in half. Those in favour \
+spoke of doctors, cheaper fuel and children who might stay instead of moving to the city. Those \
+against said that a place which anyone can reach in ten minutes is no longer an island, whatever \
+the map claims.
+
+An engineer came to measure the channel. She found that the tide ran faster than the old charts \
+showed, and that the rock on the western side was cracked to a depth of thirty metres. Her \
+report recommended a tunnel, which would cost three times as much and take six years to dig. The \
+minister thanked her, placed the report in a drawer and lost the next election. For a decade \
+nothing more was heard of the matter, although the argument continued every Friday evening in \
+the only café.
+
+What finally changed the island was a cable. It arrived on a ship one April morning, no thicker \
+than a wrist, and within a year the empty cottages had been rented by translators, accountants \
+and a man who designed furniture for aeroplanes. They complained about the wind, bought the \
+wrong kind of boots and sent their children to the school, which had to hire a second teacher. \
+The ferry still leaves twice a day in summer. Its captain, who voted for the bridge, now says \
+that he never believed in it, and nobody is unkind enough to remind him. On clear nights the \
+lights of the mainland look close enough to touch, and most of the newcomers have stopped \
+noticing them altogether."""
+
+
+@pytest.fixture(scope="module")
+def torch():
+    torch = pytest.importorskip("torch")
+    torch.set_num_threads(1)  # its threads spin, which is ruinous on a busy machine
+    return torch
+
+
+@pytest.fixture(scope="module")
+def transformers(torch):
+    return pytest.importorskip("transformers")
+
+
+def hardware():
+    """Software drivers take seconds for each token of a real model."""
+    return [device for device in ag.devices() if device.adapter.kind is not Kind.SOFTWARE]
+
+
+def test_greedy_tokens_equal_those_of_transformers(torch, transformers):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    expected = []
+    for prompt in PROMPTS:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        output = theirs.generate(**inputs, max_new_tokens=64, do_sample=False)
+        expected.append(output[0, inputs.input_ids.shape[1] :].tolist())
+    assert [len(tokens) for tokens in expected] == [64] * 5
+    for device in hardware():
+        ours = llm.load(SMOLLM2, device, precision="exact", progress=False)
+        assert [tokens_of(ours.generate(prompt, 64)) for prompt in PROMPTS] == expected, device
+
+
+# The limits are the mean KL divergences of llama.cpp's CPU backend, on the same files and text.
+@pytest.mark.parametrize(("kind", "limit"), [("q8_0", 0.0029), ("q4_k_m", 0.0049)])
+def test_the_fast_path_is_as_close_as_llama_cpp(kind, limit):
+    path = Path(os.environ.get("ANYGPU_TEST_MODELS", "absent"), f"smollm2-{kind}.gguf")
+    if not path.exists():
+        pytest.skip(f"ANYGPU_TEST_MODELS does not name a folder with {path.name}")
+    ids = llm.load_tokenizer(path).encode(ENGLISH)[:384]
+    assert len(ids) == 384
+    expected = log_softmax(Reference(path).logits(ids))
+    for device in hardware():
+        ours = log_softmax(np.asarray(llm.load(path, device).logits(ids), np.float64))
+        divergence = (np.exp(expected) * (expected - ours)).sum(-1).mean()
+        print(f"{kind} on {device}: mean KL divergence {divergence:.5f}")
+        assert divergence <= limit, device
+
+
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "rope_theta": 50_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 256,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 1e4}}),
+        ("mistral", {"sliding_window": 100}),
+    ],
+    ids=["llama 3", "biases and odd heads", "linear scaling", "window"],
+)
+def test_random_models_at_long_positions(family, options, torch, transformers, tmp_path):
+    sizes = {"hidden_size": 96, "intermediate_size": 200, "num_hidden_layers": 2, "vocab_size": 515}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **options)
+    torch.manual_seed(0)
+    theirs, ids = transformers.AutoModelForCausalLM.from_config(config), random_ids(1536)
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+        expected = theirs(torch.tensor([ids])).logits[0].numpy()
+    theirs.save_pretrained(tmp_path)
+    assert nmse(llm.load(tmp_path, "cpu", precision="exact").logits(ids), expected) < 1e-8
