@@ -263,11 +263,7 @@ def test_the_subgroup_width_is_measured(bits):
     device = find_device("webgpu")
     if not device.adapter.description.startswith("llvmpipe") or not device.target.subgroup_size:
         pytest.skip("only llvmpipe has subgroups whose width can be chosen")
-    script = """
-import anygpu as ag
-device = ag.empty(1, device="webgpu").device
-print(device.target.subgroup_size, device.adapter.description)
-"""
-    answer = run_script(script, LP_NATIVE_VECTOR_WIDTH=str(bits))
-    width, used_bits = re.fullmatch(r"(\d+) .* (\d+) bits\)", answer).groups()
-    assert 32 * int(width) == int(used_bits)  # an old llvmpipe ignores the request
+    script = "import anygpu as ag; print(ag.empty(1, device='webgpu').device.target.subgroup_size)"
+    # An old llvmpipe would take the code for another width from its cache.
+    settings = {"LP_NATIVE_VECTOR_WIDTH": str(bits), "MESA_SHADER_CACHE_DISABLE": "true"}
+    assert run_script(script, **settings) == str(bits // 32)
