@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import runpy
 import textwrap
 
 import pytest
@@ -144,3 +145,16 @@ def test_a_function_without_source(out):
     exec("def typed(out: Buffer[f32]): pass", names)
     with pytest.raises(ag.KernelError, match="source of typed cannot be found"):
         ag.kernel(names["typed"])(out, threads=1)
+
+
+def test_a_kernel_is_compiled_from_the_source_that_was_imported(tmp_path):
+    path = tmp_path / "edited.py"
+    path.write_text(
+        "import anygpu as ag\nfrom anygpu.lang import Buffer, f32\n"
+        "@ag.kernel\ndef fill(out: Buffer[f32]):\n    out[0] = 1.0\n"
+    )
+    fill = runpy.run_path(str(path))["fill"]
+    path.write_text("# a new line\n" + path.read_text().replace("1.0", "2.0"))
+    out = ag.zeros(1, device="cpu")
+    fill(out, threads=1)
+    assert out.item() == 1.0

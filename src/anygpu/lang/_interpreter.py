@@ -394,11 +394,12 @@ class Helper:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.filename = function.__code__.co_filename
+        self._lines = _source.file_lines(function)
         functools.update_wrapper(self, function)
 
     @functools.cached_property
     def definition(self) -> ast.FunctionDef:
-        return _source.parse(self.function)
+        return _source.parse(self.function, self._lines)
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import linecache
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -11,15 +12,22 @@ from typing import Any
 from anygpu._errors import KernelError
 
 
-def parse(function: Callable[..., Any]) -> ast.FunctionDef:
+def file_lines(function: Callable[..., Any]) -> list[str]:
+    """Its file as it is now. By the time that a kernel compiles, the file may have been edited."""
+    filename = function.__code__.co_filename
+    linecache.checkcache(filename)
+    return linecache.getlines(filename, function.__globals__)
+
+
+def parse(function: Callable[..., Any], source: list[str]) -> ast.FunctionDef:
     """The function's definition, with the line numbers of its file."""
-    try:
-        lines, first = inspect.getsourcelines(function)
-    except OSError:
+    first = function.__code__.co_firstlineno
+    if first > len(source):
         raise KernelError(
             f"the source of {function.__name__} cannot be found; "
             "define kernels in a file or a notebook"
-        ) from None
+        )
+    lines = inspect.getblock(source[first - 1 :])
     indented = lines[0][0].isspace()
     tree: Any = ast.parse("if 1:\n" * indented + "".join(lines)).body[0]
     definition = tree.body[0] if indented else tree
