@@ -65,22 +65,24 @@ def choose_tiling(
     """The tile, and into how many parts the columns are cut so that the device is full."""
     target, units = device.target, device.capabilities.compute_units
     assert target.matrix is not None
-    tile_rows = max(4 * target.subgroup_size, 32) if target.subgroup_size <= 32 else 128
-    depth = min(64, format.chunk)
-    tiling = Tiling(tile_rows, min(tile_rows, 32), depth, 1)
-    large = Tiling(tile_rows, tile_rows, depth, 2)
-    if 4 * large.stage_words > target.shared_bytes:
-        large, tiling = large._replace(depth=GROUP), tiling._replace(depth=GROUP)
-    groups = -(-rows // large.rows) * -(-tokens // large.tokens)
-    if (
-        tokens > 2 * tiling.tokens
-        and 4 * groups >= units
-        and 4 * large.stage_words <= target.shared_bytes
-    ):
-        tiling = large
-    groups = -(-rows // tiling.rows) * -(-tokens // tiling.tokens)
+    side = max(4 * target.subgroup_size, 32) if target.subgroup_size <= 32 else 128
+    tiling = Tiling(side, side, min(64, format.chunk), 2)
+    if 4 * tiling.stage_words > target.shared_bytes:
+        tiling = tiling._replace(depth=GROUP)
+
+    def groups() -> int:
+        return -(-rows // tiling.rows) * -(-tokens // tiling.tokens)
+
+    wanted = units + 1
+    if tokens <= 64 or 4 * groups() < units or 4 * tiling.stage_words > target.shared_bytes:
+        # With few tokens the weights' bandwidth is the limit, and it takes many loads in flight.
+        fewest = max(16, side * 8 // tiling.depth)
+        tiling = Tiling(side, fewest if tokens <= fewest else 32, tiling.depth, 1)
+        wanted = 3 * units if tokens <= 64 else wanted
     splits = 1
-    while splits < 8 and groups * splits <= units and chunks * format.chunk >= 2048 * splits:
+    while splits < 16 and groups() * splits < wanted:
+        if chunks * format.chunk < (1024 if tokens <= 64 else 2048) * splits:
+            break
         splits *= 2
     return tiling, splits
 

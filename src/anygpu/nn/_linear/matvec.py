@@ -26,6 +26,7 @@ from anygpu.lang import (
     helper,
     i32,
     local_id,
+    select,
     shared,
     struct,
     subgroup_shuffle_xor,
@@ -44,6 +45,7 @@ TOKEN_TILES = 8  # neighbouring workgroups that reuse a tile of weights while it
 class Tiling(NamedTuple):
     tokens: int
     slices: int
+    ahead: bool = False
 
 
 def choose_tiling(device: Device, tokens: int, tiles: int, chunks: int, weights: int) -> Tiling:
@@ -52,8 +54,10 @@ def choose_tiling(device: Device, tokens: int, tiles: int, chunks: int, weights:
     together = 1 if tokens == 1 else 4 if tokens <= 4 else most
     if registers:
         return Tiling(together, 1)
-    slices = min(16, device.target.max_workgroup // TILE_ROWS)
-    return Tiling(together, 8 if chunks <= 8 else slices)
+    slices = 8 if chunks <= 8 or together > 4 else min(16, device.target.max_workgroup // TILE_ROWS)
+    # Where many workgroups share a compute unit, one works while another waits.
+    alone = tiles <= 2 * device.capabilities.compute_units
+    return Tiling(together, slices, alone and together == weights == 1 and chunks > slices)
 
 
 @struct
@@ -165,22 +169,27 @@ def matvec(
     first_row: i32,
     tokens: i32,
     together: Const[int],
+    ahead: Const[bool],
 ) -> None:
-    """With a `source`, each workgroup stages its own tokens, in `room` shared words each."""
+    """With a `source`, each workgroup stages its own tokens, in `room` shared words each.
+
+    With `ahead`, an invocation loads its next chunk before it works on the present one.
+    """
     tile, lane, slices = group_id(1), local_id() % TILE_ROWS, workgroup_size() // TILE_ROWS
     format, chunks, chunk = weights[0].format, weights[0].chunks, local_id() // TILE_ROWS
     first_token = 0 if together == 1 else (group_id(2) * group_count(0) + group_id(0)) * together
     if together > 1 and first_token >= tokens:
         return
     own = [0] if together == 1 else [min(first_token + t, tokens - 1) for t in unroll(together)]
+    # Loads return in order. The activations come first, and are staged while the weights travel.
+    fetched = [source.fetch(token) for token in own] if source is not None else []
     if slices > 1:
-        # Asked for first, the weights travel while the activations are staged.
         words = [_all_words(w, tile, lane, min(chunk, chunks - 1)) for w in weights]
     if source is not None:
         x = Staged(shared(u32, room * together), room, source.rounded, source.eps is not None)
         starts = [t * room for t in unroll(together)]
         for t in unroll(together):
-            source.stage(own[t], x.words, starts[t])
+            source.stage(own[t], x.words, starts[t], fetched[t])
         barrier()
     else:
         assert staged is not None
@@ -188,15 +197,18 @@ def matvec(
     sums = [[0.0] * together for _ in weights]
     while chunk < chunks:
         if slices > 1:
-            sums = _add_chunk(sums, format, [row.__getitem__ for row in words], x, starts, chunk)
-            chunk += slices
+            readers = [row.__getitem__ for row in words]
+        else:
+            readers = [w.reader(tile, lane, chunk) for w in weights]
+        if ahead:
+            following = select(chunk + slices < chunks, chunk + slices, chunk)
+            words = [_all_words(w, tile, lane, following) for w in weights]
+        sums = _add_chunk(sums, format, readers, x, starts, chunk)
+        chunk += slices
+        if slices > 1 and not ahead:
             if chunk >= chunks:
                 break
             words = [_all_words(w, tile, lane, chunk) for w in weights]
-        else:
-            readers = [w.reader(tile, lane, chunk) for w in weights]
-            sums = _add_chunk(sums, format, readers, x, starts, chunk)
-            chunk += 1
     if x.normed:
         factors = [bitcast(x.words[start], f32) for start in starts]
         sums = [[total * factor for total, factor in zip(row, factors)] for row in sums]  # noqa: B905

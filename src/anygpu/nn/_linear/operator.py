@@ -113,7 +113,7 @@ class MatVec(_Product):
         )
         if own_staging:
             turns = -(-source.padded // (threads * source.run))
-            source.turns = min(1 << (turns - 1).bit_length(), 4 if self.eps is None else 2)
+            source.turns = min(turns, 8 if self.eps is None else 4)
         staged = self._as_staged(source)
         if staged is None and not own_staging:
             pending: list[Command] = []
@@ -124,7 +124,7 @@ class MatVec(_Product):
         inputs = (None, source, room) if staged is None else (staged, None, 0)
         for first_row, parts, work in self._parts():
             yield matvec.matvec(
-                *(self.writer(), parts, *inputs, first_row, tokens, tiling.tokens),
+                *(self.writer(), parts, *inputs, first_row, tokens, tiling.tokens, tiling.ahead),
                 groups=(near, -(-parts[0].rows // TILE_ROWS), -(-token_tiles // near)),
                 workgroup=threads,
                 work=work,

@@ -43,6 +43,9 @@ def staged_words(padded: int, rounded: bool) -> int:
     return HEADER + (padded // GROUP * _GROUP_WORDS if rounded else padded)
 
 
+Fetched = tuple[list[Vector[Any]], list[Vector[Any]]]  # runs of x, and of the norm's weight
+
+
 class Rounded(NamedTuple):
     words: list[int]
     scale: float
@@ -71,32 +74,48 @@ class Source:
     whole: Const[bool]  # whether `columns` is a multiple of `run`
     turns: Const[int] = 1  # runs that are loaded before any is used, so that their waits overlap
 
-    def _values(self, array: Strided, row: list[int], column: int) -> Vector[Any]:
-        if self.whole:
-            at = select(column < self.columns, column, 0)
-            values = Vector(array.load([*row, at], self.run))
-            return select(column < self.columns, values, 0.0)  # type: ignore[return-value]
-        inside = [column + i < self.columns for i in range(self.run)]
-        near = [array.load([*row, select(ok, column + i, 0)], 1)[0] for i, ok in enumerate(inside)]
-        return Vector(select(ok, value, 0.0) for ok, value in zip(inside, near, strict=True))
+    def _columns(self, first: int) -> list[int]:
+        return [first + (t * workgroup_size() + local_id()) * self.run for t in range(self.turns)]
+
+    def _load(self, array: Strided, row: list[int], column: int) -> Vector[Any]:
+        """A run; past the end, some other values."""
+        count = self.run if self.whole else 1
+        starts = [
+            select(column + i < self.columns, column + i, 0) for i in range(0, self.run, count)
+        ]
+        return Vector(value for at in starts for value in array.load([*row, at], count))
+
+    def _inside(self, values: Vector[Any], column: int) -> Vector[Any]:
+        steps = [0] * self.run if self.whole else range(self.run)
+        return select(Vector(column + i < self.columns for i in steps), values, 0.0)  # type: ignore[return-value]
+
+    def fetch(self, token: int, first: int = 0) -> Fetched:
+        """Start the loads of one pass of the workgroup, without waiting for any."""
+        columns, weight = self._columns(first), self.weight
+        runs = [self._load(self.x, [token], column) for column in columns]
+        return runs, [] if weight is None else [self._load(weight, [], at) for at in columns]
 
     @helper
-    def stage(self, token: int, staged: Buffer[u32], start: int) -> None:
-        """The whole workgroup stages one token."""
-        squares = 0.0
-        step = workgroup_size() * self.run
-        for first in range(0, self.padded, step * self.turns):
-            columns = [first + turn * step + local_id() * self.run for turn in range(self.turns)]
-            runs = [self._values(self.x, [token], column) for column in columns]
-            squares += sum(sum(values * values) for values in runs)
-            if self.weight is not None:
-                factors = [self._values(self.weight, [], column) for column in columns]
-                runs = [values * factor for values, factor in zip(runs, factors)]  # noqa: B905
-            for column, values in zip(columns, runs):  # noqa: B905
+    def stage(
+        self, token: int, staged: Buffer[u32], start: int, fetched: Fetched | None = None
+    ) -> None:
+        """The whole workgroup stages one token, perhaps from a first pass fetched earlier."""
+        squares, first = 0.0, 0
+        runs, factors = fetched or self.fetch(token)
+        while True:
+            for turn, column in enumerate(self._columns(first)):
+                values = self._inside(runs[turn], column)
+                squares += sum(values * values)
+                if factors:
+                    values *= factors[turn]
                 if self.rounded:
                     self._round(values, staged, start + HEADER, column)
                 elif column < self.padded:
                     staged.store(start + HEADER + column, bitcast(values, u32))  # type: ignore[arg-type]
+            first += workgroup_size() * self.run * self.turns
+            if first >= self.padded:
+                break
+            runs, factors = self.fetch(token, first)
         if self.eps is not None:
             factor = rsqrt(workgroup_sum(squares) / f32(self.columns) + self.eps)
             if local_id() == 0:
