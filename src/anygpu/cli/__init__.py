@@ -15,6 +15,7 @@ from anygpu.cli.check import check
 from anygpu.cli.demo import demo
 from anygpu.cli.devices import devices
 from anygpu.cli.run import run
+from anygpu.cli.tune import tune
 
 INTERRUPTED = 130
 # A ModelError is a ValueError, and NaN logits are a FloatingPointError.
@@ -26,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, demo, devices, bench, check):
+for command in (run, demo, devices, bench, tune, check):
     app.command()(command)
 
 

@@ -87,6 +87,19 @@ def choose_tiling(
     return tiling, splits
 
 
+def other_tilings(
+    device: Device, usual: Tiling, splits: int, tokens: int, chunks: int
+) -> list[tuple[Tiling, int]]:
+    """The usual choice, and its neighbours for the search."""
+    tilings = [usual]
+    if tokens > 32:
+        tilings += [usual._replace(tokens=usual.rows // n, token_subgroups=2 // n) for n in (1, 2)]
+        tilings.append(usual._replace(depth=GROUP, stages=2))
+    counts = [count for count in (splits, splits // 2, splits * 2) if 1 <= count <= min(16, chunks)]
+    fitting = [t for t in tilings if 4 * t.stages * t.stage_words <= device.target.shared_bytes]
+    return list(dict.fromkeys([(usual, splits), *((t, n) for t in fitting for n in counts)]))
+
+
 def _groups_of(step: int, tiling: Tiling) -> range:
     return range(step * tiling.depth // GROUP, (step + 1) * tiling.depth // GROUP)
 

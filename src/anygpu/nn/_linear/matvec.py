@@ -60,6 +60,20 @@ def choose_tiling(device: Device, tokens: int, tiles: int, chunks: int, weights:
     return Tiling(together, slices, alone and together == weights == 1 and chunks > slices)
 
 
+def other_tilings(device: Device, usual: Tiling, chunks: int) -> list[Tiling]:
+    """`usual`, and its neighbours for the search."""
+    if device.capabilities.simd_registers:
+        others = [Tiling(tokens, 1) for tokens in (2, 4, 8) if usual.tokens > 1]
+    else:
+        others = [
+            Tiling(usual.tokens, slices, ahead)
+            for slices in (8, 16, 32)
+            for ahead in (False, True)[: 1 + (chunks > slices and usual.tokens == 1)]
+            if slices * TILE_ROWS <= device.target.max_workgroup
+        ]
+    return list(dict.fromkeys([usual, *others]))
+
+
 @struct
 class Staged:
     """Activations in memory: staged rows, or plain float32 rows with no `header`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from operator import sub
 from typing import Any, Self
 
 import numpy as np
@@ -21,10 +22,12 @@ from anygpu._graph.rewrite import Graph, Stage, rule
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command, binding_limit, device_of
 from anygpu._runtime.storage import Storage
+from anygpu._runtime.tuning import tuned
 from anygpu.lang import clamp, isnan, select
 from anygpu.lang._target import MAX_BUFFERS
 from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._linear import matmul, matvec, staging
+from anygpu.nn._linear.trials import Trial
 from anygpu.nn._norm import RmsNorm, rms_norm
 from anygpu.quant._format import TILE_ROWS, Format, Tiles
 from anygpu.quant._loading import from_bytes
@@ -68,6 +71,34 @@ class _Product(Fusable):
             tiles = tuple(map(PackedArray._tiles, self.weights, parts))
             yield parts[0].first_row, tiles, 2.0 * self.x.size * parts[0].rows * len(parts)
 
+    def _tilings(self) -> list[Any]:
+        """Those worth trying, the default first."""
+        raise NotImplementedError
+
+    def _tiled(self, tiling: Any) -> Iterable[Command]:
+        raise NotImplementedError
+
+    def _alone(self, tiling: Any) -> tuple[Iterable[Command], Array]:
+        """The same product on arrays of its own, since under `jit` the real ones have no values."""
+        weight, device = self.weights[0], self.x.device
+        result = allocate((self.rows, weight.shape[0]), dtypes.float32, device)
+        each = [Result(i, dtypes.float32) for i in range(len(self.weights))]
+        output = Output(result, Call(sub, tuple(each), result.dtype) if each[1:] else each[0])
+        own = {
+            name: drawn(device, *value.shape, dtype=value.dtype)
+            for name, value in vars(self).items()
+            if isinstance(value, Array)
+        }
+        return replace(self, output=output, **own)._tiled(tiling), result
+
+    def commands(self) -> Iterable[Command]:
+        weight, count = self.weights[0], len(self.weights)
+        rows, columns = weight.shape
+        problem = (
+            f"{type(self).__name__} of {self.rows} x {columns} to {count} x {rows} {weight.type}"
+        )
+        return self._tiled(tuned(self.x.device, problem, self._tilings(), Trial(self._alone)))
+
 
 @dataclass(eq=False)
 class MatVec(_Product):
@@ -96,12 +127,15 @@ class MatVec(_Product):
             columns % run == 0,
         )
 
-    def commands(self) -> Iterable[Command]:
+    def _tilings(self) -> list[Any]:
+        weight, device = self.weights[0], self.x.device
+        tiles = -(-weight.shape[0] // TILE_ROWS)
+        usual = matvec.choose_tiling(device, self.rows, tiles, weight._chunks, len(self.weights))
+        return matvec.other_tilings(device, usual, weight._chunks)
+
+    def _tiled(self, tiling: matvec.Tiling) -> Iterable[Command]:
         device, tokens, source = self.x.device, self.rows, self._source()
         tiles = -(-self.weights[0].shape[0] // TILE_ROWS)
-        tiling = matvec.choose_tiling(
-            device, tokens, tiles, self.weights[0]._chunks, len(self.weights)
-        )
         threads = tiling.slices * TILE_ROWS
         words = staging.staged_words(source.padded, self.rounded)
         room = words + -words % _STAGING_ROOM
@@ -188,12 +222,15 @@ def _normalise_while_staging(graph: Graph, product: MatVec) -> bool:
 class MatMul(_Product):
     """`x` is float16, contiguous and padded to whole chunks."""
 
-    def commands(self) -> Iterable[Command]:
-        weight, device, tokens = self.weights[0], self.x.device, self.rows
-        rows, count = weight.shape[0], len(self.weights)
-        tiling, splits = matmul.choose_tiling(
-            device, weight._format, tokens, rows * count, weight._chunks
-        )
+    def _tilings(self) -> list[Any]:
+        weight, device = self.weights[0], self.x.device
+        rows = weight.shape[0] * len(self.weights)
+        usual = matmul.choose_tiling(device, weight._format, self.rows, rows, weight._chunks)
+        return matmul.other_tilings(device, *usual, self.rows, weight._chunks)
+
+    def _tiled(self, choice: tuple[matmul.Tiling, int]) -> Iterable[Command]:
+        (tiling, splits), device, tokens = choice, self.x.device, self.rows
+        rows, count = self.weights[0].shape[0], len(self.weights)
         writers, partials = (self.writer(),), []
         if splits > 1:
             partials = [

@@ -1,0 +1,33 @@
+"""`anygpu tune`: find the fastest tile shapes for a model on this device."""
+
+from anygpu.cli import _options as options
+from anygpu.cli._terminal import note, show
+
+_STEP_SIZES = (1, 16, 512)  # decode, a batch of sequences, and prefill
+
+
+def tune(
+    source: options.ModelSource,
+    device: options.DeviceName = None,
+    context: options.Context = None,
+    quantize: options.Quantize = None,
+    precision: options.Precision = "fast",
+    cache_type: options.CacheType = None,
+) -> None:
+    """Search for the model's fastest tile shapes. Later runs on this driver use them."""
+    from anygpu import llm
+    from anygpu._runtime.tuning import Finding, searching
+    from anygpu.llm._speed import Stopwatch
+    from anygpu.nn._sampling import sampling_settings
+
+    model = llm.load(source, device, context, quantize, precision, cache_type)
+    note(f"{model.name} on {model.device} ({model.device.adapter.description})")
+
+    def report(found: Finding) -> None:
+        times = f"{found.seconds * 1e6:,.1f} µs (default {found.default_seconds * 1e6:,.1f})"
+        show(f"{found.problem}: {times} with {found.choice}\n")
+
+    stopwatch = Stopwatch(model, sampling_settings(0.0, 0, 1.0, 0.0, seed=0), 0, 1)
+    with searching(report):
+        for tokens in _STEP_SIZES:
+            stopwatch.run_once(min(tokens, model.context - 1), 1)
