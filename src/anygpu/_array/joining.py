@@ -1,0 +1,100 @@
+"""Arrays made of whole copies of others."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from anygpu._array import dtypes
+from anygpu._array.array import Array, allocate
+from anygpu._array.creation import assign
+from anygpu._array.indexing import take
+from anygpu._array.layout import axis_index
+from anygpu._array.rows import check_arrays
+from anygpu._array.views import broadcast_to
+from anygpu._runtime.launcher import device_of
+
+
+def _listed(name: str, arrays: Iterable[Array]) -> list[Array]:
+    parts = list(arrays)
+    if not parts:
+        raise ValueError(f"{name} needs at least one array")
+    check_arrays(name, *parts)
+    device_of(name, [part._storage for part in parts])
+    return parts
+
+
+def concat(arrays: Iterable[Array], /, axis: int | None = 0) -> Array:
+    """The arrays joined along an axis, or flattened and joined if it is None."""
+    parts = _listed("concat", arrays)
+    if axis is None:
+        parts, axis = [part.reshape(-1) for part in parts], 0
+    first = parts[0]
+    axis = axis_index("concat", axis, first.ndim)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for part in parts:
+        if part.ndim != first.ndim or (part.shape[:axis], part.shape[axis + 1 :]) != (
+            before,
+            after,
+        ):
+            raise ValueError(
+                f"concat: shapes {first.shape} and {part.shape} may differ only in axis {axis}"
+            )
+    dtype = dtypes.check(functools.reduce(dtypes.promote, (p.dtype for p in parts)), first.device)
+    result = allocate((*before, sum(p.shape[axis] for p in parts), *after), dtype, first.device)
+    start = 0
+    for part in parts:
+        assign(result[(slice(None),) * axis + (slice(start, start + part.shape[axis]),)], part)
+        start += part.shape[axis]
+    return result
+
+
+def stack(arrays: Iterable[Array], /, axis: int = 0) -> Array:
+    """Arrays of one shape, joined along a new axis."""
+    parts = _listed("stack", arrays)
+    for part in parts:
+        if part.shape != parts[0].shape:
+            raise ValueError(f"stack: shapes {parts[0].shape} and {part.shape} differ")
+    axis = axis_index("stack", axis, parts[0].ndim + 1)
+    return concat([part[(slice(None),) * axis + (None,)] for part in parts], axis)
+
+
+def _counts(name: str, given: int | Sequence[int]) -> list[int]:
+    if isinstance(given, Array):
+        raise TypeError(f"{name}: the counts decide a shape, so pass them as `.tolist()`")
+    counts = np.atleast_1d(given)
+    if counts.ndim > 1 or (counts.size and (counts.dtype.kind not in "iu" or counts.min() < 0)):
+        raise ValueError(f"{name}: counts are whole and not negative, unlike {given!r}")
+    return [int(count) for count in counts]
+
+
+def tile(x: Array, /, reps: int | Sequence[int]) -> Array:
+    """The whole array repeated `reps` times along each axis: a b a b."""
+    check_arrays("tile", x)
+    counts = _counts("tile", reps)
+    x = x[(None,) * (len(counts) - x.ndim)]
+    pairs = list(zip([1] * (x.ndim - len(counts)) + counts, x.shape, strict=True))
+    spread = broadcast_to(x[(None, slice(None)) * x.ndim], [n for pair in pairs for n in pair])
+    return spread.copy().reshape([math.prod(pair) for pair in pairs])
+
+
+def repeat(x: Array, /, repeats: int | Sequence[int], axis: int | None = None) -> Array:
+    """Each entry along an axis repeated in place: a a b b. With no axis, `x` is flattened."""
+    check_arrays("repeat", x)
+    counts = _counts("repeat", repeats)
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    axis = axis_index("repeat", axis, x.ndim)
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if len(counts) == 1:
+        spread = broadcast_to(
+            x[(slice(None),) * (axis + 1) + (None,)], (*before, length, *counts, *after)
+        )
+        return spread.copy().reshape(*before, length * counts[0], *after)
+    if len(counts) != length:
+        raise ValueError(f"repeat: {len(counts)} counts for axis {axis} of shape {x.shape}")
+    indices = np.repeat(np.arange(length, dtype=np.int32), counts)
+    return take(x, indices, axis=axis)  # type: ignore[arg-type]

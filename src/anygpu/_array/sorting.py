@@ -1,0 +1,134 @@
+"""Stable sorting along any axis."""
+
+from __future__ import annotations
+
+from anygpu._array import dtypes, hooks, terms
+from anygpu._array import sort_kernels as kernels
+from anygpu._array.array import Array, allocate
+from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.hooks import Writer
+from anygpu._array.kernel import launch
+from anygpu._array.layout import axis_index
+from anygpu._array.ordering import BINS, Order, order_of
+from anygpu._array.rows import (
+    batches,
+    busy_groups,
+    check_arrays,
+    full_workgroup,
+    power_of_two,
+    row_reader,
+    row_writer,
+    simd_lanes,
+)
+from anygpu._array.scan import cumsum
+from anygpu._array.sort_kernels import Sorting
+from anygpu._array.terms import Call, Input, Output, Result
+from anygpu._array.views import moveaxis
+from anygpu._runtime.device import Device
+
+_MOST_TILES = 64  # for one workgroup, to keep its loops within any driver's limit
+_SPARE_SHARED = 1024  # bytes, for prefix sums
+
+
+def _longest_for_network(device: Device, order: Order) -> int:
+    if simd_lanes(device):
+        return 128
+    fitting = device.target.shared_bytes // (order.key_dtype.itemsize + 4)
+    return min(2048, power_of_two(fitting + 1) // 2)
+
+
+def _keys_per_invocation(device: Device, job: Sorting, threads: int) -> int:
+    item = job.order.key_dtype.itemsize + 4 * (job.sorted_labels is not None)
+    room = device.target.shared_bytes - 4 * (kernels.COUNTER_WORDS * threads + BINS) - _SPARE_SHARED
+    return next(n for n in (16, 8, 4, 2, 1) if kernels.padded(n * threads) * item <= room)
+
+
+def _by_network(job: Sorting, device: Device) -> None:
+    size, threads = power_of_two(job.length), full_workgroup(device)
+    tile, bits = max(size, 2 * threads), size.bit_length() - 1
+    groups = -(-job.rows * size // tile)
+    work = groups * tile * 8 * (1 + bits**2)
+    launch(kernels.sort_in_workgroup(job, bits, tile, groups=groups, workgroup=threads, work=work))
+
+
+def _by_digits(job: Sorting, device: Device) -> None:
+    order, rows, length, threads = job.order, job.rows, job.length, full_workgroup(device)
+    each = _keys_per_invocation(device, job, threads)
+    tiles = -(-length // (each * threads))
+    span = each * threads * min(_MOST_TILES, -(-tiles * rows // (2 * busy_groups(device))), tiles)
+    parts, width = -(-length // span), 1 if simd_lanes(device) else hooks.WIDEST
+    grid, work = (parts, rows), 64 * rows * length
+    keys, labels = job.keys, job.labels
+    for shift in range(0, 8 * order.digits, 8):
+        counts = allocate((rows, BINS * parts), dtypes.int32, device)
+        counting = counts, order, keys, length, parts, span, shift, width
+        launch(kernels.count_digits(*counting, groups=grid, workgroup=threads, work=work))
+        step = Sorting(order, keys, labels, job.sorted_keys, job.sorted_labels, rows, length)
+        if shift < 8 * (order.digits - 1):
+            moved = allocate((rows, length), order.key_dtype, device)
+            step.sorted_keys, keys = row_writer(moved), row_reader(moved)
+            if job.sorted_labels is not None:
+                moved = allocate((rows, length), dtypes.int32, device)
+                step.sorted_labels, labels = row_writer(moved), row_reader(moved)
+        moving = step, cumsum(counts, 1, dtypes.int32), parts, span, shift, each
+        launch(kernels.scatter_by_digit(*moving, groups=grid, workgroup=threads, work=work))
+
+
+def index_writer(indices: Array) -> Writer:
+    """Takes int32, whatever the array's dtype."""
+    term = terms.converted(Result(0, dtypes.int32), indices.dtype)
+    return hooks.writer(Output(indices, term), indices.ndim - 1)
+
+
+def sort_rows(
+    order: Order, x: Array, values: Array | None, indices: Array | None, labels: Array | None = None
+) -> None:
+    """Along the last axis, which is not empty. `indices` gets the `labels`, or else positions."""
+    device, split, length = x.device, x.ndim - 1, x.shape[-1]
+    decoded = Call(order.decode, (Result(0, order.key_dtype),), x.dtype)
+    job = Sorting(
+        order,
+        hooks.reader(Call(order.encode, (Input(x),), order.key_dtype), x.shape, split),
+        None if labels is None else row_reader(labels),
+        None if values is None else hooks.writer(Output(values, decoded), split),
+        None if indices is None else index_writer(indices),
+        x.size // length,
+        length,
+    )
+    if length <= _longest_for_network(device, order):
+        _by_network(job, device)
+    else:
+        with _probe.verified(device):
+            _by_digits(job, device)
+
+
+@fast_path("radix sort")
+def _probe(device: Device) -> Array:
+    return argsort(drawn(device, 5000))
+
+
+def _sort(name: str, x: Array, axis: int | None, descending: bool) -> Array:
+    check_arrays(name, x)
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    axis, locates = axis_index(name, axis, x.ndim), name == "argsort"
+    result = allocate(x.shape, dtypes.index_dtype(x.device) if locates else x.dtype, x.device)
+    order, rows = order_of(x.dtype, bool(descending)), [moveaxis(a, axis, -1) for a in (x, result)]
+    if x.size:
+        for source, out in batches(rows, [x.ndim - 1], order.key_dtype.itemsize):
+            sort_rows(order, source, None if locates else out, out if locates else None)
+    return result
+
+
+def sort(
+    x: Array, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Array:
+    """A sorted copy, flattened if `axis` is None. It is always stable, with NaN last."""
+    return _sort("sort", x, axis, descending)
+
+
+def argsort(
+    x: Array, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Array:
+    """The indices that would `sort` the array. Among equal values the lower index comes first."""
+    return _sort("argsort", x, axis, descending)
