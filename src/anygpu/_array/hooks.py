@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,6 +81,15 @@ def strided(array: Array, strides: Sequence[int] | None = None) -> Strided:
     return Strided(as_buffer(array), offset - low or None, kept, contiguous, aligned)
 
 
+class _Loaded(NamedTuple):
+    """Stands in for a `Strided` whose one needed element is already in a register."""
+
+    values: list[Any]
+
+    def load(self, coordinates: Sequence[int], count: int) -> list[Any]:
+        return self.values
+
+
 @struct
 class Formula:
     """A term, compiled: each step is a leaf, or a function of earlier steps."""
@@ -105,13 +115,22 @@ class Formula:
             elif kind == "result":
                 values = [element(v) for v in (partners if detail else results)[what]]
             else:
-                start = column ^ 1 if detail and count == 1 else column
-                place = rows + _unravel(start, self.column_extents)
-                values = self.arrays[what].load(place, count)
-                if detail and count > 1:
-                    values = [values[i ^ 1] for i in range(count)]
+                values = self._input(what, detail, rows, column, count)
             done.append(values)
         return done[-1]
+
+    def _input(
+        self, which: int, swapped: bool, rows: list[int], column: int, count: int
+    ) -> list[Any]:
+        start = column ^ 1 if swapped and count == 1 else column
+        values = self.arrays[which].load(rows + _unravel(start, self.column_extents), count)
+        return [values[i ^ 1] for i in range(count)] if swapped and count > 1 else values
+
+    def preloaded(self, row: int, column: int) -> Formula:
+        rows = _unravel(row, self.row_extents)
+        inputs = [(which, swapped) for kind, which, swapped, _ in self.steps if kind == "input"]
+        arrays: Any = [_Loaded(self._input(*step, rows, column, 1)) for step in inputs]
+        return replace(self, arrays=arrays)
 
     def _number(self, first: int, element: Element) -> Any:
         word: Any = self.words[first]
@@ -146,11 +165,20 @@ class Writer:
     destination: Strided
     rows: Strided | None
     slot_extents: tuple[i32, ...]  # with `rows`: the axes that they count through
+    # With `rows`, where several of the kernel's rows make one of those: how many, and how long.
+    folded: tuple[i32, ...] = ()
 
     @property
     def needs_partners(self) -> bool:
         """Whether storing a single column also takes the results of column ^ 1."""
         return any(kind == "result" and swapped for kind, _, swapped, _ in self.formula.steps)
+
+    def preloaded(self, row: int, column: int) -> Writer:
+        """A writer for this one element, whose loads start now and so cost no wait at the end."""
+        if self.folded:
+            return self
+        rows: Any = self.rows and _Loaded(self.rows.load([row], 1))
+        return replace(self, formula=self.formula.preloaded(row, column), rows=rows)
 
     def store(
         self, row: int, column: int, *results: Vector[Any], partners: Sequence[Any] = ()
@@ -162,6 +190,9 @@ class Writer:
     def store_run(
         self, row: int, column: int, count: int, results: Sequence[Any], partners: Sequence[Any]
     ) -> None:
+        if self.folded:
+            row, within = _unravel(row, self.folded[:1])
+            column += within * self.folded[1]
         what = (row, column, count, results, partners)
         if self.rows is None:
             self._store_at(_unravel(row, self.formula.row_extents), *what)
@@ -258,4 +289,5 @@ def writer(output: Output, split: int) -> Writer:
     axes = output.row_axes
     formula, ((_, by_column),) = _compile(output.term, output.shape, 1, [(0, *strides[axes:])])
     destination = strided(array, [*strides[:axes], *by_column])
-    return Writer(formula, destination, strided(rows), array.shape[:axes])
+    folded = math.prod(output.shape[1:split]), math.prod(output.shape[split:])
+    return Writer(formula, destination, strided(rows), array.shape[:axes], folded * (split > 1))

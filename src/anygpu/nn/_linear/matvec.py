@@ -26,7 +26,6 @@ from anygpu.lang import (
     helper,
     i32,
     local_id,
-    select,
     shared,
     struct,
     subgroup_shuffle_xor,
@@ -45,7 +44,6 @@ TOKEN_TILES = 8  # neighbouring workgroups that reuse a tile of weights while it
 class Tiling(NamedTuple):
     tokens: int
     slices: int
-    ahead: bool = False
 
 
 def choose_tiling(device: Device, tokens: int, tiles: int, chunks: int, weights: int) -> Tiling:
@@ -54,23 +52,19 @@ def choose_tiling(device: Device, tokens: int, tiles: int, chunks: int, weights:
     together = 1 if tokens == 1 else 4 if tokens <= 4 else most
     if registers:
         return Tiling(together, 1)
-    slices = 8 if chunks <= 8 or together > 4 else min(16, device.target.max_workgroup // TILE_ROWS)
-    # Where many workgroups share a compute unit, one works while another waits.
-    alone = tiles <= 2 * device.capabilities.compute_units
-    return Tiling(together, slices, alone and together == weights == 1 and chunks > slices)
+    slices = 8 if chunks <= 8 or together > 4 else 16
+    if together == 1 and chunks >= 32 and tiles <= device.capabilities.compute_units:
+        slices = 32  # one workgroup is all that a compute unit gets
+    return Tiling(together, min(slices, device.target.max_workgroup // TILE_ROWS))
 
 
-def other_tilings(device: Device, usual: Tiling, chunks: int) -> list[Tiling]:
+def other_tilings(device: Device, usual: Tiling) -> list[Tiling]:
     """`usual`, and its neighbours for the search."""
     if device.capabilities.simd_registers:
         others = [Tiling(tokens, 1) for tokens in (2, 4, 8) if usual.tokens > 1]
     else:
-        others = [
-            Tiling(usual.tokens, slices, ahead)
-            for slices in (8, 16, 32)
-            for ahead in (False, True)[: 1 + (chunks > slices and usual.tokens == 1)]
-            if slices * TILE_ROWS <= device.target.max_workgroup
-        ]
+        most = device.target.max_workgroup // TILE_ROWS
+        others = [Tiling(usual.tokens, slices) for slices in (8, 16, 32) if slices <= most]
     return list(dict.fromkeys([usual, *others]))
 
 
@@ -183,12 +177,8 @@ def matvec(
     first_row: i32,
     tokens: i32,
     together: Const[int],
-    ahead: Const[bool],
 ) -> None:
-    """With a `source`, each workgroup stages its own tokens, in `room` shared words each.
-
-    With `ahead`, an invocation loads its next chunk before it works on the present one.
-    """
+    """With a `source`, each workgroup stages its own tokens, in `room` shared words each."""
     tile, lane, slices = group_id(1), local_id() % TILE_ROWS, workgroup_size() // TILE_ROWS
     format, chunks, chunk = weights[0].format, weights[0].chunks, local_id() // TILE_ROWS
     first_token = 0 if together == 1 else (group_id(2) * group_count(0) + group_id(0)) * together
@@ -199,6 +189,9 @@ def matvec(
     fetched = [source.fetch(token) for token in own] if source is not None else []
     if slices > 1:
         words = [_all_words(w, tile, lane, min(chunk, chunks - 1)) for w in weights]
+    top, rows = (first_row // TILE_ROWS + tile) * TILE_ROWS, weights[0].rows - tile * TILE_ROWS
+    if slices > 1 and together == 1:
+        out = out.preloaded(0, top + min(lane, rows - 1))
     if source is not None:
         x = Staged(shared(u32, room * together), room, source.rounded, source.eps is not None)
         starts = [t * room for t in unroll(together)]
@@ -214,17 +207,13 @@ def matvec(
             readers = [row.__getitem__ for row in words]
         else:
             readers = [w.reader(tile, lane, chunk) for w in weights]
-        if ahead:
-            following = select(chunk + slices < chunks, chunk + slices, chunk)
-            words = [_all_words(w, tile, lane, following) for w in weights]
         sums = _add_chunk(sums, format, readers, x, starts, chunk)
         chunk += slices
-        if slices > 1 and not ahead:
+        if slices > 1:
             if chunk >= chunks:
                 break
             words = [_all_words(w, tile, lane, chunk) for w in weights]
     if x.normed:
         factors = [bitcast(x.words[start], f32) for start in starts]
         sums = [[total * factor for total, factor in zip(row, factors)] for row in sums]  # noqa: B905
-    start = (first_row // TILE_ROWS + tile) * TILE_ROWS
-    _finish(out, sums, first_token, tokens, start, weights[0].rows - tile * TILE_ROWS)
+    _finish(out, sums, first_token, tokens, top, rows)

@@ -37,6 +37,7 @@ from anygpu.quant._samples import random_blocks
 _FEW_TOKENS = 8  # up to here, reading the weights is all that takes time
 _LARGEST_HALF = 65504.0
 _STAGING_ROOM = 512  # words; shared arrays come in multiples, to bound the variants
+_MOST_TURNS = 4  # of `Source`; with more, the registers no longer hold two workgroups
 _OWN_STAGING_TILES = 16  # for each compute unit; past this, a launch that stages once is cheaper
 
 
@@ -131,7 +132,7 @@ class MatVec(_Product):
         weight, device = self.weights[0], self.x.device
         tiles = -(-weight.shape[0] // TILE_ROWS)
         usual = matvec.choose_tiling(device, self.rows, tiles, weight._chunks, len(self.weights))
-        return matvec.other_tilings(device, usual, weight._chunks)
+        return matvec.other_tilings(device, usual)
 
     def _tiled(self, tiling: matvec.Tiling) -> Iterable[Command]:
         device, tokens, source = self.x.device, self.rows, self._source()
@@ -147,7 +148,7 @@ class MatVec(_Product):
         )
         if own_staging:
             turns = -(-source.padded // (threads * source.run))
-            source.turns = min(turns, 8 if self.eps is None else 4)
+            source.turns = min(turns, _MOST_TURNS)
         staged = self._as_staged(source)
         if staged is None and not own_staging:
             pending: list[Command] = []
@@ -158,7 +159,7 @@ class MatVec(_Product):
         inputs = (None, source, room) if staged is None else (staged, None, 0)
         for first_row, parts, work in self._parts():
             yield matvec.matvec(
-                *(self.writer(), parts, *inputs, first_row, tokens, tiling.tokens, tiling.ahead),
+                *(self.writer(), parts, *inputs, first_row, tokens, tiling.tokens),
                 groups=(near, -(-parts[0].rows // TILE_ROWS), -(-token_tiles // near)),
                 workgroup=threads,
                 work=work,
