@@ -39,7 +39,14 @@ class Element:
 
     def _convert(self, value: Any) -> Any:
         value = convert(value, self.loaded)
-        return value if self.stored is self.loaded else self.decode(self.encode(value))
+        if self.stored is self.loaded:
+            return value
+        bits = self.encode(value)
+        if self.name == "f16":
+            # NVIDIA's driver cancels a conversion against its inverse; this hides the pair.
+            whole: Any = compute(Op.BITCAST, Type.U32, value)
+            bits = bits & 0x7FFF | whole >> 16 & 0x8000
+        return self.decode(bits)
 
     def encode(self, value: Any) -> Any:
         """A narrow element's bits, as a u32 whose other bits are zero."""
