@@ -1,0 +1,177 @@
+"""Time anygpu beside llama.cpp on the same files, and write the table and the chart.
+
+    python benchmarks/models.py gpu --peer path/to/llama-bench
+    python benchmarks/models.py cpu --peer path/to/llama-bench
+
+It writes models with random weights in well-known shapes (about 26 GB for `gpu`), and checks our
+logits before it times anything. The figures go to benchmarks/results/SUITE.json, and from there
+into docs/performance.md and docs/speed.svg.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import report
+
+from anygpu import llm
+from anygpu._runtime.discovery import get_device
+from anygpu.llm._engine.step import Feed
+from anygpu.llm._synthetic import write_model
+
+CHECKED_LAYERS = 4
+CHECKED_STEPS = 8
+NMSE_LIMIT = 1e-3
+PROMPT = 512
+SAMPLING = ("--temperature", "0.8", "--top-k", "40", "--top-p", "0.95")
+
+
+class Row(NamedTuple):
+    model: str
+    device: str
+    depth: int = 0
+    variant: str = ""
+    flags: tuple[str, ...] = ()
+
+
+EIGHT_B = "llama-3.1-8b"
+SUITES = {
+    "gpu": [
+        Row("smollm2-135m", "vulkan"),
+        Row("llama-3.2-1b", "vulkan"),
+        Row(EIGHT_B, "vulkan"),
+        Row(EIGHT_B, "vulkan", 16384),
+        Row("qwen3-30b-a3b", "vulkan"),
+        Row(EIGHT_B, "vulkan", variant="sampling", flags=SAMPLING),
+        Row(EIGHT_B, "vulkan+no-matrix", variant="no matrix units"),
+        Row(EIGHT_B, "webgpu", variant="WebGPU"),
+        Row(EIGHT_B, "opencl", variant="OpenCL"),
+    ],
+    "cpu": [Row("smollm2-135m", "cpu"), Row("llama-3.2-1b", "cpu")],
+}
+
+
+def file_of(folder, model, layers=None):
+    return folder / f"{model}{f'-{layers}' if layers else ''}.gguf"
+
+
+def make(folder, model, layers):
+    path = file_of(folder, model, layers)
+    if not path.exists():
+        write_model(path.with_suffix(".part"), model, layers=layers).rename(path)
+
+
+def token_ids(model):
+    return np.random.default_rng(0).integers(model.vocabulary_size, size=PROMPT + CHECKED_STEPS)
+
+
+def exact_logits(path):
+    model = llm.load(path, "cpu", context=1024, precision="exact", progress=False)
+    return np.asarray(model.logits(token_ids(model).tolist())[PROMPT - 32 :])
+
+
+def fast_logits(path, device):
+    """The same rows: the end of a prefill, and then single steps."""
+    model = llm.load(path, device, context=1024, progress=False)
+    engine, ids = model._requests.engine, token_ids(model).tolist()
+    sequence = engine.pages.open([])
+    steps = [ids[:PROMPT], *([token] for token in ids[PROMPT:])]
+    return np.concatenate([engine.logits([Feed(sequence, step)])[-32:] for step in steps])
+
+
+def errors(got, exact):
+    """The median NMSE of a token's logits, since a near tie may pick another expert."""
+    each = ((got - exact) ** 2).sum(-1, np.float64) / (exact**2).sum(-1, np.float64)
+    parts = {"prefill": each[:-CHECKED_STEPS], "decode": each[-CHECKED_STEPS:]}
+    return {name: float(np.median(part)) for name, part in parts.items()}
+
+
+def check(rows, folder):
+    """Make the files, and compare a few layers of each model with the CPU's exact logits."""
+    models = list(dict.fromkeys(row.model for row in rows))
+    workers = max(1, get_device("cpu").capabilities.compute_units // 2)
+    with ProcessPoolExecutor(workers, get_context("spawn"), max_tasks_per_child=1) as pool:
+        short = [pool.submit(make, folder, model, CHECKED_LAYERS) for model in models]
+        whole = [pool.submit(make, folder, model, None) for model in reversed(models)]
+        paths = {model: file_of(folder, model, CHECKED_LAYERS) for model in models}
+        for job in short:
+            job.result()
+        pairs = dict.fromkeys((row.model, row.device) for row in reversed(rows))
+        fast = {pair: pool.submit(fast_logits, paths[pair[0]], pair[1]) for pair in pairs}
+        exact = {model: pool.submit(exact_logits, paths[model]) for model in models}
+        found = {pair: errors(job.result(), exact[pair[0]].result()) for pair, job in fast.items()}
+        for job in whole:
+            job.result()
+    for pair, nmse in found.items():
+        print(*pair, ", ".join(f"{name} NMSE {value:.1e}" for name, value in nmse.items()))
+        if not all(value <= NMSE_LIMIT for value in nmse.values()):
+            raise SystemExit(f"over {NMSE_LIMIT}, so its time would not count")
+    return found
+
+
+def output_of(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed: {done.stderr[-2000:]}")
+    return done.stdout
+
+
+def time_ours(row, path, generate, repeats):
+    sizes = ("--prompt", PROMPT, "--generate", generate, "--depth", row.depth, "--repeats", repeats)
+    command = (sys.executable, "-m", "anygpu", "bench", path, "--device", row.device, "--json")
+    return json.loads(output_of(*command, *sizes, *row.flags))
+
+
+def time_peer(peer, row, path, generate, repeats):
+    """Its second run: the first compiles shaders, and on a GPU can be several times slower."""
+    command = [peer, "-m", path, "-fa", 1, "-p", PROMPT, "-o", "jsonl"]
+    if row.device == "cpu":
+        command += ["-t", get_device("cpu").capabilities.compute_units]
+    elif not row.depth:
+        output_of(*command, "-n", 16, "-r", 2)
+    lines = output_of(*command, "-n", generate, "-d", row.depth, "-r", repeats).splitlines()
+    tests = [json.loads(line) for line in lines if line.startswith("{")]
+    runs = {"prefill" if test["n_prompt"] else "decode": test["samples_ts"] for test in tests}
+    medians = {f"{name}_tps": statistics.median(speeds) for name, speeds in runs.items()}
+    return {
+        "build": tests[0]["build_commit"],
+        "backend": tests[0]["backends"],
+        "runs": runs,
+    } | medians
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--peer", default="llama-bench")
+    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "anygpu-models"))
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--match", default="", help="only rows whose model or variant matches")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    rows = [r for r in SUITES[options.suite] if re.search(options.match, f"{r.model} {r.variant}")]
+    generate = 128 if options.suite == "gpu" else 64
+    checked, peers, results = check(rows, options.folder), {}, []
+    for row in rows:
+        sizes = (file_of(options.folder, row.model), generate, options.repeats)
+        ours = time_ours(row, *sizes)
+        if (row.model, row.depth) not in peers:
+            peers[row.model, row.depth] = time_peer(options.peer, row, *sizes)
+        result = {"nmse": checked[row.model, row.device], "peer": peers[row.model, row.depth]}
+        results.append(row._asdict() | {"ours": ours} | result)
+        print(report.line(results[-1]), flush=True)
+        report.save(options.suite, results)
+    report.publish()
+
+
+if __name__ == "__main__":
+    main()
