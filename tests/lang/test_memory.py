@@ -274,9 +274,9 @@ def update_bins(bins: Buffer, x: Buffer, update: Const[object], staged: Const[bo
         scratch = shared(bins.element, 8)
         if i < 2:
             scratch.store(4 * i, bins.load(mine + 4 * i, 4))
-        barrier()
+        barrier(buffers=True)
         update(scratch, i % 7, x[global_id()])
-        barrier()
+        barrier(buffers=True)
         if i < 8:
             bins[mine + i] = scratch[i]
     else:
