@@ -8,10 +8,13 @@ that 16 invocations, one on each row, read neighbouring memory.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from anygpu.lang import (
     Buffer,
@@ -26,6 +29,7 @@ from anygpu.lang import (
     u32,
     unpack_halves,
 )
+from anygpu.quant._bits import transposed
 
 GROUP = 32
 TILE_ROWS = 16
@@ -76,7 +80,7 @@ class Floats(NamedTuple):
             yield [v for i in range(start, start + step) for v in self.unpack(self.words[i])]
 
     def halves(self) -> list[int]:
-        if self.unpack is unpack_halves:
+        if self.unpack is unpack_halves:  # type: ignore[comparison-overlap]
             return list(self.words)
         return [pack_halves(*quad[i : i + 2]) for quad in self.quads() for i in (0, 2)]
 
@@ -121,6 +125,16 @@ class Block:
         start = self._format.places[self._index, field] + index
         return _byte(self._fetch(start // 4), start % 4, signed)
 
+    def field(self, name: str, index: int, width: int) -> int:
+        """One of the unsigned numbers of `width` bits that fill a field, low bits first."""
+        word, shift = divmod(8 * self._format.places[self._index, name] + index * width, 32)
+        return i32(self._fetch(word) >> shift & (1 << width) - 1)
+
+    def entry(self, index: int, words: int) -> list[int]:
+        """An entry of the format's codebook."""
+        assert self._format.read_codebook is not None
+        return list(self._format.read_codebook(index * words, words))
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Format:
@@ -131,9 +145,16 @@ class Format:
     # A block's weights to the words of each field; a field shorter than a word is in the low bits.
     encode: Callable[[list[float]], dict[str, list[int]]] | None = None
     dense: bool = False  # Floats rather than Codes, and rows of any length
+    planes: bool = False  # whether each four words of codes lie on the device as bit planes
+    codebook: Callable[[], NDArray[np.uint32]] | None = None
+    read_codebook: Callable[[int, int], Any] | None = None  # `Tiles` sets this inside a kernel
 
     def __repr__(self) -> str:
         return self.name
+
+    @cached_property
+    def codebook_words(self) -> int:
+        return 0 if self.codebook is None else self.codebook().size
 
     @cached_property
     def block_bytes(self) -> int:
@@ -142,7 +163,7 @@ class Format:
     @cached_property
     def blocks_per_chunk(self) -> int:
         """The fewest that fill whole words, unless blocks are so large that padding is cheap."""
-        return 1 if self.block > GROUP else 4 // math.gcd(4, self.block_bytes)
+        return 1 if self.block >= 256 else 4 // math.gcd(4, self.block_bytes)
 
     @cached_property
     def chunk(self) -> int:
@@ -161,6 +182,15 @@ class Format:
             places[key] = start
             start += self.fields[key[1]]
         return places
+
+    def flip_planes(self, words: Sequence[Any]) -> list[Any]:
+        """A chunk's words with the codes turned into bit planes, or back, if the format asks."""
+        flipped = list(words)
+        for block in range(self.blocks_per_chunk * self.planes):
+            first = self.places[block, "codes"] // 4
+            for at in range(first, first + self.fields["codes"] // 4, 4):
+                flipped[at : at + 4] = transposed(words[at : at + 4])
+        return flipped
 
     def row_bytes(self, columns: int) -> int:
         return columns * self.block_bytes // self.block
@@ -184,14 +214,39 @@ class Format:
         return sorted(needed)
 
 
+class Runs:
+    """Rows in tiles, whose chunks are loaded in runs of words."""
+
+    def run_of(self, word: int) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def load(self, tile: int, lane: int, chunk: int, first: int, length: int) -> Iterable[int]:
+        raise NotImplementedError
+
+    def reader(self, tile: int, lane: int, chunk: int) -> Callable[[int], int]:
+        """Gives the words of one row's chunk, loading each run once."""
+        loaded: dict[int, int] = {}
+
+        def fetch(word: int) -> int:
+            if word not in loaded:
+                first, length = self.run_of(word)
+                loaded.update(enumerate(self.load(tile, lane, chunk, first, length), first))
+            return loaded[word]
+
+        return fetch
+
+
 @struct
-class Tiles:
-    """Some rows of a packed matrix, as a kernel sees them. The last tile is padded with zeros."""
+class Tiles(Runs):
+    """Some rows of a packed matrix, as a kernel sees them. The last tile is padded with zeros.
+
+    The format's codebook ends the buffer, and so costs no binding of its own.
+    """
 
     data: Buffer[u32]
     rows: i32
     chunks: i32
-    format: Const[Format]
+    described: Const[Format]
     unit: Const[int]  # the words of one row that stay together: one GPU load, or one SIMD lane
 
     def run_of(self, word: int) -> tuple[int, int]:
@@ -205,21 +260,22 @@ class Tiles:
         start = (tile * self.chunks + chunk) * (TILE_ROWS * self.format.chunk_words)
         return start + lane * length + first * TILE_ROWS
 
+    @cached_property
+    def format(self) -> Format:
+        words = self.described.codebook_words
+        if not words:
+            return self.described
+        return replace(
+            self.described,
+            read_codebook=lambda at, count: self.data.load(self.data.size - words + at, count),
+        )
+
     def _place(self, tile: int, lane: int, chunk: int, word: int) -> tuple[int, int, int]:
         first, length = self.run_of(word)
         return self.index(tile, lane, chunk, first, length), length, first
 
-    def reader(self, tile: int, lane: int, chunk: int) -> Callable[[int], int]:
-        """Gives the words of one row's chunk, loading each run once."""
-        loaded: dict[int, int] = {}
-
-        def fetch(word: int) -> int:
-            if word not in loaded:
-                index, run, first = self._place(tile, lane, chunk, word)
-                loaded.update(enumerate(self.data.load(index, run), first))
-            return loaded[word]
-
-        return fetch
+    def load(self, tile: int, lane: int, chunk: int, first: int, length: int) -> Iterable[int]:
+        return self.data.load(self.index(tile, lane, chunk, first, length), length)
 
     def write(self, tile: int, lane: int, chunk: int, words: Sequence[int]) -> None:
         for word in range(self.format.chunk_words):

@@ -60,7 +60,7 @@ def _file_order(format: Format, words: Sequence[int]) -> list[int]:
         index, byte = divmod(block * format.block_bytes + starts[field] + i, 4)
         return words[index], byte
 
-    return _assemble(format, origin)
+    return format.flip_planes(_assemble(format, origin))
 
 
 def _first_bytes(word: int, count: int) -> int:
@@ -98,7 +98,7 @@ def _encode(tiles: Tiles, values: Buffer[f32], width: i32) -> None:
     for first in [chunk * format.chunk + i * format.block for i in range(format.blocks_per_chunk)]:
         start = min(row, tiles.rows - 1) * width + min(first, width - format.block)
         inside = (row < tiles.rows) & (first < width)
-        weights = select(inside, values.load(start, format.block), 0.0)  # type: ignore[misc]
+        weights = select(inside, values.load(start, format.block), 0.0)
         blocks.append(format.encode(list(weights)))  # type: ignore[call-overload]
     words = _assemble(format, lambda block, field, i: (blocks[block][field][i // 4], i % 4))
     tiles.write(row // TILE_ROWS, row % TILE_ROWS, chunk, words)
@@ -117,15 +117,28 @@ def _format_named(type: str, shape: Shape) -> Format:
     return format
 
 
+def _check_encodes(format: Format) -> None:
+    if format.encode is None:
+        able = ", ".join(name for name, other in FORMATS.items() if other.encode)
+        raise ValueError(f"weights can be quantized to {able}, not to {format}")
+
+
 def _empty(format: Format, shape: Shape, device: Device) -> PackedArray:
     rows, row_words = math.prod(shape[:-1]), -(-shape[-1] // format.chunk) * format.chunk_words
     limit = min(binding_limit(device), device.capabilities.max_allocation, MAX_ELEMENTS)
-    step = max(1, limit // (4 * row_words * 256)) * 256  # a multiple of every kernel's tile
+    most = (limit // 4 - format.codebook_words) // row_words
+    # A part holds whole matrices of a stack if it can, and else a multiple of every kernel's tile.
+    whole = math.lcm(shape[-2], TILE_ROWS) if len(shape) > 2 else 256
+    whole = whole if whole <= most else 256
+    step = rows if rows + -rows % TILE_ROWS <= most else max(1, most // whole) * whole
     parts = []
     for first in range(0, rows, step):
         count = min(step, rows - first)
         words = (count + -count % TILE_ROWS) * row_words
-        parts.append(Part(first, count, allocate((words,), dtypes.uint32, device)))
+        data = allocate((words + format.codebook_words,), dtypes.uint32, device)
+        if format.codebook is not None:
+            data[words:] = upload(format.codebook(), device)
+        parts.append(Part(first, count, data))
     return PackedArray(format, shape, parts)
 
 
@@ -156,14 +169,13 @@ def from_rows(
 ) -> PackedArray:
     """Weights read piece by piece: `read_rows(start, stop)` gives those rows' bytes, in order.
 
-    `quantize` names a type, "Q8_0" or "Q4_0", to convert them to on the way.
+    `quantize` names a type to convert them to on the way, as the function of that name does.
     """
     extents, place = as_shape(shape), get_device(device)
     source = _format_named(type, extents)
     stored = source if quantize is None else _format_named(quantize, extents)
-    if stored is not source and stored.encode is None:
-        able = ", ".join(name for name, format in FORMATS.items() if format.encode)
-        raise ValueError(f"weights can be quantized to {able}, not to {stored}")
+    if stored is not source:
+        _check_encodes(stored)
     columns = extents[-1]
     piece_bytes = _PIECE_BYTES_ON_CPU if place.capabilities.simd_registers else _PIECE_BYTES
     row_cost = source.row_bytes(columns) if stored is source else 4 * columns
@@ -177,6 +189,22 @@ def from_rows(
             else:
                 values = _decoded(source, raw, (piece.rows, columns), place)
                 launch(_encode(tiles, values, values.shape[1], **_grid(tiles)))
+    return weight
+
+
+def quantize(x: Array, type: str) -> PackedArray:
+    """`x` rounded to "Q8_0", "Q8_1", "Q5_0", "Q5_1", "Q4_0" or "Q4_1", on its own device."""
+    if not isinstance(x, Array) or not dtypes.is_float(x.dtype):
+        found = x.dtype if isinstance(x, Array) else x.__class__.__name__
+        raise TypeError(f"quantize takes an anygpu array of floats, not {found}")
+    format = _format_named(type, x.shape)
+    _check_encodes(format)
+    weight, rows = _empty(format, x.shape, x.device), x.reshape(-1, x.shape[-1])
+    for piece in pieces(weight, binding_limit(x.device) // (4 * x.shape[-1])):
+        values, tiles = rows[piece.first_row :][: piece.rows], weight._tiles(piece)
+        usable = values._layout.is_dense and values._layout.offset % 4 == 0
+        values = values.astype(dtypes.float32, copy=not usable)
+        launch(_encode(tiles, values, x.shape[-1], **_grid(tiles)))
     return weight
 
 

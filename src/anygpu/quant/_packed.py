@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.hooks import Strided
@@ -56,14 +58,42 @@ class PackedArray:
     def _chunks(self) -> int:
         return -(-self.shape[-1] // self._format.chunk)
 
+    @property
+    def _unit(self) -> int:
+        return 1 if self.device.capabilities.simd_registers else 4
+
     def _tiles(self, part: Part) -> Tiles:
-        unit = 1 if self.device.capabilities.simd_registers else 4
         data: Any = part.data
-        return Tiles(data, part.rows, self._chunks, self._format, unit)
+        return Tiles(data, part.rows, self._chunks, self._format, self._unit)
 
     def dequantize(self) -> Array:
         """The weights as a float32 array."""
         return decode_rows(self, None)[:, : self.shape[-1]].reshape(self.shape)
+
+    def tobytes(self) -> bytes:
+        """The weights as a GGUF file holds them, which is what `from_bytes` takes."""
+        return b"".join(self._file_bytes(part) for part in self._parts)
+
+    def _file_bytes(self, part: Part) -> bytes:
+        format, unit = self._format, self._unit
+        stored = np.asarray(part.data)[: part.data.size - format.codebook_words]
+        tiles = stored.reshape(-1, self._chunks, TILE_ROWS * format.chunk_words)
+        in_runs = format.chunk_words - format.chunk_words % unit
+        order = np.empty((TILE_ROWS, format.chunk_words), np.intp)
+        for word in range(format.chunk_words):
+            run = unit if word < in_runs else 1
+            order[:, word] = (
+                (word - word % run) * TILE_ROWS + np.arange(TILE_ROWS) * run + word % run
+            )
+        words = format.flip_planes([tiles[..., lanes].swapaxes(1, 2) for lanes in order.T])
+        chunks = np.ascontiguousarray(np.stack(words, axis=-1)).view(np.uint8)
+        fields = [
+            chunks[..., format.places[block, field] :][..., :size]
+            for block in range(format.blocks_per_chunk)
+            for field, size in format.fields.items()
+        ]
+        rows = np.concatenate(fields, axis=-1).reshape(len(tiles) * TILE_ROWS, -1)
+        return rows[: part.rows, : format.row_bytes(self.shape[-1])].tobytes()
 
 
 @Kernel
@@ -85,10 +115,11 @@ def _decode_rows(
         row = checked_index(indices.load([place], 1)[0], all_rows) - first_row
     if 0 <= row < tiles.rows:
         tile, lane, chunk = row // TILE_ROWS, row % TILE_ROWS, group // per_chunk
-        segments = tiles.format.group(tiles.reader(tile, lane, chunk), 0)
+        words = list(map(tiles.reader(tile, lane, chunk), range(tiles.format.chunk_words)))
+        segments = tiles.format.group(words.__getitem__, 0)
         for other in unroll(1, per_chunk):
             if group % per_chunk == other:
-                segments = tiles.format.group(tiles.reader(tile, lane, chunk), other)
+                segments = tiles.format.group(words.__getitem__, other)
         start = (place * tiles.chunks * per_chunk + group) * GROUP
         for i, quad in enumerate(quad for segment in segments for quad in segment.quads()):
             out.store(start + 4 * i, quad)
@@ -131,5 +162,6 @@ def pieces(weight: PackedArray, most_rows: int) -> Iterator[Part]:
     per_row = weight._chunks * weight._format.chunk_words
     for part in weight._parts:
         for start in range(0, part.rows, step):
-            data = part.data[start * per_row : (start + step) * per_row]
+            end = None if weight._format.codebook else (start + step) * per_row
+            data = part.data[start * per_row : end]
             yield Part(part.first_row + start, min(step, part.rows - start), data)

@@ -62,6 +62,8 @@ STORAGE_TYPES = {
     39: StorageType("MXFP4", 32, 17),
     40: StorageType("NVFP4", 64, 36),
     41: StorageType("Q1_0", 128, 18),
+    42: StorageType("Q2_0", 64, 18),
+    43: StorageType("F8_E4M3", 1, 1),
 }
 _RETIRED_TYPES = {4, 5, 31, 32, 33, 36, 37, 38}
 
