@@ -7,6 +7,7 @@ several tensors at once, and the second run gets the arrays.
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 import threading
@@ -62,6 +63,14 @@ class Weights:
         self._wanted: dict[str, Tensor] = {}
         self._loaded: dict[str, Any] = {}
         self._cancelled = threading.Event()
+        self._unquantized: set[str] = set()
+        self._paired_head: int | None = None
+
+    def pairing_halves(self, head_size: int) -> Weights:
+        """These weights, for heads whose rotary partners lie half a head apart in any format."""
+        view = copy.copy(self)
+        view._paired_head = head_size
+        return view
 
     def vector(self, name: str, length: int, rotary_head: int | None = None) -> Array:
         """As float32."""
@@ -69,11 +78,16 @@ class Weights:
         return vector
 
     def matrix(
-        self, name: str, shape: tuple[int, int], rotary_head: int | None = None
+        self, name: str, shape: tuple[int, ...], rotary_head: int | None = None
     ) -> quant.PackedArray:
         """With `rotary_head`, the rows of each head of that size come in interleaved pairs."""
         matrix: quant.PackedArray = self._get(name, shape, rotary_head)
         return matrix
+
+    def router(self, name: str, shape: tuple[int, int]) -> quant.PackedArray:
+        """A matrix that is never quantized on loading: small errors would change its choices."""
+        self._unquantized.add(name)
+        return self.matrix(name, shape)
 
     def linear(
         self,
@@ -91,14 +105,16 @@ class Weights:
     def _get(self, name: str, shape: tuple[int, ...], rotary_head: int | None) -> Any:
         tensor = self._checkpoint.take(name, shape)
         _check_type(tensor, _DENSE if len(shape) == 1 else quant.TYPES)
-        if rotary_head and self._checkpoint.format != "gguf":
+        if self._paired_head:
+            tensor = tensor.interleave_heads(self._paired_head)
+        elif rotary_head and self._checkpoint.format != "gguf":
             tensor = tensor.interleave_heads(rotary_head)
         self._wanted[name] = tensor
         return self._loaded.get(name)
 
     def _new_type(self, tensor: Tensor) -> str | None:
         """The type to quantize a matrix to, if it can be and would shrink."""
-        if self._quantize is None:
+        if self._quantize is None or tensor.name in self._unquantized:
             return None
         name, values, size = _BLOCKS[self._quantize]
         blocks, rest = divmod(tensor.shape[-1], values)

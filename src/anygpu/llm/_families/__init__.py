@@ -11,7 +11,11 @@ from anygpu.llm._weights import Weights
 Family = Callable[[Checkpoint, Weights, Precision], Network]
 
 # By GGUF's name for the architecture: the module, and the class in it.
-_FAMILIES = {"llama": ("llama", "Llama")}
+_FAMILIES = {
+    "llama": ("llama", "Llama"),
+    "qwen3": ("qwen3", "Qwen3"),
+    "qwen3moe": ("qwen3", "Qwen3"),
+}
 
 
 def family_of(checkpoint: Checkpoint) -> Family:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch, PagedState, Precision
@@ -33,7 +34,7 @@ class Config:
             raise ModelError(f"{settings.origin}: {heads} heads cannot share {kv_heads} keys")
         if (activation := settings.text("hidden_act", default="silu")) not in ("silu", "swish"):
             raise ModelError(f"{settings.origin}: the activation '{activation}' is not supported")
-        if settings.get("{arch}.expert_count"):
+        if settings.get("llama.expert_count"):
             raise ModelError(f"{settings.origin}: mixtures of experts are not supported")
         windowed = settings.get("model_type") == "mistral" and "sliding_window" in settings
         return cls(
@@ -48,10 +49,31 @@ class Config:
         )
 
 
+class Block(Protocol):
+    """What `Llama` asks of a layer. Families that differ only there subclass it."""
+
+    def attention(
+        self, x: Array, batch: Batch, rotation: nn.Rotation, cache: nn.KVCache
+    ) -> Array: ...
+
+    def feed_forward(self, x: Array) -> Array: ...
+
+
+class SwiGLU:
+    def __init__(self, name: str, config: Config, weights: Weights, precision: Precision) -> None:
+        width, hidden = config.width, config.hidden
+        self.gate = weights.linear(f"{name}.ffn_gate", (hidden, width), precision)
+        self.up = weights.linear(f"{name}.ffn_up", (hidden, width), precision)
+        self.down = weights.linear(f"{name}.ffn_down", (width, hidden), precision)
+
+    def __call__(self, h: Array) -> Array:
+        return self.down(nn.silu(self.gate(h)) * self.up(h))
+
+
 class Layer:
     def __init__(self, name: str, config: Config, weights: Weights, precision: Precision) -> None:
         self.config, self.precision = config, precision
-        width, hidden, size = config.width, config.hidden, config.head_size
+        width, size = config.width, config.head_size
         queries, keys = config.heads * size, config.kv_heads * size
         self.attention_norm = weights.vector(f"{name}.attn_norm.weight", width)
         self.q = weights.linear(f"{name}.attn_q", (queries, width), precision, rotary_head=size)
@@ -59,9 +81,7 @@ class Layer:
         self.v = weights.linear(f"{name}.attn_v", (keys, width), precision)
         self.output = weights.linear(f"{name}.attn_output", (width, queries), precision)
         self.feed_forward_norm = weights.vector(f"{name}.ffn_norm.weight", width)
-        self.gate = weights.linear(f"{name}.ffn_gate", (hidden, width), precision)
-        self.up = weights.linear(f"{name}.ffn_up", (hidden, width), precision)
-        self.down = weights.linear(f"{name}.ffn_down", (width, hidden), precision)
+        self.mlp = SwiGLU(name, config, weights, precision)
 
     def attention(self, x: Array, batch: Batch, rotation: nn.Rotation, cache: nn.KVCache) -> Array:
         h = nn.rms_norm(x, self.attention_norm, eps=self.config.eps)
@@ -72,8 +92,7 @@ class Layer:
         return self.output(heads.reshape(len(x), -1))
 
     def feed_forward(self, x: Array) -> Array:
-        h = nn.rms_norm(x, self.feed_forward_norm, eps=self.config.eps)
-        return self.down(nn.silu(self.gate(h)) * self.up(h))
+        return self.mlp(nn.rms_norm(x, self.feed_forward_norm, eps=self.config.eps))
 
 
 class Llama:
@@ -87,7 +106,7 @@ class Llama:
 
         table = (self.vocabulary, config.width)
         self.embedding = weights.matrix("token_embd.weight", table)
-        self.layers = [Layer(f"blk.{i}", config, weights, precision) for i in range(config.layers)]
+        self.layers = [self._layer(f"blk.{i}", weights) for i in range(config.layers)]
         self.norm = weights.vector("output_norm.weight", config.width)
         tied = "output.weight" not in checkpoint.tensors and settings.flag(
             "tie_word_embeddings", default=checkpoint.format == "gguf"
@@ -95,6 +114,9 @@ class Llama:
         self.output = self.embedding if tied else weights.matrix("output.weight", table)
         self.frequencies = rotary_frequencies(checkpoint, config.head_size)
         self.states = [PagedState(config.kv_heads, config.head_size)] * config.layers
+
+    def _layer(self, name: str, weights: Weights) -> Block:
+        return Layer(name, self.config, weights, self.precision)
 
     def __call__(self, batch: Batch, states: list[nn.KVCache]) -> Array:
         x = nn.embedding(batch.ids, self.embedding)

@@ -6,6 +6,7 @@ from pathlib import Path
 from anygpu.llm._errors import ModelError, ModelNotFoundError, printable
 from anygpu.llm._files import layout
 from anygpu.llm._files.checkpoint import Checkpoint, SamplingDefaults
+from anygpu.llm._files.experts import stack_experts
 from anygpu.llm._files.names import gguf_architecture, gguf_tensor_names
 from anygpu.llm._files.safetensors import read_tensors
 from anygpu.llm._files.settings import Settings
@@ -17,6 +18,8 @@ def open_folder(folder: Path, name: str) -> Checkpoint:
     generation = Settings.from_json(folder / "generation_config.json", optional=True)
     architecture = gguf_architecture(config.text("model_type"))
     stored = _read_weights(folder)
+    if architecture == "qwen3moe":
+        stored = stack_experts(folder, stored)
     names = gguf_tensor_names(architecture, stored)
     sampling = SamplingDefaults.read(generation, "", "temperature", "repetition_penalty")
     if not generation.flag("do_sample", default=True):

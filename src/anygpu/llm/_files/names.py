@@ -18,7 +18,7 @@ _ARCHITECTURES = {
 }
 
 # The commonest layout is spelt out, so that it loads without importing the `gguf` package.
-_LLAMA_LAYOUT = {"llama", "smollm3", "qwen2", "qwen3"}
+_LLAMA_LAYOUT = {"llama", "smollm3", "qwen2", "qwen3", "qwen3moe"}
 _LLAMA_MODULES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -33,6 +33,7 @@ _LLAMA_LAYER_MODULES = {
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
     "post_attention_layernorm": "ffn_norm",
+    "mlp.gate": "ffn_gate_inp",
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",

@@ -92,8 +92,11 @@ class Tensor:
         if self.interleaved_head_size:
             self._read_interleaved(start, stop, out)
         else:
-            self.file.read_into(out.reshape(-1).data, self.offset + start * self.row_bytes)
+            self._read_stored(start, stop, out)
         return out
+
+    def _read_stored(self, start: int, stop: int, out: NDArray[np.uint8]) -> None:
+        self.file.read_into(out.reshape(-1).data, self.offset + start * self.row_bytes)
 
     def interleave_heads(self, head_size: int) -> "Tensor":
         """This Q or K projection (or its bias) with each head's two halves interleaved.

@@ -126,8 +126,7 @@ class Steps:
         words: list[int] = []
         for length, firsts in self._loads:
             first = _pick(firsts, step % self.count)
-            index = tiles.index(tile, lane, step // self.count, first, length)
-            words.extend(tiles.data.load(index, length))
+            words.extend(tiles.load(tile, lane, step // self.count, first, length))
         return words
 
     def halves(self, format: Format, words: list[int], within: int) -> list[int]:

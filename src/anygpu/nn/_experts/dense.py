@@ -1,0 +1,53 @@
+"""Lets the kernels for packed weights read a plain array where it lies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from anygpu._array import hooks
+from anygpu._array.array import Array
+from anygpu._array.hooks import Strided
+from anygpu._runtime.launcher import MAX_ELEMENTS, binding_limit
+from anygpu.lang import Const, bitcast, i32, select, struct, u32
+from anygpu.nn._experts.grouping import divided
+from anygpu.quant._format import GROUP, TILE_ROWS, Format, Runs
+from anygpu.quant._formats import FORMATS
+from anygpu.quant._packed import PackedArray, Part
+
+
+@struct
+class _DenseTiles(Runs):
+    values: Strided
+    rows: i32  # of each matrix
+    columns: i32
+    chunks: i32
+    run: Const[int]  # divides `columns`
+    format: Const[Format]
+
+    def run_of(self, word: int) -> tuple[int, int]:
+        return word - word % self.run, self.run
+
+    def load(self, tile: int, lane: int, chunk: int, first: int, length: int) -> Iterable[int]:
+        place, column = divided(tile * TILE_ROWS + lane, self.rows), chunk * GROUP + first
+        inside = column < self.columns
+        values = self.values.load([*place, select(inside, column, 0)], length)
+        return [select(inside, bitcast(value, u32), 0) for value in values]
+
+
+class DenseStack(PackedArray):
+    """Matrices of any float type and strides, seen as F32 blocks."""
+
+    def __init__(self, array: Array) -> None:
+        count, rows, _ = array.shape
+        limit, step = min(binding_limit(array.device), MAX_ELEMENTS), count
+        while step > 1 and array[:step]._binding().size > limit:
+            step = -(-step // 2)
+        runs = [(first, array[first : first + step]) for first in range(0, count, step)]
+        parts = [Part(first * rows, len(run) * rows, run) for first, run in runs]
+        super().__init__(FORMATS["F32"], array.shape, parts)
+
+    def _tiles(self, part: Part) -> Any:
+        _, rows, columns = self.shape
+        run = 1 if columns % hooks.WIDEST else hooks.WIDEST
+        return _DenseTiles(hooks.strided(part.data), rows, columns, self._chunks, run, self._format)

@@ -1,0 +1,270 @@
+"""The linear layer's kernels, pointed at one expert's rows of a stack of matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anygpu._array.hooks import Reader, Strided, Writer
+from anygpu._runtime.launcher import Kernel
+from anygpu.lang import (
+    Buffer,
+    Const,
+    Vector,
+    barrier,
+    bitcast,
+    f16,
+    f32,
+    group_id,
+    helper,
+    i32,
+    local_id,
+    select,
+    shared,
+    struct,
+    u32,
+    unroll,
+    workgroup_size,
+)
+from anygpu.nn._experts.grouping import NO_EXPERT, Batches, Choices, divided
+from anygpu.nn._experts.router import Router
+from anygpu.nn._linear.matmul import Tiling, multiply_tile
+from anygpu.nn._linear.matvec import Staged, Sums, _add_chunk, _all_words, _finish
+from anygpu.nn._linear.staging import HEADER, Source, staged_words
+from anygpu.quant._format import TILE_ROWS, Runs, Tiles
+
+
+class _Matrix(Runs):
+    """One expert's rows, which stand in for `Tiles`."""
+
+    def __init__(self, tiles: Tiles, index: int, rows: int, aligned: bool) -> None:
+        self._tiles, self._index, self._aligned = tiles, index, aligned
+        self.rows, self.chunks, self.format = rows, tiles.chunks, tiles.format
+
+    def run_of(self, word: int) -> tuple[int, int]:
+        return self._tiles.run_of(word)
+
+    def load(self, tile: int, lane: int, chunk: int, first: int, length: int) -> Iterable[int]:
+        if self._aligned:
+            tile += self._index * (self.rows // TILE_ROWS)
+        else:
+            row = tile * TILE_ROWS + lane
+            row = self._index * self.rows + select(row < self.rows, row, 0)
+            tile, lane = divided(row, TILE_ROWS)
+        return self._tiles.load(tile, lane, chunk, first, length)
+
+
+@struct
+class Stack:
+    """The experts that one binding holds, for each of one or two weights."""
+
+    weights: tuple[Tiles, ...]
+    biases: tuple[Strided | None, ...]
+    first: i32
+    count: i32
+    rows: i32  # of each expert
+    aligned: Const[bool]  # whether those are whole tiles
+
+    def holds(self, expert: int) -> bool:
+        return (expert >= self.first) & (expert < self.first + self.count)
+
+    def answers_for(self, expert: int) -> bool:
+        """The first binding's launch also writes the zeros."""
+        return self.holds(expert) | (expert == NO_EXPERT) & (self.first == 0)
+
+    def matrices(self, expert: int) -> Any:
+        index = select(self.holds(expert), expert - self.first, 0)
+        return [_Matrix(tiles, index, self.rows, self.aligned) for tiles in self.weights]
+
+    def biased(self, expert: int, row: int, results: Sequence[Any]) -> list[Vector[float]]:
+        """Neighbouring rows' results with their biases, or zeros if there is no expert."""
+        finished = []
+        for result, bias in zip(results, self.biases, strict=True):
+            values = Vector(result)
+            if bias is not None:
+                place = [select(expert == NO_EXPERT, 0, expert), row]
+                values += Vector(bias.load(place, len(result)))
+            finished.append(Vector(select(expert == NO_EXPERT, 0.0, value) for value in values))
+        return finished
+
+
+@struct
+class Pairs:
+    """Slot j of a token reads row `j % inputs` of that token's activations."""
+
+    used: i32
+    inputs: i32
+
+    def x_row(self, pair: int) -> int:
+        token, slot = divided(pair, self.used)
+        return token * self.inputs + divided(slot, self.inputs)[1]
+
+
+@dataclass
+class _Scatter:
+    """Stands in for a `Writer`, and sends each of an expert's results to its pair's row."""
+
+    out: Writer
+    stack: Stack
+    expert: int
+    pair_at: Callable[[int], int]
+
+    @property
+    def needs_partners(self) -> bool:
+        return self.out.needs_partners
+
+    def store(self, at: int, row: int, *results: Any, partners: Sequence[Any] = ()) -> None:
+        wanted = partners and self.needs_partners
+        others = self.stack.biased(self.expert, row ^ 1, partners) if wanted else ()
+        own = self.stack.biased(self.expert, row, results)
+        self.out.store(self.pair_at(at), row, *own, partners=others)
+
+
+def _normed(sums: Sums, x: Staged, starts: Sequence[int]) -> Sums:
+    if not x.normed:
+        return sums
+    factors = [bitcast(x.words[start], f32) for start in starts]
+    return [[total * factor for total, factor in zip(row, factors, strict=True)] for row in sums]
+
+
+@helper
+def _own_words(weights: Sequence[Tiles], apart: bool, chunk: int) -> list[list[int]]:
+    place = group_id(0), local_id() % TILE_ROWS, chunk
+    if not apart:
+        return [_all_words(w, *place) for w in weights]
+    if local_id() < workgroup_size() // 2:
+        return [_all_words(weights[0], *place)]
+    return [_all_words(weights[1], *place)]
+
+
+@helper
+def _add_slots(
+    out: Writer, term: Reader, stack: Stack, expert: int, sums: Sums, slots: int
+) -> None:
+    """Finish each slot's results with `term`, and store their sum."""
+    threads, lane, team = workgroup_size(), local_id() % TILE_ROWS, workgroup_size() // slots
+    row, token = group_id(0) * TILE_ROWS + lane, group_id(1)
+    parts, finished = shared(f32, len(sums) * threads), shared(f32, slots * TILE_ROWS)
+    for w, (total,) in enumerate(sums):
+        parts[w * threads + local_id()] = total
+    barrier()
+    if local_id() % team < TILE_ROWS and row < stack.rows:
+        slot = local_id() // team
+        starts = [w * threads + local_id() for w in unroll(len(sums))]
+        totals = [[sum(parts[at + s] for s in range(0, team, TILE_ROWS))] for at in starts]
+        results = stack.biased(expert, row, totals)
+        (value,) = term.formula.evaluate(token * slots + slot, row, 1, results, ())
+        finished[slot * TILE_ROWS + lane] = value
+    barrier()
+    if local_id() < TILE_ROWS and row < stack.rows:
+        out.store(token, row, Vector([sum(finished[s * TILE_ROWS + lane] for s in range(slots))]))
+
+
+@Kernel
+def expert_matvec(
+    out: Writer,
+    stack: Stack,
+    pairs: Pairs,
+    choices: Choices | None,
+    router: Router | None,
+    staged: Staged | None,
+    source: Source | None,
+    room: Const[int],
+    term: Reader | None,
+    slots: Const[int],
+    apart: Const[bool],
+) -> None:
+    """A workgroup takes 16 rows for one pair, or with a `term`, for all slots of one token.
+
+    With a `source` it stages its own activations, and with a `router` it finds its own expert.
+    With `apart`, each half of it takes one of the two weights.
+    """
+    tile, lane, team = group_id(0), local_id() % TILE_ROWS, workgroup_size() // (slots + apart)
+    slot, slices = 0 if slots == 1 else local_id() // team, team // TILE_ROWS
+    pair, chunk = group_id(1) * slots + slot, local_id() % team // TILE_ROWS
+    own_row = pairs.x_row(pair) if slots == 1 else group_id(1)
+    fetched = None if source is None else source.fetch(own_row)
+    if router is not None:
+        token, place = divided(pair, pairs.used)
+        expert = router.ranking(token)[place]
+    else:
+        assert choices is not None
+        expert = choices.expert(pair)
+    weights = stack.matrices(expert)
+    format, chunks = weights[0].format, weights[0].chunks
+    if slices > 1:
+        # The weights travel while the activations are staged.
+        words = _own_words(weights, apart, min(chunk, chunks - 1))
+    if source is not None:
+        x = Staged(shared(u32, room), room, source.rounded, source.eps is not None)
+        source.stage(own_row, x.words, 0, fetched)
+        barrier()
+        start = slot * (staged_words(chunks * format.chunk, source.rounded) - HEADER)
+    else:
+        assert staged is not None
+        x, start = staged, pairs.x_row(pair) * staged.stride
+    sums, end = [[0.0]] * (len(weights) - apart), select(stack.holds(expert), chunks, 0)
+    while chunk < end:
+        if slices > 1:
+            sums = _add_chunk(sums, format, [row.__getitem__ for row in words], x, [start], chunk)
+            chunk += slices
+            if chunk >= end:
+                break
+            words = _own_words(weights, apart, chunk)
+        else:
+            readers = [w.reader(tile, lane, chunk) for w in weights]
+            sums = _add_chunk(sums, format, readers, x, [start], chunk)
+            chunk += 1
+    sums = _normed(sums, x, [start])
+    if apart:
+        sums = [[select(local_id() // team == w, sums[0][0], 0.0)] for w in (0, 1)]
+    if term is not None:
+        _add_slots(out, term, stack, expert, sums, slots)
+    else:
+        scatter: Any = _Scatter(out, stack, expert, lambda at: pair)
+        rows = select(stack.answers_for(expert), stack.rows - tile * TILE_ROWS, 0)
+        _finish(scatter, sums, 0, 1, tile * TILE_ROWS, rows)
+
+
+@Kernel
+def batched_matvec(
+    out: Writer, stack: Stack, pairs: Pairs, batches: Batches, x: Staged, together: Const[int]
+) -> None:
+    """A workgroup takes 16 rows for a batch of pairs, without matrix units."""
+    tile, lane, slices = group_id(0), local_id() % TILE_ROWS, workgroup_size() // TILE_ROWS
+    expert, first, end = batches.batch(group_id(1))
+    if first == end or not stack.answers_for(expert):
+        return
+    weights = stack.matrices(expert)
+    own = [batches.pair(min(first + t, end - 1)) for t in unroll(together)]
+    starts = [pairs.x_row(pair) * x.stride for pair in own]
+    sums = [[0.0] * together for _ in weights]
+    for chunk in range(local_id() // TILE_ROWS, weights[0].chunks, slices):
+        readers = [w.reader(tile, lane, chunk) for w in weights]
+        sums = _add_chunk(sums, weights[0].format, readers, x, starts, chunk)
+    scatter: Any = _Scatter(out, stack, expert, batches.pair)
+    row = tile * TILE_ROWS
+    _finish(scatter, _normed(sums, x, starts), first, end, row, stack.rows - row)
+
+
+@Kernel
+def expert_matmul(
+    out: Writer,
+    stack: Stack,
+    pairs: Pairs,
+    batches: Batches,
+    x: Buffer[f16],
+    tiling: Const[Tiling],
+    width: Const[int],
+) -> None:
+    """A workgroup takes a tile of rows for a batch of pairs, on the matrix units."""
+    expert, first, end = batches.batch(group_id(0))
+    if first == end or not stack.answers_for(expert):
+        return
+    scatter: Any = _Scatter(out, stack, expert, batches.pair)
+    multiply_tile(
+        *((scatter,), stack.matrices(expert), x, 0, end, tiling, width, False),
+        first_token=first,
+        x_row=lambda position: pairs.x_row(batches.pair(position)),
+    )

@@ -1,0 +1,279 @@
+"""The operators behind `matmul_id`: which kernel runs, and what it takes over under `jit`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from anygpu._array import dtypes, hooks, terms
+from anygpu._array.array import Array
+from anygpu._array.elementwise import Fusable
+from anygpu._array.reducing import Reduction
+from anygpu._array.terms import Input, Output
+from anygpu._graph.operator import derive_once
+from anygpu._graph.rewrite import Graph, Stage, rule
+from anygpu._runtime.launcher import Command
+from anygpu._runtime.storage import Storage
+from anygpu.lang._target import MAX_BUFFERS
+from anygpu.nn._experts import kernels
+from anygpu.nn._experts.grouping import Batches, Choices, count_experts
+from anygpu.nn._experts.router import Routing
+from anygpu.nn._linear import matmul, matvec, staging
+from anygpu.nn._linear.operator import _OWN_STAGING_TILES, _STAGING_ROOM, MatVec, _Product
+from anygpu.quant._format import TILE_ROWS
+
+_MOST_THREADS = 512
+
+
+@dataclass(eq=False)
+class ExpertProduct(_Product):
+    """`x` has `inputs` rows for each token, and the output has one for each (token, slot) pair."""
+
+    ids: Array = field(kw_only=True)
+    inputs: int = field(kw_only=True)
+    biases: tuple[Array | None, ...] = field(default=(None,), kw_only=True)
+
+    @property
+    def rows(self) -> int:
+        return self.ids.size
+
+    def _choice_operands(self) -> list[Storage]:
+        return [self.ids._storage] * 2  # the second stands for the error word
+
+    def operands(self) -> list[Storage]:
+        biases = [bias._storage for bias in self.biases if bias is not None]
+        return super().operands() + biases + self._choice_operands()
+
+    def _kind(self) -> Any:
+        parts = [part.rows for part in self.weights[0]._parts]
+        return super()._kind(), self.ids._identity(), self.inputs, parts
+
+    def joined(self, other: Fusable) -> Self | None:
+        both = super().joined(other)
+        if both is None or not isinstance(other, ExpertProduct):
+            return None
+        return replace(both, biases=self.biases + other.biases)
+
+    @property
+    def _pairs(self) -> kernels.Pairs:
+        return kernels.Pairs(self.ids.shape[1], self.inputs)
+
+    @property
+    def _row_tiles(self) -> int:
+        return -(-self.weights[0].shape[1] // TILE_ROWS)
+
+    @property
+    def _pairs_per_expert(self) -> int:
+        return -(-self.ids.size // self.weights[0].shape[0])
+
+    def _stacks(self) -> Iterator[tuple[kernels.Stack, float]]:
+        """The experts and the work of each binding."""
+        _, rows, columns = self.weights[0].shape
+        biases = tuple(None if bias is None else hooks.strided(bias) for bias in self.biases)
+        for parts in zip(*(weight._parts for weight in self.weights), strict=True):
+            tiles = tuple(w._tiles(part) for w, part in zip(self.weights, parts, strict=True))
+            first, count = parts[0].first_row // rows, parts[0].rows // rows
+            stack = kernels.Stack(tiles, biases, first, count, rows, rows % TILE_ROWS == 0)
+            yield stack, 2.0 * self.ids.size * rows * columns * len(parts)
+
+    def _batches(self, size: int, commands: list[Command]) -> Batches:
+        """Products that share their ids share one sort."""
+        experts = self.weights[0].shape[0]
+
+        def sort() -> Batches:
+            batches, command = count_experts(self.ids, experts, size)
+            commands.append(command)
+            return batches
+
+        key = ("batches", self.ids._identity(), experts, size)
+        return derive_once(key, [self.ids._storage], sort)
+
+
+@dataclass(eq=False)
+class ExpertMatMul(ExpertProduct):
+    """`x` is float16, contiguous and padded to whole chunks."""
+
+    def commands(self) -> Iterable[Command]:
+        weight, count, commands = self.weights[0], len(self.weights), list[Command]()
+        experts, rows, _ = weight.shape
+        tiling, _ = matmul.choose_tiling(
+            self.x.device,
+            weight._format,
+            self._pairs_per_expert,
+            experts * rows * count,
+            weight._chunks,
+        )
+        batches, width = self._batches(tiling.tokens, commands), math.gcd(rows, hooks.WIDEST)
+        return commands + [
+            kernels.expert_matmul(
+                *(self.writer(), stack, self._pairs, batches, self.x, tiling, width),
+                groups=(batches.count, -(-rows * count // tiling.rows)),
+                workgroup=tiling.rows,
+                work=work,
+            )
+            for stack, work in self._stacks()
+        ]
+
+
+@dataclass(eq=False)
+class BatchedMatVec(ExpertProduct, MatVec):
+    """For many tokens without matrix units: several pairs share each read of the weights."""
+
+    def commands(self) -> Iterable[Command]:
+        sizes = self._pairs_per_expert, self._row_tiles, self.weights[0]._chunks
+        tiling = matvec.choose_tiling(self.x.device, *sizes, len(self.weights))
+        commands: list[Command] = []
+        x = self._in_memory(self._source(), commands)
+        batches = self._batches(tiling.tokens, commands)
+        return commands + [
+            kernels.batched_matvec(
+                *(self.writer(), stack, self._pairs, batches, x, tiling.tokens),
+                groups=(self._row_tiles, batches.count),
+                workgroup=tiling.slices * TILE_ROWS,
+                work=work,
+            )
+            for stack, work in self._stacks()
+        ]
+
+
+@dataclass(eq=False)
+class ExpertMatVec(ExpertProduct, MatVec):
+    """For few tokens: each pair reads its own expert."""
+
+    # What made the ids. The kernel repeats its choice, which is quicker than waiting for it.
+    routing: Routing | None = field(default=None, kw_only=True)
+    # What each pair's result would be, if the output is instead their sum for each token.
+    summed: Output | None = field(default=None, kw_only=True)
+
+    @property
+    def rows(self) -> int:
+        return self.ids.size if self.summed is None else self.ids.shape[0]
+
+    def _choice_operands(self) -> list[Storage]:
+        return super()._choice_operands() if self.routing is None else self.routing.reads()
+
+    def operands(self) -> list[Storage]:
+        return super().operands() + (
+            [] if self.summed is None else terms.storages(self.summed.term)
+        )
+
+    def _threads(self, slots: int) -> int:
+        device, chunks = self.x.device, self.weights[0]._chunks
+        if slots == 1:
+            sizes = 1, self._row_tiles, chunks, len(self.weights)
+            return matvec.choose_tiling(device, *sizes).slices * TILE_ROWS
+        most = min(_MOST_THREADS, device.target.max_workgroup) // (slots * TILE_ROWS)
+        return slots * TILE_ROWS * -(-chunks // -(-chunks // most))
+
+    def _apart(self, slots: int, threads: int) -> bool:
+        """Whether two weights get an invocation each, which halves the work after a load."""
+        device = self.x.device
+        room = slots == 1 and 2 * threads <= min(_MOST_THREADS, device.target.max_workgroup)
+        return room and len(self.weights) == 2 and not device.capabilities.simd_registers
+
+    def _own_source(self, slots: int) -> staging.Source | None:
+        """All that one workgroup reads, as one row to stage."""
+        source = self._source()
+        if slots == 1:
+            return source
+        layout = self.x._layout.reshaped((self.ids.shape[0], self.inputs * source.columns))
+        if layout is None or self.eps is not None or layout.shape[1] != slots * source.padded:
+            return None
+        x, columns = hooks.strided(self.x._view(layout)), layout.shape[1]
+        return replace(source, x=x, columns=columns, padded=columns)
+
+    def commands(self) -> Iterable[Command]:
+        device, commands = self.x.device, list[Command]()
+        slots, term = 1, None
+        if self.summed is not None:
+            slots, term = self.ids.shape[1], hooks.reader(self.summed.term, self.summed.shape, 2)
+        router = None if self.routing is None else self.routing.router()
+        choices = None if router else Choices.of(self.ids, self.weights[0].shape[0])
+        threads, source = self._threads(slots), self._own_source(slots)
+        apart = self._apart(slots, threads)
+        threads *= 1 + apart
+        words = 0 if source is None else staging.staged_words(source.padded, self.rounded)
+        room = words + -words % _STAGING_ROOM
+        shared = room + 6 * threads + (router.shared_words if router else 0)
+        inputs: tuple[Any, ...] = None, source, room
+        if (
+            source is None
+            or device.capabilities.simd_registers
+            or self._row_tiles * self.rows > _OWN_STAGING_TILES * device.capabilities.compute_units
+            or 4 * shared > device.target.shared_bytes
+            or self._as_staged(self._source())
+        ):
+            inputs = self._in_memory(self._source(), commands), None, 0
+        else:
+            source.turns = min(4, -(-source.padded // (threads * source.run)))
+        return commands + [
+            kernels.expert_matvec(
+                *(self.writer(), stack, self._pairs, choices, router, *inputs, term, slots, apart),
+                groups=(self._row_tiles, self.rows),
+                workgroup=threads,
+                work=work,
+            )
+            for stack, work in self._stacks()
+        ]
+
+
+def fits(operator: Fusable) -> bool:
+    """Whether its kernel can bind all that it needs, and overwrites none of that."""
+    operands, output = operator.operands(), operator.output
+    within = len(operands) + output.buffer_count() <= MAX_BUFFERS
+    return within and output.array._storage not in operands
+
+
+@rule(ExpertMatVec, Stage.LOAD)
+def _route_in_place(graph: Graph, product: ExpertMatVec) -> bool:
+    device = product.x.device
+    if (
+        product.routing
+        or product.summed
+        or product.inputs > 1
+        or device.capabilities.simd_registers
+    ):
+        return False
+    routing = graph.producer(product.ids._storage, product)
+    if (
+        not isinstance(routing, Routing)
+        or routing.ids._identity() != product.ids._identity()
+        or routing.logits.shape[1] != product.weights[0].shape[0]
+        or product._row_tiles * product.rows
+        > _OWN_STAGING_TILES * device.capabilities.compute_units
+        or not fits(fused := replace(product, routing=routing))
+    ):
+        return False
+    graph.replace(product, fused)
+    return True
+
+
+@rule(Reduction, Stage.LOAD)
+def _sum_over_slots(graph: Graph, total: Reduction) -> bool:
+    if not isinstance(total.term, Input) or total.fold.kind != "sum" or total.divisor is not None:
+        return False
+    array, output = total.term.array, total.output
+    product = graph.sole_producer(array._storage, total)
+    if not isinstance(product, ExpertMatVec) or product.routing or product.summed:
+        return False
+    (tokens, slots), made, device = product.ids.shape, product.output, array.device
+    fused = replace(product, output=output, summed=made)
+    if (
+        (total.shape, total.axes) != ((tokens, slots, product.weights[0].shape[1]), (1,))
+        or array._identity() != made.array._identity()
+        or array.dtype != dtypes.float32
+        or total.fold.element is not dtypes.ELEMENT[dtypes.float32]
+        or output.rows is not None
+        or made.rows is not None
+        or terms.has_swaps(made.term)
+        or hooks.row_axes(output.shape, tokens) is None
+        or device.capabilities.simd_registers
+        or slots * TILE_ROWS > min(_MOST_THREADS, device.target.max_workgroup)
+        or len(product.weights[0]._parts) > 1
+        or not fits(fused)
+    ):
+        return False
+    graph.replace(total, fused)
+    return True
