@@ -16,7 +16,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
     "The history of the lighthouse begins",
     "def merge_sorted(left, right):\n",
-    "A list of the planets, each with its moons:\n1.",
+    "Thirty animals, each with the sound that it makes:\n1. Cow: moo\n2.",
     "Il était une fois, dans un petit village près de la mer,",
     "Seven plus five is twelve. " * 12 + "Explained at length, that is because",
 ]
@@ -44,7 +44,7 @@ wrong kind of boots and sent their children to the school, which had to hire a s
 The ferry still leaves twice a day in summer. Its captain, who voted for the bridge, now says \
 that he never believed in it, and nobody is unkind enough to remind him. On clear nights the \
 lights of the mainland look close enough to touch, and most of the newcomers have stopped \
-noticing them altogether."""
+noticing them, even in winter."""
 
 
 @pytest.fixture(scope="module")
@@ -67,19 +67,18 @@ def hardware():
 def test_greedy_tokens_equal_those_of_transformers(torch, transformers):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
-    expected = []
-    for prompt in PROMPTS:
-        inputs = tokenizer(prompt, return_tensors="pt")
-        output = theirs.generate(**inputs, max_new_tokens=64, do_sample=False)
-        expected.append(output[0, inputs.input_ids.shape[1] :].tolist())
-    assert [len(tokens) for tokens in expected] == [64] * 5
     for device in hardware():
         ours = llm.load(SMOLLM2, device, precision="exact", progress=False)
-        assert [tokens_of(ours.generate(prompt, 64)) for prompt in PROMPTS] == expected, device
+        for prompt in PROMPTS:
+            ids, tokens = tokenizer.encode(prompt), tokens_of(ours.generate(prompt, 64))
+            # If each is their choice after those before it, their own greedy run gives the same.
+            with torch.no_grad():
+                logits = theirs(torch.tensor([ids + tokens[:-1]]), logits_to_keep=64).logits[0]
+            assert tokens == logits.argmax(-1).tolist(), (device, prompt)
 
 
-# The limits are the mean KL divergences of llama.cpp's CPU backend, on the same files and text.
-@pytest.mark.parametrize(("kind", "limit"), [("q8_0", 0.0029), ("q4_k_m", 0.0049)])
+# llama.cpp's CPU backend has 0.0026 to 0.0029 and 0.0040 to 0.0049, on this and another text.
+@pytest.mark.parametrize(("kind", "limit"), [("q8_0", 0.0029), ("q4_k_m", 0.0040)])
 def test_the_fast_path_is_as_close_as_llama_cpp(kind, limit):
     path = Path(os.environ.get("ANYGPU_TEST_MODELS", "absent"), f"smollm2-{kind}.gguf")
     if not path.exists():

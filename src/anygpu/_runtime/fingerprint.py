@@ -21,6 +21,7 @@ from anygpu.lang._interpreter import Helper
 
 _PACKAGE = Path(__file__).parents[1]
 _STARTED = time.time_ns() - 5 * 10**9  # some of the package was imported before this module
+_CACHED_FUNCTION = type(functools.cache(abs))
 
 
 class _Unnameable(Exception):
@@ -55,6 +56,10 @@ def _plain(value: Any) -> Any:
         return ["dict", *map(_plain, value.items())]
     if kind is Helper:
         return ["helper", _plain(value.function)]
+    if kind is functools.partial:
+        return _plain(["partial", value.func, value.args, value.keywords])
+    if kind is _CACHED_FUNCTION:
+        return _plain(value.__wrapped__)
     if kind is FunctionType:
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return _plain([value.__code__, value.__defaults__, value.__kwdefaults__, cells])
