@@ -1,5 +1,6 @@
 """NumPy-style arrays, neural operators and language models on any GPU."""
 
+from anygpu._array.along_axis import put_along_axis, take_along_axis
 from anygpu._array.arithmetic import (
     abs,
     add,
@@ -49,9 +50,27 @@ from anygpu._array.dtypes import (
 from anygpu._array.dtypes import bool_ as bool
 from anygpu._array.indexing import take
 from anygpu._array.jit import jit
+from anygpu._array.joining import concat, repeat, stack, tile
 from anygpu._array.kernel import kernel
 from anygpu._array.matmul import matmul
+from anygpu._array.numeric import (
+    ceil,
+    clip,
+    expm1,
+    floor,
+    heaviside,
+    log1p,
+    round,
+    sign,
+    square,
+    trunc,
+)
+from anygpu._array.padding import pad, roll
 from anygpu._array.reduction import all, any, argmax, argmin, max, mean, min, prod, sum
+from anygpu._array.scan import cumsum
+from anygpu._array.selection import topk
+from anygpu._array.sorting import argsort, sort
+from anygpu._array.triangles import diag_embed, tril, triu
 from anygpu._array.views import broadcast_to, moveaxis, permute_dims, reshape
 from anygpu._errors import DeviceError, DeviceLostError, KernelError
 from anygpu._runtime.device import Device
@@ -71,6 +90,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "array",
     "asarray",
     "astype",
@@ -81,19 +101,27 @@ __all__ = [
     "bitwise_xor",
     "bool",
     "broadcast_to",
+    "ceil",
+    "clip",
+    "concat",
     "cos",
+    "cumsum",
     "devices",
+    "diag_embed",
     "divide",
     "empty",
     "equal",
     "exp",
+    "expm1",
     "float16",
     "float32",
     "float64",
+    "floor",
     "floor_divide",
     "full",
     "greater",
     "greater_equal",
+    "heaviside",
     "int8",
     "int16",
     "int32",
@@ -103,6 +131,7 @@ __all__ = [
     "less",
     "less_equal",
     "log",
+    "log1p",
     "matmul",
     "max",
     "maximum",
@@ -114,19 +143,34 @@ __all__ = [
     "negative",
     "not_equal",
     "ones",
+    "pad",
     "permute_dims",
     "pow",
     "prod",
     "profile",
+    "put_along_axis",
     "remainder",
+    "repeat",
     "reshape",
+    "roll",
+    "round",
+    "sign",
     "sin",
+    "sort",
     "sqrt",
+    "square",
+    "stack",
     "subtract",
     "sum",
     "synchronize",
     "take",
+    "take_along_axis",
     "tanh",
+    "tile",
+    "topk",
+    "tril",
+    "triu",
+    "trunc",
     "uint8",
     "uint16",
     "uint32",

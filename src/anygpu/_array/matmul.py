@@ -151,9 +151,8 @@ class Matmul(Fusable):
         parts, batches = -(-self.k // span), math.prod(self.batch)
         partial = allocate((parts, self.rows, self.n), dtype, device) if parts > 1 else None
         job = Product(
-            self.writer() if partial is None else hooks.writer(Output.plain(partial), 2),
-            self._factor(terms.converted(self.left, dtype), self.m, True, device),
-            self._factor(terms.converted(self.right, dtype), self.n, False, device),
+            self._destination(partial),
+            *self._factors(device, dtype),
             batches,
             self.k,
             span,
@@ -169,11 +168,21 @@ class Matmul(Fusable):
             command = multiply_panels(job, tile, covered.rows, **grid)
         else:
             command = (multiply_on_matrix_units if on_matrix else multiply_tiles)(job, tile, **grid)
-        if partial is None:
-            return [command]
-        fold = fold_of("sum", dtype)
-        total = Reduction(self.output, fold, Input(partial), partial.shape, (0,), columns=self.n)
-        return [command, *total.commands()]
+        return [command] if partial is None else [command, *self._total(partial).commands()]
+
+    # A convolution replaces these three, and shares the rest.
+    def _factors(self, device: Device, dtype: DType) -> tuple[Factor, Factor]:
+        return (
+            self._factor(terms.converted(self.left, dtype), self.m, True, device),
+            self._factor(terms.converted(self.right, dtype), self.n, False, device),
+        )
+
+    def _destination(self, partial: Array | None) -> hooks.Writer:
+        return self.writer() if partial is None else hooks.writer(Output.plain(partial), 2)
+
+    def _total(self, partial: Array) -> Reduction:
+        fold = fold_of("sum", partial.dtype)
+        return Reduction(self.output, fold, Input(partial), partial.shape, (0,), columns=self.n)
 
 
 @fast_path("float16 matmul")

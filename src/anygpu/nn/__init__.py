@@ -1,23 +1,88 @@
 """Neural operators. Under `anygpu.jit`, plain compositions of them fuse."""
 
-from anygpu.nn._activation import glu, sigmoid, silu
+from anygpu.nn._activation import (
+    elu,
+    gated,
+    gelu,
+    glu,
+    hardsigmoid,
+    hardswish,
+    leaky_relu,
+    relu,
+    sigmoid,
+    silu,
+    snake,
+    softplus,
+    xielu,
+)
 from anygpu.nn._attention.cache import KVCache
 from anygpu.nn._attention.operator import paged_attention
+from anygpu.nn._convolution.folding import fold, unfold
+from anygpu.nn._convolution.layers import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d
+from anygpu.nn._convolution.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
+from anygpu.nn._convolution.resampling import adaptive_avg_pool2d, interpolate
 from anygpu.nn._embedding import embedding
+from anygpu.nn._experts.operator import add_id, matmul_id
+from anygpu.nn._experts.router import topk_moe
+from anygpu.nn._hadamard import fwht
+from anygpu.nn._hyper import hc_comb, hc_post, hc_pre
 from anygpu.nn._linear.operator import linear
-from anygpu.nn._norm import rms_norm
+from anygpu.nn._norm import group_norm, layer_norm, normalize, rms_norm
+from anygpu.nn._recurrent.convolution import ssm_conv
+from anygpu.nn._recurrent.layers import gated_delta_net, gated_linear_attn, ssm_scan, wkv6, wkv7
 from anygpu.nn._rope import Rotation, rope, rotary
+from anygpu.nn._timestep import timestep_embedding
 
 __all__ = [
     "KVCache",
     "Rotation",
+    "adaptive_avg_pool2d",
+    "add_id",
+    "avg_pool1d",
+    "avg_pool2d",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "elu",
     "embedding",
+    "fold",
+    "fwht",
+    "gated",
+    "gated_delta_net",
+    "gated_linear_attn",
+    "gelu",
     "glu",
+    "group_norm",
+    "hardsigmoid",
+    "hardswish",
+    "hc_comb",
+    "hc_post",
+    "hc_pre",
+    "interpolate",
+    "layer_norm",
+    "leaky_relu",
     "linear",
+    "matmul_id",
+    "max_pool1d",
+    "max_pool2d",
+    "normalize",
     "paged_attention",
+    "relu",
     "rms_norm",
     "rope",
     "rotary",
     "sigmoid",
     "silu",
+    "snake",
+    "softplus",
+    "ssm_conv",
+    "ssm_scan",
+    "timestep_embedding",
+    "topk_moe",
+    "unfold",
+    "wkv6",
+    "wkv7",
+    "xielu",
 ]

@@ -1,5 +1,6 @@
 """Argument checks that the neural operators share."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from anygpu._array import dtypes
@@ -24,3 +25,8 @@ def is_fast(name: str, precision: str) -> bool:
     if precision not in ("fast", "exact"):
         raise ValueError(f'{name}: precision is "fast" or "exact", not {precision!r}')
     return precision == "fast"
+
+
+def check_choice(name: str, option: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}: {option} is {value!r}, not one of {', '.join(choices)}")

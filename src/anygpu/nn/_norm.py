@@ -1,97 +1,138 @@
-"""Normalisation."""
+"""Normalisation. Sums are float32, and a variance is taken after subtracting the mean."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
 
-from anygpu._array import hooks, terms
+from anygpu._array import dtypes, hooks, terms
 from anygpu._array.array import Array, allocate
 from anygpu._array.elementwise import Fusable, inline_operand
 from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.hooks import Reader, Strided, Writer
+from anygpu._array.layout import Shape, axis_index
 from anygpu._array.terms import Input, Output, Term
+from anygpu._array.views import moveaxis
 from anygpu._graph.operator import apply
 from anygpu._graph.rewrite import Graph, Stage, rule
 from anygpu._runtime.device import Device
-from anygpu._runtime.launcher import Command, Kernel, device_of
+from anygpu._runtime.launcher import Command, device_of
 from anygpu._runtime.storage import Storage
-from anygpu.lang import (
-    Const,
-    Vector,
-    f32,
-    global_id,
-    i32,
-    local_id,
-    rsqrt,
-    workgroup_size,
-    workgroup_sum,
-)
 from anygpu.nn._checking import check_floats
+from anygpu.nn._dividing import Divisor, Padded, bindable
+from anygpu.nn._norm_kernels import MOMENTS, Groups, NormKind, Rows, measure_parts, normalise
+
+_MOST_HELD = 8  # vectors in the registers of one invocation
+_MOST_PARTS = 256  # every part of a row reads the moments of them all
+_CACHED_ON_CPU = 1 << 15  # values that a core passes over several times without leaving its cache
+_LONGEST_ROW = 1 << 30
 
 
-@Kernel
-def _rms_norm(
-    out: Writer,
-    x: Reader,
-    weight: Strided | None,
-    eps: f32,
-    rows: i32,
-    columns: i32,
-    width: Const[int],
-) -> None:
-    row, own, step = min(global_id(1), rows - 1), local_id(0) * width, workgroup_size(0) * width
-    squares = 0.0
-    for start in range(0, columns, step):
-        if start + own < columns:
-            values = x.load(row, start + own, width)
-            squares += sum(values * values)
-    factor = rsqrt(workgroup_sum(squares, workgroup_size(0)) / f32(columns) + eps)
-    if global_id(1) < rows:
-        for start in range(0, columns, step):
-            if start + own < columns:
-                values = x.load(row, start + own, width) * factor
-                if weight is not None:
-                    values *= Vector(weight.load([start + own], width))
-                out.store(row, start + own, values)
+class _Plan(NamedTuple):
+    workgroup: tuple[int, int]
+    parts: int
+    turns: int
+    held: int
+
+
+def _plan(device: Device, runs: int) -> _Plan:
+    """How to cover a row of this many loads."""
+    if device.capabilities.simd_registers:
+        lanes = device.target.subgroup_size
+        parts = min(-(-runs // _CACHED_ON_CPU), _MOST_PARTS)
+        return _Plan((lanes, 1), parts, -(-runs // (parts * lanes)), 0)
+    total, usual = min(256, device.target.max_workgroup), _MOST_HELD // 2
+    widest = min(512, device.target.max_workgroup)
+    if runs <= widest * _MOST_HELD:
+        across = next(
+            (n for n in (8, 32, 64, 128, 256) if n * usual >= runs and n < widest), widest
+        )
+        held = 1 << (-(-runs // across) - 1).bit_length()
+        return _Plan((across, max(1, total // across)), 1, held, held)
+    turns = max(usual, -(-runs // (total * _MOST_PARTS)))
+    return _Plan((total, 1), -(-runs // (total * turns)), turns, usual if turns == usual else 0)
 
 
 @dataclass(eq=False)
-class RmsNorm(Fusable):
+class Norm(Fusable):
+    """Normalises over the last `axes` axes. With `group`, over that many rows of those together."""
+
+    kind: ClassVar[NormKind]
     x: Term
-    shape: tuple[int, ...]
+    shape: Shape
     weight: Array | None
     eps: float
+    bias: Array | None = None
+    axes: int = 1
+    group: int | None = None
+
+    @property
+    def _split(self) -> int:
+        return len(self.shape) - self.axes
 
     @property
     def rows(self) -> int:
-        return math.prod(self.shape[:-1])
+        return math.prod(self.shape[: self._split])
 
     def operands(self) -> list[Storage]:
-        own = [] if self.weight is None else [self.weight._storage]
-        return own + [leaf.array._storage for leaf in terms.inputs(self.x)]
+        own = [array._storage for array in (self.weight, self.bias) if array is not None]
+        return own + terms.storages(self.x)
+
+    def reserved_buffers(self) -> int:
+        return int(self._arranged()[1].parts > 1)
+
+    def gives_partners(self) -> bool:
+        return self.group is None
+
+    def _arranged(self) -> tuple[Rows, _Plan]:
+        device = self.output.array.device
+        count, columns = self.rows, math.prod(self.shape[self._split :])
+        lanes = device.target.subgroup_size if device.capabilities.simd_registers else 0
+        width, groups = 1 if lanes else math.gcd(columns, hooks.WIDEST), None
+        if self.group is not None:
+            samples, channels = self.shape[:2]
+            in_sample, plane = -(-channels // self.group), Padded.of(columns, lanes or width)
+            groups = Groups(Divisor.of(in_sample), self.group, channels, plane)
+            count, columns = samples * in_sample, self.group * plane.length
+        if columns > _LONGEST_ROW:
+            raise ValueError(f"a norm covers at most 2**30 values, not {columns:,}")
+        plan, x = _plan(device, columns // width), hooks.reader(self.x, self.shape, self._split)
+        return Rows(x, groups, count, columns, plan.turns, plan.held, width, self.kind), plan
 
     def commands(self) -> Iterable[Command]:
-        device, columns = self.output.array.device, self.shape[-1]
-        if device.capabilities.simd_registers:
-            width, workgroup = 1, (device.target.subgroup_size or 16, 1)
-        else:
-            width, total = math.gcd(columns, hooks.WIDEST), min(256, device.target.max_workgroup)
-            across = total if columns >= 256 * width else 32
-            workgroup = (across, total // across)
-        x = hooks.reader(self.x, self.shape, len(self.shape) - 1)
-        weight = None if self.weight is None else hooks.strided(self.weight)
-        yield _rms_norm(
-            *(self.writer(), x, weight, self.eps, self.rows, columns, width),
-            threads=(1, self.rows),
-            workgroup=workgroup,
-            work=8 * self.rows * columns,
-        )
+        rows, plan = self._arranged()
+        grid: dict[str, Any] = {
+            "groups": (plan.parts, -(-rows.count // plan.workgroup[1])),
+            "workgroup": plan.workgroup,
+            "work": 8 * rows.count * rows.columns,
+        }
+        parts = None
+        if plan.parts > 1:
+            shape = (rows.count, plan.parts, MOMENTS)
+            parts = allocate(shape, dtypes.float32, self.output.array.device)
+            yield measure_parts(parts, rows, **grid)
+        learned = [None if a is None else hooks.strided(a) for a in (self.weight, self.bias)]
+        yield normalise(self.writer(), rows, parts, *learned, self.eps, **grid)
 
 
-@rule(RmsNorm, Stage.LOAD)
-def _compute_input_in_place(graph: Graph, norm: RmsNorm) -> bool:
+class RmsNorm(Norm):
+    """Always over one axis and without a bias, so that a linear layer can take it over."""
+
+    kind = "rms"
+
+
+class CentredNorm(Norm):
+    kind = "centred"
+
+
+class LengthNorm(Norm):
+    kind = "length"
+
+
+@rule(Norm, Stage.LOAD)
+def _compute_input_in_place(graph: Graph, norm: Norm) -> bool:
     x = inline_operand(graph, norm, norm.x)
     if x is None:
         return False
@@ -99,23 +140,82 @@ def _compute_input_in_place(graph: Graph, norm: RmsNorm) -> bool:
     return True
 
 
-@fast_path("rms_norm")
+@fast_path("norm")
 def _probe(device: Device) -> Array:
     return rms_norm(drawn(device, 3, 1024))
+
+
+def _run(
+    name: str,
+    norm: type[Norm],
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    axes: int = 1,
+    group: int | None = None,
+) -> Array:
+    features = x.shape[x.ndim - axes :] if group is None else x.shape[1:2]
+    if x.ndim < axes:
+        raise ValueError(f"{name}: x of shape {x.shape} has fewer than {axes} axes")
+    for role, array in (("weight", weight), ("bias", bias)):
+        if array is not None and array.shape != features:
+            raise ValueError(
+                f"{name}: x of shape {x.shape} needs a {role} of shape {features}, "
+                f"not {array.shape}"
+            )
+    if not eps >= 0:
+        raise ValueError(f"{name}: eps is {eps}, but must not be negative")
+    device = device_of(name, [a._storage for a in (x, weight, bias) if a is not None])
+    weight, bias = (a if a is None or a.ndim == 1 else a.reshape(-1) for a in (weight, bias))
+    result = allocate(x.shape, x.dtype, device)
+    with _probe.verified(device):
+        for out, part in bindable(result, x, x.ndim - axes if group is None else 1):
+            apply(norm(Output.plain(out), Input(part), part.shape, weight, eps, bias, axes, group))
+    return result
 
 
 def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-5) -> Array:
     """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis."""
     check_floats("rms_norm", x=x, weight=weight)
-    if x.ndim == 0 or (weight is not None and weight.shape != x.shape[-1:]):
-        wanted = "no weight" if weight is None else f"a weight of shape {weight.shape}"
-        raise ValueError(f"rms_norm: x of shape {x.shape} does not go with {wanted}")
-    if not eps >= 0:
-        raise ValueError(f"rms_norm: eps is {eps}, but must not be negative")
-    result = allocate(x.shape, x.dtype, x.device)
-    with _probe.verified(x.device):
-        norm = RmsNorm(Output.plain(result), Input(x), x.shape, weight, eps)
-    device_of("rms_norm", norm.operands())
-    if result.size:
-        apply(norm)
-    return result
+    return _run("rms_norm", RmsNorm, x, weight, None, eps)
+
+
+def layer_norm(
+    x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
+) -> Array:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`.
+
+    It covers the last axis, or as many last axes as `weight` or `bias` has.
+    """
+    check_floats("layer_norm", x=x, weight=weight, bias=bias)
+    axes = max(1 if array is None else max(array.ndim, 1) for array in (weight, bias))
+    return _run("layer_norm", CentredNorm, x, weight, bias, eps, axes)
+
+
+def group_norm(
+    x: Array,
+    num_groups: int,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+) -> Array:
+    """`layer_norm` over each group of channels of `x`, whose shape is (batch, channels, ...).
+
+    A group has `ceil(channels / num_groups)` channels, the last perhaps fewer. `weight` and `bias`
+    have one value for each channel.
+    """
+    check_floats("group_norm", x=x, weight=weight, bias=bias)
+    if x.ndim < 2 or not 1 <= operator.index(num_groups) <= x.shape[1]:
+        raise ValueError(
+            f"group_norm: x of shape {x.shape} has no axis 1 to cut into {num_groups} groups"
+        )
+    group = -(-x.shape[1] // num_groups)
+    return _run("group_norm", CentredNorm, x, weight, bias, eps, x.ndim - 2, group)
+
+
+def normalize(x: Array, *, axis: int = -1, eps: float = 1e-12) -> Array:
+    """`x / max(length, eps)`, where `length` is the Euclidean one along an axis."""
+    check_floats("normalize", x=x)
+    axis = axis_index("normalize", axis, x.ndim)
+    return moveaxis(_run("normalize", LengthNorm, moveaxis(x, axis, -1), None, None, eps), -1, axis)

@@ -1,0 +1,1 @@
+"""Convolution, pooling and resampling, on arrays of shape (batch, channels, *space)."""

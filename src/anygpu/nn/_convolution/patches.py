@@ -1,0 +1,251 @@
+"""A convolution as a matrix product, whose one factor is gathered while its tiles are loaded.
+
+Where channels come first, the weights (channels, depth) multiply the patches (depth, positions).
+Where they come last, the patches (positions, depth) multiply the weights (depth, channels).
+Either way a position counts through the whole batch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from anygpu._array import dtypes, hooks
+from anygpu._array.array import Array
+from anygpu._array.dtypes import DType
+from anygpu._array.elementwise import Fusable
+from anygpu._array.hooks import Strided, Writer
+from anygpu._array.layout import Shape
+from anygpu._array.matmul import Matmul
+from anygpu._array.matmul_kernels import RUN, Factor
+from anygpu._array.reducing import Reduction, fold_of
+from anygpu._array.terms import Input, Output
+from anygpu._runtime.device import Device
+from anygpu._runtime.launcher import Command
+from anygpu._runtime.storage import Storage
+from anygpu.lang import Const, Vector, group_id, helper, i32, select, struct, unroll
+from anygpu.nn._convolution.pixels import MOST_PLACES, Pixels, simd_lanes
+from anygpu.nn._convolution.window import Window, tap_of
+from anygpu.nn._dividing import Divisor, Padded, split_by, unravel
+
+_MOST_PADDING = 1.15  # beyond it, runs that straddle lines are cheaper than padded lines
+
+
+@struct
+class Positions:
+    """Numbers the output positions. The last axis, or all together, are padded to whole runs."""
+
+    lines: Divisor  # in a sample
+    line: Padded
+    outer: tuple[Divisor, ...]  # the extents after the first, of the lines
+    inner: tuple[Divisor, ...]  # and within a line
+    by_last_axis: Const[bool]  # rather than one line for each sample
+    whole_runs: Const[bool]
+    axes: Const[int]
+
+    @staticmethod
+    def of(extents: Shape, unit: int) -> Positions:
+        padded = extents[-1] + -extents[-1] % unit
+        by_last_axis = len(extents) == 1 or padded <= _MOST_PADDING * extents[-1]
+        cut = len(extents) - 1 if by_last_axis else 0
+        length = math.prod(extents[cut:])
+        return Positions(
+            Divisor.of(math.prod(extents[:cut])),
+            Padded.of(length, unit),
+            tuple(map(Divisor.of, extents[1:cut])),
+            tuple(map(Divisor.of, extents[cut + 1 :])),
+            by_last_axis,
+            length % unit == 0,
+            len(extents),
+        )
+
+    def split(self, index: int) -> tuple[int, int, int]:
+        """The sample, the line, and the place in that."""
+        line, place = self.line.split(index)
+        has_lines = self.by_last_axis and self.axes > 1
+        return (*self.lines.split(line), place) if has_lines else (line, 0, place)
+
+    def coordinates(self, line: int, place: int) -> list[int]:
+        if self.by_last_axis:
+            return [*unravel(line, self.outer), place][-self.axes :]
+        return unravel(place, self.inner)
+
+
+@struct
+class Layer:
+    """What loading and storing both know. The third axis of the grid is (part, group)."""
+
+    positions: Positions
+    groups: Divisor | None
+    transposed: Const[bool]  # the patches are the left factor
+
+    def part_and_group(self) -> tuple[int, int]:
+        return (group_id(2), 0) if self.groups is None else self.groups.split(group_id(2))
+
+
+@struct
+class Patches:
+    """Serves the product's kernels as a `Reader`."""
+
+    x: Pixels
+    layer: Layer
+    window: Const[Window]
+    channels: Divisor  # in a group
+    height: i32  # of one group's matrix
+    channel_fastest: Const[bool]
+
+    def _channel_and_tap(self, depth: int, group: int) -> tuple[int, list[int]]:
+        if self.channel_fastest:
+            tap, channel = self.channels.split(depth)
+        else:
+            channel, tap = split_by(depth, self.window.taps)
+        return group * self.channels.value + channel, tap_of(tap, self.window.kernel)
+
+    def load(self, row: int, column: int, count: int = 1) -> Vector[Any]:
+        positions, window = self.layer.positions, self.window
+        group = self.layer.part_and_group()[1]
+        row -= group * self.height
+        position, depth = (row, column) if self.layer.transposed else (column, row)
+        sample, line, place = positions.split(position)
+        channel, taps = self._channel_and_tap(depth, group)
+        if self.layer.transposed:
+            at = window.source(positions.coordinates(line, place), taps)
+            return self.x.read(sample, channel, at, count)
+        in_step = (window.kernel[-1], window.stride[-1], window.padding[-1]) == (1, 1, 0)
+        run = count if in_step and positions.by_last_axis and self.x.whole_runs else 1
+        places = [positions.coordinates(line, place + i) for i in range(0, count, run)]
+        runs = [self.x.read(sample, channel, window.source(at, taps), run) for at in places]
+        return Vector(value for values in runs for value in values)
+
+
+@struct
+class Results:
+    """Serves the product's kernels as a `Writer`: adds the bias, and finds each result's place."""
+
+    out: Writer
+    layer: Layer
+    bias: Strided | None
+    samples: i32
+    channels: i32  # in all groups
+    in_group: i32
+    plane: i32
+    channels_last: Const[bool]
+
+    def _biased(self, values: Vector[Any], channel: int, count: int) -> Vector[Any]:
+        if self.bias is None:
+            return values
+        once = self.layer.part_and_group()[0] == 0
+        bias = [select(once, value, 0.0) for value in self.bias.load([channel], count)]
+        return values + (Vector(bias) if count > 1 else bias[0])
+
+    @helper
+    def store(self, row: int, column: int, values: Vector[Any]) -> None:
+        positions = self.layer.positions
+        part, group = self.layer.part_and_group()
+        if self.layer.transposed:
+            channel, total = group * self.in_group + column, self.samples * self.plane
+            place = row + (part - group_id(2)) * total
+            self.out.store(place, channel, self._biased(values, channel, len(values)))
+        else:
+            channel = row + (group - group_id(2)) * self.in_group
+            sample, line, place = positions.split(column)
+            sample += part * self.samples
+            finished = list(self._biased(values, channel, 1))
+            step = len(values) if positions.whole_runs else 1
+            for i in unroll(0, len(values), step):
+                if place + i < positions.line.extent:
+                    at, run = line * positions.line.extent + place + i, finished[i : i + step]
+                    if self.channels_last:
+                        self.out.store(sample * self.plane + at, channel, Vector(run))
+                    else:
+                        self.out.store(sample * self.channels + channel, at, Vector(run))
+
+
+def patches_are_left(device: Device, channels_last: bool) -> bool:
+    """A CPU reads the left factor one value at a time, so there it is always the weights."""
+    return channels_last and not simd_lanes(device)
+
+
+@dataclass(eq=False)
+class Convolution(Fusable):
+    x: Array
+    weight: Array  # (output channels, depth)
+    bias: Array | None
+    window: Window
+    groups: int
+    extents: Shape  # of the output
+    channels_last: bool
+    channel_fastest: bool  # within the depth; it must be where the patches are the left factor
+    may_round: bool  # both factors, to f16
+
+    @property
+    def columns(self) -> int:
+        return len(self.weight) if self.channels_last else math.prod(self.extents)
+
+    @property
+    def rows(self) -> int:
+        return len(self.x) * len(self.weight) * math.prod(self.extents) // self.columns
+
+    def operands(self) -> list[Storage]:
+        return [array._storage for array in (self.x, self.weight, self.bias) if array is not None]
+
+    def commands(self) -> Iterable[Command]:
+        device, (channels, depth) = self.x.device, self.weight.shape
+        transposed = patches_are_left(device, self.channels_last)
+        positions = Positions.of(self.extents, 1 if transposed else simd_lanes(device) or RUN)
+        count = len(self.x) * positions.lines.value * positions.line.length
+        if count * self.groups > MOST_PLACES:
+            raise ValueError(f"a convolution of shape {self.x.shape} is too large for one launch")
+        m, n = (count, channels // self.groups) if transposed else (channels // self.groups, count)
+        layer = Layer(positions, Divisor.of(self.groups) if self.groups > 1 else None, transposed)
+        weight = Input(self.weight)
+        product = _Product(self.output, weight, weight, (self.groups,), m, n, depth, self, layer)
+        return product._commands(device, product._matrix_tiling(device) if self.may_round else None)
+
+
+@dataclass(eq=False)
+class _Product(Matmul):
+    """Lends a convolution the tiling and the kernels of a dense product."""
+
+    convolution: Convolution = field(repr=False)
+    layer: Layer = field(repr=False)
+
+    def _factors(self, device: Device, dtype: DType) -> tuple[Factor, Factor]:
+        own, transposed = self.convolution, self.layer.transposed
+        in_group = own.x.shape[1] // own.groups
+        x = Pixels.of(own.x, transposed)
+        patches: Any = Patches(
+            x,
+            self.layer,
+            own.window,
+            Divisor.of(in_group),
+            self.m if transposed else self.k,
+            own.channel_fastest,
+        )
+        values = hooks.reader(Input(own.weight), own.weight.shape, 1)
+        weights = Factor(values, len(own.weight) // own.groups, True, self.k % RUN == 0)
+        if transposed:
+            return Factor(patches, self.m, True, in_group % RUN == 0), weights
+        return weights, Factor(patches, self.n, False, True)
+
+    def _in_output_order(self, partial: Array) -> Array:
+        """The partial sums leave out the padding between positions."""
+        shape = (len(partial), self.convolution.rows, self.convolution.columns)
+        return partial.reshape(-1)[: math.prod(shape)].reshape(shape)
+
+    def _destination(self, partial: Array | None) -> Any:
+        own = self.convolution
+        if partial is None:
+            out = own.writer()
+        else:
+            out = hooks.writer(Output.plain(self._in_output_order(partial)), 2)
+        bias = None if own.bias is None else hooks.strided(own.bias)
+        channels, plane = len(own.weight), math.prod(own.extents)
+        sizes = (len(own.x), channels, channels // own.groups, plane)
+        return Results(out, self.layer, bias, *sizes, own.channels_last)
+
+    def _total(self, partial: Array) -> Reduction:
+        parts, fold = self._in_output_order(partial), fold_of("sum", dtypes.float32)
+        return Reduction(self.output, fold, Input(parts), parts.shape, (0,), columns=parts.shape[2])

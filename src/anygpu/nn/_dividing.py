@@ -1,0 +1,75 @@
+"""Cuts indices and batches into parts, without a division on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from anygpu._array.array import Array
+from anygpu._array.elementwise import halves, widest_axis
+from anygpu.lang import Const, i32, mul_high, struct, u32
+
+
+@struct
+class Divisor:
+    """Divides numbers below 2**31 by a launch parameter, with a multiplication."""
+
+    value: i32
+    multiplier: u32
+    shift: u32
+
+    @staticmethod
+    def of(value: int) -> Divisor:
+        shift = (value - 1).bit_length()
+        return Divisor(value, (((1 << shift) - value) << 32) // value + 1, shift)
+
+    def split(self, index: int) -> tuple[int, int]:
+        """The quotient and the remainder."""
+        quotient = i32((mul_high(u32(index), self.multiplier) + u32(index)) >> self.shift)
+        return quotient, index - quotient * self.value
+
+
+@struct
+class Padded:
+    """An axis, lengthened to whole units, so that one vector or subgroup never straddles two."""
+
+    units: Divisor
+    extent: i32
+    unit: Const[int]
+
+    @staticmethod
+    def of(extent: int, unit: int) -> Padded:
+        return Padded(Divisor.of(-(-extent // unit)), extent, unit)
+
+    @property
+    def length(self) -> int:
+        return self.units.value * self.unit
+
+    def split(self, index: int) -> tuple[int, int]:
+        """How many whole axes lie before `index`, and its place, perhaps in the padding."""
+        whole, within = split_by(index, self.unit)
+        before, place = self.units.split(whole)
+        return before, place * self.unit + within
+
+
+def split_by(index: int, constant: int) -> tuple[int, int]:
+    """`divmod` for an index that is not negative, which saves the work on its sign."""
+    return i32(u32(index) // constant), i32(u32(index) % constant)
+
+
+def unravel(index: int, inner: Sequence[Divisor]) -> list[int]:
+    """Coordinates, given every extent but the outermost."""
+    coordinates = []
+    for extent in reversed(inner):
+        index, coordinate = extent.split(index)
+        coordinates.append(coordinate)
+    return [index, *reversed(coordinates)]
+
+
+def bindable(out: Array, x: Array, axes: int = 1) -> Iterator[tuple[Array, Array]]:
+    """Both arrays, halved along their first `axes` axes until each part fits in a binding."""
+    axis = next((axis for axis in range(axes) if x.shape[axis] > 1), None)
+    if axis is not None and widest_axis([out, x]) is not None:
+        for key in halves(x.shape, axis):
+            yield from bindable(out[key], x[key], axes)
+    elif out.size:
+        yield out, x

@@ -1,0 +1,40 @@
+"""The sinusoidal embedding of a diffusion model's time."""
+
+from __future__ import annotations
+
+import operator
+
+import numpy as np
+
+from anygpu._array import dtypes, elementwise
+from anygpu._array.array import Array, upload
+from anygpu._array.creation import as_term
+from anygpu._array.terms import Call
+from anygpu.lang import cos, select, sin
+
+
+def _wave(time: float, frequency: float) -> float:
+    """A negative frequency asks for the cosine."""
+    angle = time * abs(frequency)
+    return select(frequency < 0.0, cos(angle), sin(angle))
+
+
+def timestep_embedding(timesteps: Array, dim: int, max_period: float = 10000.0) -> Array:
+    """For each timestep `dim` float32 values: cosines, then sines, then 0 if `dim` is odd.
+
+    With `half = dim // 2`, the frequencies are `max_period ** (-j / half)` for `j` below `half`.
+    """
+    name = "timestep_embedding"
+    if not isinstance(timesteps, Array):
+        raise TypeError(f"{name} takes an anygpu array, not {type(timesteps).__name__}")
+    if operator.index(dim) < 2 or not 1e-30 < max_period < 1e30:
+        raise ValueError(
+            f"{name}: dim is {dim} and max_period {max_period}; "
+            "they must be at least 2, and between 1e-30 and 1e30"
+        )
+    half, device, shape = dim // 2, timesteps.device, (*timesteps.shape, dim)
+    frequencies = float(max_period) ** (-np.arange(half) / half)
+    table = np.concatenate([-frequencies, frequencies, [0.0] * (dim % 2)]).astype(np.float32)
+    arrays = (timesteps[..., None], upload(table, device))
+    operands = tuple(as_term(array, shape, dtypes.float32, device) for array in arrays)
+    return elementwise.evaluate(name, Call(_wave, operands, dtypes.float32), shape, device)
