@@ -2,6 +2,7 @@
 
 `ANYGPU_TEST_DEVICES` lists them, separated by commas, and then an absent one is a failure.
 Otherwise everything runs on the CPU, and tests marked `smoke` also on each driver that is found.
+Tests marked `many_kernels` leave the CPU only with `ANYGPU_TEST_FULL` set.
 With `ANYGPU_TEST_STRICT` set, a test that skips for want of a driver, tool or oracle fails.
 """
 
@@ -20,9 +21,11 @@ DRIVERS = ["vulkan", "webgpu", "opencl"]
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         smoke = metafunc.definition.get_closest_marker("smoke")
-        metafunc.parametrize(
-            "device", REQUIRED or ["cpu", *(DRIVERS if smoke else [])], indirect=True
-        )
+        names = REQUIRED or ["cpu", *(DRIVERS if smoke else [])]
+        costly = metafunc.definition.get_closest_marker("many_kernels")
+        if costly and not os.environ.get("ANYGPU_TEST_FULL"):
+            names = ["cpu"]
+        metafunc.parametrize("device", names, indirect=True)
 
 
 @pytest.fixture

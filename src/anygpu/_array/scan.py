@@ -70,9 +70,10 @@ def _scan_rows(job: _Pass, team: Const[int], width: Const[int]) -> None:
     slot = group_id() * (workgroup_size() // team) + local_id() // team
     row, first = slot // job.parts, slot % job.parts * job.span
     end = first + min(job.span, job.length - first) if row < job.outer else 0
-    carry = zero
+    # Kept apart, so that a large base does not round each small addition to the carry.
+    base, carry = zero, zero
     if job.out is not None and job.totals is not None:
-        carry = job.totals[slot - 1] if 0 < first < end else zero
+        base = job.totals[slot - 1] if 0 < first < end else zero
     for done in range(0, job.span, team * width):
         column = first + done + lane * width
         values = load_run(job.source, row, column, width, end, zero)
@@ -81,7 +82,7 @@ def _scan_rows(job: _Pass, team: Const[int], width: Const[int]) -> None:
         else:
             running = Vector(itertools.accumulate(values))
             before, total = prefix_sum(running[width - 1], job.kind, team)
-            store_run(job.out, row, column, running + before + carry, end)
+            store_run(job.out, row, column, running + before + carry + base, end)
             carry += total
     if job.out is None and job.totals is not None:
         carry = workgroup_sum(carry, team)
@@ -95,9 +96,9 @@ def _scan_columns(job: _Pass, width: Const[int], at_once: Const[int]) -> None:
     if column < job.inner and slot < job.outer * job.parts:
         first = slot % job.parts * job.span
         top, count = slot // job.parts * job.length + first, min(job.span, job.length - first)
-        carry = Vector([job.kind(0)] * width)
+        base = carry = Vector([job.kind(0)] * width)
         if job.out is not None and job.totals is not None and first > 0:
-            carry = job.totals.load((slot - 1) * job.inner + column, width)
+            base = job.totals.load((slot - 1) * job.inner + column, width)
         for done in range(0, count, at_once):
             places = [top + min(done + i, count - 1) for i in range(at_once)]
             loaded = [job.source.load(place, column, width) for place in places]
@@ -105,7 +106,7 @@ def _scan_columns(job: _Pass, width: Const[int], at_once: Const[int]) -> None:
                 if done + i < count:
                     carry += loaded[i]
                     if job.out is not None:
-                        job.out.store(places[i], column, carry)
+                        job.out.store(places[i], column, base + carry)
         if job.out is None and job.totals is not None:
             job.totals.store(slot * job.inner + column, carry)
 

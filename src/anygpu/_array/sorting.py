@@ -40,7 +40,7 @@ def _longest_for_network(device: Device, order: Order) -> int:
 def _keys_per_invocation(device: Device, job: Sorting, threads: int) -> int:
     item = job.order.key_dtype.itemsize + 4 * (job.sorted_labels is not None)
     room = device.target.shared_bytes - 4 * (kernels.COUNTER_WORDS * threads + BINS) - _SPARE_SHARED
-    return next(n for n in (16, 8, 4, 2, 1) if kernels.padded(n * threads) * item <= room)
+    return next(n for n in (8, 4, 2, 1) if kernels.padded(n * threads) * item <= room)
 
 
 def _by_network(job: Sorting, device: Device) -> None:

@@ -135,6 +135,9 @@ class Accesses:
             and scalar_type(statement.result) is Type.U32
         ):
             operation = f"u{operation}"
+        # One thread runs a whole workgroup, so counting in shared memory needs no lock.
+        if statement.op is AtomicOp.ADD and statement.memory.space is Space.SHARED:
+            operation = "count"
         name = f"atomic.{operation}"
         text.globals.setdefault(name, _atomic_function(name, operation))
         arguments = [
@@ -338,6 +341,10 @@ def _atomic_function(name: str, operation: str) -> str:
         update = f"""%expected = extractelement {words} %expectations, i16 %lane
   %outcome = cmpxchg ptr %address, i32 %expected, i32 %value monotonic monotonic
   %old = extractvalue {{i32, i1}} %outcome, 0"""
+    elif operation == "count":
+        update = """%old = load i32, ptr %address
+  %new = add i32 %old, %value
+  store i32 %new, ptr %address"""
     else:
         operation = operation.replace("exchange", "xchg")
         update = f"%old = atomicrmw {operation} ptr %address, i32 %value monotonic"
