@@ -110,3 +110,11 @@ def test_an_unknown_device_is_one_line(check):
     status, text, errors = check([], "--device", "abacus")
     assert (status, text) == (1, "")
     assert errors.splitlines()[-1].startswith("anygpu: unknown device 'abacus'")
+
+
+def test_jobs_give_the_same_report(check):
+    cases = [case for case in _checks.all_cases() if case.operator in ("add", "exp", "max")]
+    runs = [check(cases, "--device", "cpu", "--json", "--jobs", jobs) for jobs in "12"]
+    one, two = (json.loads(text) for _, text, _ in runs)
+    assert one["passed"] == len(cases) > 4
+    assert one["cases"] == two["cases"]

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from anygpu._checks import Tier, all_cases, run_case
+from anygpu._runtime.discovery import get_device
 
 FULL = bool(os.environ.get("ANYGPU_TEST_FULL"))
 
@@ -34,8 +35,14 @@ def test_default(case, device):
     check(case, device)
 
 
-@cases_of(Tier.FULL)
-def test_full(case, device):
-    if not FULL and device.name != "cpu":
-        pytest.skip("the full tier runs on drivers with ANYGPU_TEST_FULL=1")
-    check(case, device)
+if FULL:
+
+    @cases_of(Tier.FULL)
+    def test_full(case, device):
+        check(case, device)
+
+elif os.environ.get("ANYGPU_TEST_STRICT"):
+
+    @cases_of(Tier.FULL)
+    def test_full_on_the_cpu(case):
+        check(case, get_device("cpu"))

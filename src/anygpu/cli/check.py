@@ -22,29 +22,29 @@ if TYPE_CHECKING:
 def check(
     device: DeviceName = None,
     full: Annotated[
-        bool, typer.Option("--full", help="Every case, with every kind of view. Slower.")
+        bool, typer.Option("--full", help="Every variant of every operator. Slower.")
     ] = False,
+    jobs: Annotated[int, typer.Option(min=1, help="Processes that share the cases.")] = 1,
     as_json: AsJson = False,
 ) -> None:
     """Check every operator against NumPy on this machine's driver."""
     from anygpu._runtime.discovery import get_device
 
     chosen, started = get_device(device), time.monotonic()
-    report = _report(chosen, _run(chosen, full), full, time.monotonic() - started)
+    report = _report(chosen, _run(chosen, full, jobs), full, time.monotonic() - started)
     show((json.dumps(report, indent=2) if as_json else _summary(report)) + "\n")
     if report["failed"] or report["dropped"]:
         raise typer.Exit(1)
 
 
-def _run(device: Device, full: bool) -> list[Outcome]:
+def _run(device: Device, full: bool, jobs: int) -> list[Outcome]:
     from rich import progress
     from rich.console import Console
 
-    from anygpu._checks import Outcome, Tier, all_cases, run_case
-    from anygpu._errors import DeviceLostError
+    from anygpu._checks import Tier, all_cases
+    from anygpu._checks.suite import run_cases
 
     cases = all_cases(Tier.FULL if full else Tier.DEFAULT)
-    device.synchronize()  # a device that cannot open is one error, not one for each case
     console = Console(stderr=True)
     bar = progress.Progress(
         progress.BarColumn(),
@@ -58,15 +58,9 @@ def _run(device: Device, full: bool) -> list[Outcome]:
     outcomes = []
     with bar:
         task = bar.add_task("", total=len(cases))
-        for case in cases:
-            bar.update(task, description=case.name)
-            try:
-                outcomes.append(run_case(case, device, thorough=full))
-            except DeviceLostError as error:
-                outcomes.append(Outcome(case, "failed", str(error), math.inf))
-                rest = cases[len(outcomes) :]
-                return outcomes + [Outcome(c, "skipped", "the device was lost") for c in rest]
-            bar.advance(task)
+        for outcome in run_cases(cases, device, jobs):
+            outcomes.append(outcome)
+            bar.update(task, advance=1, description=cases[len(outcomes) % len(cases)].name)
     return outcomes
 
 
