@@ -12,6 +12,7 @@ from anygpu._array.array import Array, allocate
 from anygpu._array.hooks import Writer
 from anygpu._array.layout import Layout, Shape, merge_axes
 from anygpu._array.terms import Input, Output, Result, Term
+from anygpu._array.transposing import tiled_command
 from anygpu._graph.operator import Operator, apply
 from anygpu._graph.rewrite import Graph, Stage, rule
 from anygpu._runtime.device import Device
@@ -86,6 +87,8 @@ def _bindable(output: Output) -> Iterator[Output]:
 
 
 def _command(output: Output) -> Command:
+    if (tiled := tiled_command(output)) is not None:
+        return tiled
     shape, device = output.shape, output.array.device
     split = 1
     if output.rows is None:
@@ -287,7 +290,11 @@ def _can_finish(producer: Fusable, output: Output) -> bool:
     return (
         split is not None
         and (split < len(output.shape) or not terms.has_swaps(output.term))
-        and (output.rows is None or output.rows.size == producer.rows)
+        and (
+            output.rows is None
+            or output.rows.size == producer.rows
+            or (split > 1 and math.prod(output.shape[split:]) % hooks.WIDEST == 0)
+        )
         and output.array._storage not in operands
         and _spare_buffers(producer, output) >= 0
         and all(array._binding().size <= limit for array in _arrays(output))
