@@ -203,6 +203,7 @@ def matvec(
         x, starts = staged, [token * staged.stride for token in own]
     sums = [[0.0] * together for _ in weights]
     while chunk < chunks:
+        readers: list[Callable[[int], int]]
         if slices > 1:
             readers = [row.__getitem__ for row in words]
         else:

@@ -85,7 +85,7 @@ class _Product(Fusable):
         result = allocate((self.rows, weight.shape[0]), dtypes.float32, device)
         each = [Result(i, dtypes.float32) for i in range(len(self.weights))]
         output = Output(result, Call(sub, tuple(each), result.dtype) if each[1:] else each[0])
-        own = {
+        own: dict[str, Any] = {
             name: drawn(device, *value.shape, dtype=value.dtype)
             for name, value in vars(self).items()
             if isinstance(value, Array)

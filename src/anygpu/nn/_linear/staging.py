@@ -87,7 +87,8 @@ class Source:
 
     def _inside(self, values: Vector[Any], column: int) -> Vector[Any]:
         steps = [0] * self.run if self.whole else range(self.run)
-        return select(Vector(column + i < self.columns for i in steps), values, 0.0)  # type: ignore[return-value]
+        inside = [column + i < self.columns for i in steps]
+        return Vector(select(ok, value, 0.0) for ok, value in zip(inside, values, strict=True))
 
     def fetch(self, token: int, first: int = 0) -> Fetched:
         """Start the loads of one pass of the workgroup, without waiting for any."""
