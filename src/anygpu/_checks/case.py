@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from anygpu._checks import cases
 from anygpu._runtime.device import Device
 
-Feature = Literal["float64", "int64", "int8_dot", "matrix", "subgroup_size"]  # fields of Target
+# Fields of Target.
+Feature = Literal["float64", "images", "int64", "int8_dot", "matrix", "subgroup_size"]
 
 
 class Tier(enum.IntEnum):

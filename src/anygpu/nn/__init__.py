@@ -16,7 +16,9 @@ from anygpu.nn._activation import (
     xielu,
 )
 from anygpu.nn._attention.cache import KVCache
-from anygpu.nn._attention.operator import paged_attention
+from anygpu.nn._attention.dense import attention
+from anygpu.nn._attention.indexer import lightning_indexer
+from anygpu.nn._attention.paged import paged_attention
 from anygpu.nn._convolution.folding import fold, unfold
 from anygpu.nn._convolution.layers import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d
 from anygpu.nn._convolution.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
@@ -30,7 +32,8 @@ from anygpu.nn._linear.operator import linear
 from anygpu.nn._norm import group_norm, layer_norm, normalize, rms_norm
 from anygpu.nn._recurrent.convolution import ssm_conv
 from anygpu.nn._recurrent.layers import gated_delta_net, gated_linear_attn, ssm_scan, wkv6, wkv7
-from anygpu.nn._rope import Rotation, rope, rotary
+from anygpu.nn._rope import Rotation, rope, rotary, yarn
+from anygpu.nn._softmax import softmax
 from anygpu.nn._timestep import timestep_embedding
 
 __all__ = [
@@ -38,6 +41,7 @@ __all__ = [
     "Rotation",
     "adaptive_avg_pool2d",
     "add_id",
+    "attention",
     "avg_pool1d",
     "avg_pool2d",
     "conv1d",
@@ -63,6 +67,7 @@ __all__ = [
     "interpolate",
     "layer_norm",
     "leaky_relu",
+    "lightning_indexer",
     "linear",
     "matmul_id",
     "max_pool1d",
@@ -76,6 +81,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "snake",
+    "softmax",
     "softplus",
     "ssm_conv",
     "ssm_scan",
@@ -85,4 +91,5 @@ __all__ = [
     "wkv6",
     "wkv7",
     "xielu",
+    "yarn",
 ]

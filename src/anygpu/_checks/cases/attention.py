@@ -1,166 +1,230 @@
-"""Rotary embedding, the paged cache and attention."""
+"""Attention on ordinary arrays, and the lightning indexer."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import gguf
 import numpy as np
 
-from anygpu import nn
-from anygpu._checks.case import Case, Draw, Tier
-from anygpu._checks.cases.norms import rms_norm
-from anygpu._checks.weights import packed
+from anygpu import nn, quant
+from anygpu._array.views import moveaxis
+from anygpu._checks.case import Built, Case, Draw, Inputs, Large, Tier
+from anygpu._checks.cases.softmax import masked, random_mask, softmax
+from anygpu._checks.weights import random_bytes
 
-_PAGE = 64
-
-
-def _frequencies(pairs: int) -> Any:
-    return 10000.0 ** (-np.arange(pairs) / pairs)
+_ROUNDED = 2e-6  # where inputs and weights may be rounded to float16
 
 
-def rope(x: Any, positions: Any, pairs: int, interleaved: bool) -> Any:
-    angles = positions[..., None, None] * _frequencies(pairs)
-    first = np.arange(pairs) * (2 if interleaved else 1)
-    second = first + (1 if interleaved else pairs)
-    result = x.copy()
-    result[..., first] = x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)
-    result[..., second] = x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)
-    return result
-
-
-def _rope(x: Any, positions: Any, pairs: int, interleaved: bool) -> Any:
-    return nn.rope(x, nn.rotary(positions, _frequencies(pairs), interleaved=interleaved))
-
-
-def attention(q: Any, k: Any, v: Any) -> Any:
-    """One token's heads, over keys and values of shape (positions, heads, size)."""
-    k, v = (np.repeat(a, len(q) // k.shape[1], axis=1) for a in (k, v))
-    scores = np.einsum("hd,lhd->hl", q, k) / np.sqrt(q.shape[-1])
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.einsum("hl,lhd->hd", weights / weights.sum(-1, keepdims=True), v)
-
-
-def _batch(
-    lengths: list[tuple[int, int]], heads: tuple[int, int, int], dtype: Any, d: Draw
-) -> tuple[Any, ...]:
-    """Sequences of (cached, new) tokens on shuffled pages. Every unused slot holds NaN."""
-    query_heads, kv_heads, size = heads
-    width = -(-max(map(sum, lengths)) // _PAGE) + 1
-    table = d.random.permutation(len(lengths) * width).reshape(-1, width).astype(np.int32)
-    k, v = np.full((2, table.size * _PAGE, kv_heads, size), np.nan, dtype)
-    for pages, (cached, new) in zip(table, lengths, strict=True):
-        slots = _slots(pages, np.arange(cached + new))
-        k[slots], v[slots] = d.normal(2, len(slots), kv_heads, size)
-    order = d.random.permutation(len(lengths))
-    sequences = np.concatenate([np.full(lengths[s][1], s, np.int32) for s in order])
-    positions = np.concatenate(
-        [np.arange(lengths[s][0], sum(lengths[s]), dtype="i4") for s in order]
-    )
-    q = d.normal(len(positions), query_heads, size, scale=2)
-    return q, k, v, np.arange(len(k), dtype=np.int32), table, sequences, positions
-
-
-def _slots(pages: Any, positions: Any) -> Any:
-    return pages[positions // _PAGE] * _PAGE + positions % _PAGE
-
-
-def _paged(q: Any, k: Any, v: Any, slots: Any, *where: Any, **options: Any) -> Any:
-    cache = nn.KVCache(len(k) // _PAGE, _PAGE, *k.shape[1:], dtype=k.dtype, device=k.device)  # type: ignore[misc]
-    cache.write(slots, k, v)
-    return nn.paged_attention(q, cache, *where, **options)
-
-
-def _paged_reference(
-    window: int | None, q: Any, k: Any, v: Any, _: Any, table: Any, *where: Any
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    sinks: Any = None,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+    window: int | None = None,
+    offset: int = 0,
+    **options: Any,
 ) -> Any:
-    rows = []
-    for query, sequence, position in zip(q, *where, strict=True):
-        slots = _slots(table[sequence], np.arange(position + 1)[-(window or 0) :])
-        rows.append(attention(query, k[slots], v[slots]))
-    return np.stack(rows)
+    if q.ndim > 2:
+        k, v = (np.repeat(a, q.shape[-3] // k.shape[-3], axis=-3) for a in (k, v))
+    scores = q @ k.swapaxes(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * np.tanh(scores / softcap)
+    if window:
+        distance = abs(np.arange(k.shape[-2]) - offset - np.arange(q.shape[-2])[:, None])
+        scores = masked(scores, distance < window)
+    weights = softmax(scores, mask, sinks, offset=offset, **options)
+    spoiled = (weights != 0).astype(float) @ np.isnan(v) > 0
+    return np.where(spoiled, np.nan, weights @ np.where(np.isnan(v), 0, v))
 
 
-def _attention_case(
-    label: str, lengths: Any, heads: Any, precision: str, tier: Tier, window: int | None = None
+def _attention(q: Any, k: Any, v: Any, mask: Any = None, sinks: Any = None, **options: Any) -> Any:
+    return nn.attention(q, k, v, mask, sinks=sinks, **options)
+
+
+def _qkv(
+    count: int,
+    length: int,
+    *,
+    heads: tuple[int, int] = (4, 2),
+    sizes: tuple[int, int] = (16, 16),
+    batch: tuple[int, ...] = (2,),
+    dtype: Any = np.float32,
+    kv_dtype: Any = None,
+    mask: Any = None,
+    sinks: bool = False,
+) -> Inputs:
+    def inputs(d: Draw) -> list[Any]:
+        q = d.normal(*batch, heads[0], count, sizes[0], dtype=dtype, scale=2)
+        k, v = (d.normal(*batch, heads[1], length, n, dtype=kv_dtype or dtype) for n in sizes)
+        drawn = None if mask is None else mask(d, count, length)
+        return [q, k, v, drawn, d.normal(heads[0], scale=3) if sinks else None]
+
+    return inputs
+
+
+def _blocks(d: Draw, count: int, length: int) -> Any:
+    """Wide stretches that are all hidden, all shown or mixed, and differ between sequences."""
+    kinds = d.integers(0, 3, 2, 1, -(-count // 24), -(-length // 80))
+    kinds = kinds.repeat(24, 2).repeat(80, 3)[..., :count, :length]
+    mask = np.choose(kinds, [-np.inf, 0, random_mask(d, count, length, dtype=np.float32)])
+    mask[0, :, :32] = -np.inf
+    return mask.astype(np.float16)
+
+
+def _by_head(shown: float) -> Any:
+    return lambda d, *shape: random_mask(d, 4, *shape, dtype=np.float32, shown=shown)
+
+
+def _hidden_nan(count: int, d: Draw) -> list[Any]:
+    """Key 3 is NaN for all, and value 5 is NaN for all but one head's last query."""
+    q, k, v, *_ = _qkv(count, 70)(d)
+    mask = random_mask(d, 4, count, 70)
+    k[..., 3, :], v[..., 3, :], v[..., 5, :] = np.nan, np.nan, np.nan
+    mask[..., 3], mask[..., 5], mask[1, -1, 5] = False, False, True
+    return [q, k, v, mask]
+
+
+def _quantized(d: Draw, type: str, *shape: int) -> Built:
+    raw = random_bytes(d, type, int(np.prod(shape[:-1])), shape[-1])
+    values = gguf.dequantize(raw, gguf.GGMLQuantizationType[type]).astype(np.float64)
+    return Built(values.reshape(shape), lambda device: quant.from_bytes(raw, type, shape, device))
+
+
+def _case(
+    variant: str, inputs: Inputs, limit: float = 1e-11, method: str | None = None, **options: Any
 ) -> Case:
-    fast = precision == "fast"
+    precision = options.pop("precision", "exact")
     return Case(
-        "paged_attention",
-        f"{label}, heads {heads}, {precision}" + (f", window {window}" if window else ""),
-        partial(_batch, lengths, heads, np.float16 if fast else np.float32),
-        partial(_paged, window=window, precision=precision),
-        partial(_paged_reference, window),
-        limit=2e-6 if fast else 1e-11,  # queries and weights may be rounded to float16
-        tier=tier,
+        "attention",
+        variant if method is None else f"{method}, {variant}",
+        inputs,
+        partial(_attention, precision=precision, method=method, **options),
+        partial(attention, **options),
+        limit=_ROUNDED if precision == "fast" or method == "staged" else limit,
+        needs=("images",) if method == "staged" else ("matrix",) if precision == "fast" else (),
+        tier=Tier.FULL,
     )
 
 
-def _layer_inputs(tokens: int, d: Draw) -> tuple[Any, ...]:
-    weights = [packed(d, "Q8_0", rows, 64) for rows in (128, 64, 64)]
-    table, sequences = np.array([[1, 0, 2]], np.int32), np.zeros(tokens, np.int32)
-    positions = np.arange(tokens, dtype=np.int32)
-    return d.normal(tokens, 64), *weights, _slots(table[0], positions), table, sequences, positions
+def _variants(count: int, **how: Any) -> list[Case]:
+    """Every option, for one kind of kernel."""
+    label = f"{count} queries" + (", fast" if "precision" in how else "")
+
+    def case(variant: str, inputs: Inputs, **options: Any) -> Case:
+        return _case(f"{label}, {variant}", inputs, **how, **options)
+
+    return [
+        case("plain", _qkv(count, 75, heads=(6, 2))),
+        case("causal", _qkv(count, 200), causal=True, offset=200 - count),
+        case("causal window", _qkv(count, 140), causal=True, window=23, offset=100),
+        case("window past the keys", _qkv(count, 30), window=9, offset=36),
+        case("boolean mask", _qkv(count, 72, mask=random_mask)),
+        case("mask for each head", _qkv(count, 77, mask=_by_head(0.7)), causal=True, offset=5),
+        case("masked NaN", partial(_hidden_nan, count)),
+        case("alibi", _qkv(count, 90, heads=(6, 6)), alibi=8, offset=40),
+        case("sinks, softcap", _qkv(count, 70, mask=random_mask, sinks=True), softcap=2, scale=0.4),
+        case("wider keys", _qkv(count, 70, sizes=(48, 32))),
+        case("wider values", _qkv(count, 70, sizes=(16, 48))),
+    ]
 
 
-def _layer(precision: Any, x: Any, wq: Any, wk: Any, wv: Any, slots: Any, *where: Any) -> Any:
-    cache = nn.KVCache(
-        3, _PAGE, 2, 32, dtype="f2" if precision == "fast" else "f4", device=x.device
+def lightning_indexer(q: Any, k: Any, weights: Any, mask: Any = None) -> Any:
+    products = np.einsum("...thd,...ld->...thl", q, k)
+    return masked(np.einsum("...thl,...th->...tl", np.maximum(products, 0), weights), mask)
+
+
+def _indexer_case(variant: str, keys: Any, mask: Any, tier: Tier = Tier.FULL) -> Case:
+    def inputs(d: Draw) -> list[Any]:
+        return [
+            d.normal(2, 5, 3, 32),
+            keys(d),
+            d.normal(2, 5, 3),
+            random_mask(d, 5, 21, dtype=mask),
+        ]
+
+    return Case(
+        "lightning_indexer", variant, inputs, nn.lightning_indexer, lightning_indexer, tier=tier
     )
-    rotation, h = nn.rotary(where[-1], _frequencies(16), interleaved=True), nn.rms_norm(x)
-    q, k, v = (nn.linear(h, w, precision=precision).reshape(len(x), -1, 32) for w in (wq, wk, wv))
-    q = nn.rope(q, rotation)
-    cache.write(slots, nn.rope(k, rotation), v)
-    return nn.paged_attention(q, cache, *where, precision=precision)
 
 
-def _layer_reference(x: Any, wq: Any, wk: Any, wv: Any, *where: Any) -> Any:
-    q, k, v = ((rms_norm(x) @ w.T).reshape(len(x), -1, 32) for w in (wq, wk, wv))
-    q, k = (rope(a, where[-1], 16, True) for a in (q, k))
-    return np.stack([attention(q[t], k[: t + 1], v[: t + 1]) for t in range(len(x))])
+def _merged(x: Any) -> Any:
+    """Tokens before heads, for arrays of either kind."""
+    moved = np.moveaxis(x, 1, 2) if isinstance(x, np.ndarray) else moveaxis(x, 1, 2)
+    return moved.reshape(len(x), x.shape[2], -1)
 
 
-_BATCHES = {
-    "decode": [(200, 1)],
-    "decode of three": [(0, 1), (64, 1), (130, 1)],
-    "prefill": [(0, 70)],
-    "mixed": [(100, 13), (5, 1), (0, 22)],
-}
+_PREFILL = _qkv(4096, 4096, heads=(32, 32), sizes=(128, 128), batch=(1,), dtype=np.float16)
+_DECODE = _qkv(1, 32768, heads=(32, 8), sizes=(128, 128), batch=(1,), dtype=np.float16)
 
 CASES = [
+    replace(_case("causal", _qkv(21, 21), causal=True), tier=Tier.DEFAULT),
+    *_variants(3),
+    *_variants(37),
+    *_variants(37, precision="fast"),
+    *_variants(11, method="staged"),
+    replace(
+        _case("f16", _qkv(70, 70, dtype=np.float16), _ROUNDED, causal=True),
+        large=Large(_PREFILL, 4 * 2 * 32 * 4096 * 128, 2 * 32 * 4096**2 * 128),
+    ),
+    replace(
+        _case("f16, long decode", _qkv(1, 3000, sizes=(64, 64), dtype=np.float16), _ROUNDED),
+        large=Large(_DECODE, 2 * 2 * 8 * 32768 * 128, 4 * 32 * 32768 * 128),
+    ),
+    _case("bf16", _qkv(20, 70, dtype="bfloat16"), 1e-6),
+    _case("bf16 keys, decode", _qkv(1, 70, kv_dtype="bfloat16")),
+    _case("latent heads", _qkv(2, 70, heads=(4, 1), sizes=(576, 512), batch=())),
+    _case("odd heads, five axes", _qkv(12, 9, sizes=(5, 3), batch=(2, 3), mask=random_mask)),
+    _case("two axes", lambda d: [d.normal(5, 8), d.normal(7, 8), d.normal(7, 8)]),
+    _case("no keys", _qkv(3, 0)),
     *(
-        Case(
-            "rope",
-            f"{'interleaved' if interleaved else 'halves'}, {pairs} pairs of 24 channels",
-            lambda d: (d.normal(2, 5, 3, 24), d.integers(-9, 2_000_000, 5)),
-            partial(_rope, pairs=pairs, interleaved=interleaved),
-            partial(rope, pairs=pairs, interleaved=interleaved),
-            tier=Tier.DEFAULT if interleaved == (pairs == 12) else Tier.FULL,
+        _case(
+            f"mask summary, {name}, {precision}",
+            inputs,
+            precision=precision,
+            window=window,
+            offset=200,
         )
-        for interleaved in (True, False)
-        for pairs in (12, 5)
-    ),
-    *(
-        _attention_case(label, lengths, heads, precision, Tier.DEFAULT if usual else Tier.FULL)
-        for label, lengths in _BATCHES.items()
-        for heads in ((6, 2, 64), (8, 2, 128), (2, 2, 80), (12, 1, 24), (2, 1, 256))
-        for precision in ("fast", "exact")
-        for usual in [heads[0] == 6 and label in ("decode", "mixed") and precision == "fast"]
-    ),
-    _attention_case("decode", _BATCHES["decode"], (4, 2, 32), "exact", Tier.DEFAULT, window=50),
-    _attention_case("mixed", _BATCHES["mixed"], (4, 2, 32), "exact", Tier.FULL, window=50),
-    _attention_case("mixed", _BATCHES["mixed"], (4, 2, 32), "fast", Tier.FULL, window=7),
-    _attention_case("long decode", [(5000, 1)], (8, 2, 128), "fast", Tier.FULL),
-    *(
-        Case(
-            "fusion",
-            f"norm, projections, rope, cache write and attention, {tokens} tokens, {precision}",
-            partial(_layer_inputs, tokens),
-            partial(_layer, precision),
-            _layer_reference,
-            limit=1e-3 if precision == "fast" else 1e-10,  # softmax magnifies rounded scores
-            launches=7,
-            tier=Tier.DEFAULT if precision == "fast" else Tier.FULL,
+        for precision in ("exact", "fast")
+        for name, inputs, window in (
+            ("blocks", _qkv(70, 330, mask=_blocks), None),
+            ("blocks and a window", _qkv(70, 330, mask=_blocks), 99),
+            ("each head", _qkv(33, 260, mask=_by_head(0.002)), None),
         )
-        for tokens in (1, 70)
-        for precision in ("fast", "exact")
     ),
+    _case("shared mask", _qkv(12, 2500, mask=partial(random_mask, shown=0.03)), method="sparse"),
+    _case(
+        "mask for each head, every option",
+        _qkv(3, 300, mask=_by_head(0.2), sinks=True),
+        method="sparse",
+        causal=True,
+        offset=250,
+        alibi=8,
+        softcap=3,
+    ),
+    _case("masked NaN", partial(_hidden_nan, 4), method="sparse"),
+    _case(
+        "Q8_0 keys, Q4_0 values",
+        lambda d: [
+            d.normal(4, 12, 32, scale=9),
+            _quantized(d, "Q8_0", 2, 40, 32),
+            _quantized(d, "Q4_0", 2, 40, 64),
+        ],
+    ),
+    Case(
+        "fusion",
+        "attention, merged heads and a gate",
+        lambda d: [*_qkv(12, 20)(d)[:3], d.normal(2, 12, 64)],
+        lambda q, k, v, gate: _merged(nn.attention(q, k, v)) * gate,
+        lambda q, k, v, gate: _merged(attention(q, k, v)) * gate,
+        limit=1e-11,
+        launches=2,
+        tier=Tier.FULL,
+    ),
+    _indexer_case("f16", lambda d: d.normal(2, 21, 32, dtype=np.float16), np.float16, Tier.DEFAULT),
+    _indexer_case("Q8_0, boolean mask", lambda d: _quantized(d, "Q8_0", 2, 21, 32), bool),
 ]

@@ -1,1 +1,1 @@
-"""Attention over a paged cache of keys and values."""
+"""Attention. The flash kernels see a `Batch` of queries and a `Source` of keys and values."""

@@ -1,40 +1,57 @@
-"""The paged cache, and how kernels find their way through it."""
+"""The paged cache, and its layout in memory."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from anygpu._array import dtypes, elementwise, terms
+from anygpu._array import dtypes, elementwise, hooks, terms
 from anygpu._array.array import Array
 from anygpu._array.creation import DeviceLike, empty
 from anygpu._array.hooks import Strided
 from anygpu._array.indexing import check_indices
+from anygpu._array.kernel import launch
 from anygpu._array.terms import Input, Output
 from anygpu._array.views import moveaxis
 from anygpu._runtime.device import Device
 from anygpu._runtime.discovery import get_device
+from anygpu._runtime.launcher import Kernel, device_of
 from anygpu.lang import (
     Buffer,
     Const,
     Vector,
+    bitcast,
     checked_index,
-    helper,
+    f16,
+    f32,
+    global_id,
     i32,
-    select,
     struct,
-    workgroup_max,
-    workgroup_min,
+    u32,
+    unpack_halves,
+    unroll,
 )
+from anygpu.nn._attention.batch import Source
 from anygpu.nn._checking import check_floats
+from anygpu.quant._format import GROUP, Codes
+from anygpu.quant._formats import FORMATS
 
 PAGE_MULTIPLE = 64  # no kernel's tile of keys straddles two pages
-NO_SEQUENCE = 2**31 - 1
+QUANTIZED = "Q8_0"
+
+
+def key_run(device: Device) -> int:
+    """Each invocation takes one key, so runs of neighbouring keys lie side by side.
+
+    They are as long as one load on a GPU, and of one element where invocations are SIMD lanes.
+    """
+    return 1 if device.capabilities.simd_registers else 8
 
 
 class KVCache:
     """One layer's keys and values, in pages that any sequence may use.
 
-    A slot is `page * page_size + offset`. Slots hold nothing until they are written.
+    A slot is `page * page_size + offset`. Slots hold nothing until they are written. `dtype` is a
+    float type, or "Q8_0", which takes 8.5 bits a number and heads of a multiple of 32 channels.
     """
 
     def __init__(
@@ -47,28 +64,34 @@ class KVCache:
         dtype: Any = dtypes.float16,
         device: DeviceLike = None,
     ) -> None:
+        self._quantized = isinstance(dtype, str) and dtype.upper() == QUANTIZED
+        unit = GROUP if self._quantized else 8
         if (
             min(pages, page_size, heads, head_size) < 1
             or page_size % PAGE_MULTIPLE
-            or head_size % 8
+            or head_size % unit
         ):
             raise ValueError(
                 f"KVCache: pages hold a multiple of {PAGE_MULTIPLE} slots and heads a multiple of "
-                f"8 channels, not {pages} pages of {page_size} and {heads} heads of {head_size}"
+                f"{unit} channels, not {pages} pages of {page_size} "
+                f"and {heads} heads of {head_size}"
             )
         place = get_device(device)
         self.pages, self.page_size, self.heads, self.head_size = pages, page_size, heads, head_size
-        # Each invocation takes one key, so runs of neighbouring keys lie side by side: as long as
-        # one load on a GPU, and of one element where invocations are SIMD lanes.
-        self._run = 1 if place.capabilities.simd_registers else 8
+        self._run = key_run(place)
+        if self._quantized:
+            shape = (pages, heads, page_size * FORMATS[QUANTIZED].row_bytes(head_size))
+            self._keys, self._values = (empty(shape, dtype="int8", device=place) for _ in "kv")
+            return
         key_shape = (pages, heads, head_size // self._run, page_size, self._run)
         self._keys = empty(key_shape, dtype=dtype, device=place)
         self._values = empty((pages, heads, page_size, head_size), dtype=dtype, device=place)
         check_floats("KVCache", dtype=self._keys)
 
     @property
-    def dtype(self) -> dtypes.DType:
-        return self._keys.dtype
+    def dtype(self) -> Any:
+        """A float dtype, or "Q8_0"."""
+        return QUANTIZED if self._quantized else self._keys.dtype
 
     @property
     def device(self) -> Device:
@@ -80,88 +103,129 @@ class KVCache:
 
     def write(self, slots: Array, keys: Array, values: Array) -> None:
         """Put each token's keys and values, of shape (tokens, heads, head_size), in its slot."""
-        check_indices("KVCache.write", slots, self.pages * self.page_size)
-        check_floats("KVCache.write", keys=keys, values=values)
+        name, capacity = "KVCache.write", self.pages * self.page_size
+        check_indices(name, slots, capacity)
+        check_floats(name, keys=keys, values=values)
         wanted = (slots.size, self.heads, self.head_size)
         if slots.ndim != 1 or keys.shape != wanted or values.shape != wanted:
             raise ValueError(
-                f"KVCache.write: slots of shape {slots.shape} take keys and values of {wanted}, "
+                f"{name}: slots of shape {slots.shape} take keys and values of {wanted}, "
                 f"not {keys.shape} and {values.shape}"
             )
+        device_of(name, [array._storage for array in (self._keys, slots, keys, values)])
+        if self._quantized:
+            inputs = map(hooks.strided, (slots, keys, values))
+            grid = (self.head_size // GROUP * self.heads, slots.size)
+            launch(_write_codes(self._view(), *inputs, slots.size, capacity, threads=grid))
+            return
         by_slot = moveaxis(self._keys, 3, 1)
         for target, source in (
             (by_slot[..., 0] if self._run == 1 else by_slot, keys),
             (moveaxis(self._values, 2, 1), values),
         ):
             term = terms.converted(Input(source.reshape(slots.size, *target.shape[2:])), self.dtype)
-            elementwise.write("KVCache.write", Output(target, term, slots, row_axes=2))
+            elementwise.write(name, Output(target, term, slots, row_axes=2))
 
     def _view(self) -> Pages:
-        arrays: Any = self._keys, self._values
-        return Pages(*arrays, self.pages, self.heads, self.page_size, self.head_size, self._run)
+        arrays = hooks.as_buffer(self._keys), hooks.as_buffer(self._values)
+        layout = CodePages if self._quantized else Pages
+        size = self.head_size
+        return layout(size, size, *arrays, self.heads, self.page_size, self._run)
 
 
 @struct
-class Pages:
-    keys: Buffer[Any]
-    values: Buffer[Any]
-    count: i32
+class Pages(Source):
+    keys: Buffer[Any]  # (pages, heads, key_size / run, page_size, run)
+    values: Buffer[Any]  # (pages, heads, page_size, value_size)
     heads: i32
     page_size: Const[int]
-    head_size: Const[int]
     run: Const[int]
 
-    def key(self, page: int, head: int, slot: int, channel: int, count: int) -> Vector[Any]:
-        """`count` channels of a key, from a multiple of `run`."""
-        start = (page * self.heads + head) * (self.page_size * self.head_size) + slot * self.run
-        runs = (start + (channel + i) * self.page_size for i in range(0, count, self.run))
-        return Vector(value for at in runs for value in self.keys.load(at, self.run))
+    def start(self, page: int, head: int, size: int) -> int:
+        return (page * self.heads + head) * (self.page_size * size)
+
+    def key_index(self, page: int, head: int, slot: int, channel: int) -> int:
+        """For a channel that begins a run."""
+        return self.start(page, head, self.key_size) + slot * self.run + channel * self.page_size
 
     def value_index(self, page: int, head: int, slot: int, channel: int) -> int:
-        return ((page * self.heads + head) * self.page_size + slot) * self.head_size + channel
+        return self.start(page, head, self.value_size) + slot * self.value_size + channel
 
+    def key(self, page: int, head: int, slot: int, channel: int) -> Vector[float]:
+        start = self.key_index(page, head, slot, channel)
+        runs = (start + i * self.page_size for i in range(0, 8, self.run))
+        return Vector(value for at in runs for value in self.keys.load(at, self.run))
 
-class Reach(NamedTuple):
-    """The keys from `start` up to `end` of one sequence."""
+    def value(self, page: int, head: int, slot: int, channel: int, count: int) -> Vector[float]:
+        return self.values.load(self.value_index(page, head, slot, channel), count)
 
-    sequence: int
-    start: int
-    end: int
+    def key_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+        start = self.key_index(page, head, 0, 0) // 2
+        return self.keys.view(u32).load(start + (channel // 8 * self.page_size + slot) * 4, 4)
+
+    def value_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+        start = self.value_index(page, head, 0, 0) // 2
+        return self.values.view(u32).load(start + slot * (self.value_size // 2) + channel // 2, 4)
 
 
 @struct
-class Batch:
-    """Where each token stands."""
+class CodePages(Pages):
+    """A head's page holds signed bytes in the order of `Pages`, then an f16 scale for every 32."""
 
-    table: Strided
-    sequences: Strided
-    positions: Strided
-    tokens: i32
-    sequence_count: i32
-    capacity: i32  # positions that a row of the table covers
-    window: i32 | None
+    def start(self, page: int, head: int, size: int) -> int:
+        return super().start(page, head, FORMATS[QUANTIZED].row_bytes(size))
 
-    def reach(self, token: int) -> Reach:
-        """What a token sees. One past the batch sees nothing."""
-        at = [select(token < self.tokens, token, 0)]
-        sequence, position = self.sequences.load(at, 1)[0], self.positions.load(at, 1)[0]
-        sequence = checked_index(sequence, self.sequence_count)
-        end = checked_index(position, self.capacity) + 1
-        start = 0 if self.window is None else select(end > self.window, end - self.window, 0)
-        return Reach(select(token < self.tokens, sequence, NO_SEQUENCE), start, end)
+    def scale_index(self, page: int, head: int, slot: int, channel: int) -> int:
+        after_codes = self.start(page, head, self.key_size) + self.page_size * self.key_size
+        return after_codes // 2 + channel // GROUP * self.page_size + slot
 
-    def page(self, pages: Pages, sequence: int, key: int) -> int:
-        return checked_index(self.table.load([sequence, key // pages.page_size], 1)[0], pages.count)
+    def key(self, page: int, head: int, slot: int, channel: int) -> Vector[float]:
+        scale = self.keys.view(f16)[self.scale_index(page, head, slot, channel)]
+        return Vector(f32(code) * scale for code in super().key(page, head, slot, channel))
 
-    @helper
-    def next_reach(self, own: Reach, after: int) -> Reach:
-        """All that the workgroup's tokens see of the lowest sequence above `after`."""
-        sequence = workgroup_min(select(own.sequence > after, own.sequence, NO_SEQUENCE))
-        mine = own.sequence == sequence
-        end = workgroup_max(select(mine, own.end, 0))
-        start = 0 if self.window is None else workgroup_min(select(mine, own.start, end))
-        return Reach(sequence, start, end)
+    def value(self, page: int, head: int, slot: int, channel: int, count: int) -> Vector[float]:
+        scale = self.values.view(f16)[self.scale_index(page, head, slot, channel)]
+        return Vector(f32(c) * scale for c in super().value(page, head, slot, channel, count))
+
+    def key_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+        place = page, head, slot, channel
+        return _halves(self.keys, self.key_index(*place), self.scale_index(*place))
+
+    def value_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+        place = page, head, slot, channel
+        return _halves(self.values, self.value_index(*place), self.scale_index(*place))
 
 
-def sees(reach: Reach, sequence: int, key: int) -> bool:
-    return (reach.sequence == sequence) & (key >= reach.start) & (key < reach.end)
+def _halves(data: Buffer[Any], index: int, scale_index: int) -> Vector[int]:
+    words = list(data.view(u32).load(index // 4, 2))
+    return Vector(Codes(words, data.view(f16)[scale_index]).halves())
+
+
+def _encoded(values: list[float]) -> tuple[list[int], float]:
+    encode = FORMATS[QUANTIZED].encode
+    assert encode is not None
+    block = encode(values)
+    codes = [bitcast(word << 24 - 8 * i, i32) >> 24 for word in block["codes"] for i in range(4)]
+    return codes, unpack_halves(block["scale"][0])[0]
+
+
+@Kernel
+def _write_codes(
+    pages: CodePages, slots: Strided, keys: Strided, values: Strided, tokens: i32, capacity: i32
+) -> None:
+    blocks, token = pages.key_size // GROUP, global_id(1)
+    head, channel = global_id(0) // blocks, global_id(0) % blocks * GROUP
+    if head >= pages.heads or token >= tokens:
+        return
+    slot = checked_index(slots.load([token], 1)[0], capacity, -1)
+    if slot < 0:
+        return
+    place = slot // pages.page_size, head, slot % pages.page_size, channel
+    codes, scale = _encoded(keys.load([token, head, channel], GROUP))
+    for first in unroll(0, GROUP, pages.run):
+        index = pages.key_index(*place) + first * pages.page_size
+        pages.keys.store(index, codes[first : first + pages.run])
+    pages.keys.view(f16)[pages.scale_index(*place)] = scale
+    codes, scale = _encoded(values.load([token, head, channel], GROUP))
+    pages.values.store(pages.value_index(*place), codes)
+    pages.values.view(f16)[pages.scale_index(*place)] = scale

@@ -6,9 +6,9 @@ keys. For the scores an invocation owns a key; for the output it owns some chann
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from anygpu._array.hooks import Strided, Writer
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
@@ -16,7 +16,6 @@ from anygpu.lang import (
     Const,
     Vector,
     barrier,
-    clamp,
     exp2,
     f32,
     fma,
@@ -28,14 +27,22 @@ from anygpu.lang import (
     shared,
     unroll,
     workgroup_max,
-    workgroup_size,
     workgroup_sum,
 )
-from anygpu.nn._attention.cache import NO_SEQUENCE, Batch, Pages, sees
+from anygpu.nn._attention.batch import (
+    HIDDEN,
+    LOWEST,
+    NO_SEQUENCE,
+    Batch,
+    Source,
+    Tile,
+    Walk,
+    larger,
+)
+from anygpu.nn._attention.results import Results, Spread, added, spread
 
-LOWEST = -1e30  # a finite start for maxima, so that differences of them are never NaN
-STATE = 4  # floats before the channels of a part's result: its maximum and its sum
-MOST_PARTS = 64
+Sums = list[Vector[float]]  # a few channels of each row
+_SLACK = 8.0  # by how many powers of two a score may pass a maximum that lags
 
 
 class Tiling(NamedTuple):
@@ -45,47 +52,62 @@ class Tiling(NamedTuple):
     tokens: int
     width: int  # neighbouring channels of the output that one invocation owns
 
+    @property
+    def rows(self) -> int:
+        return self.heads * self.tokens
 
-def choose_tiling(device: Device, tokens: int, sharing: int, head_size: int) -> Tiling:
+    @property
+    def sharers(self) -> int:
+        """How many invocations divide the channels of one key."""
+        return self.threads // self.keys
+
+
+def choose_tiling(device: Device, many_tokens: bool, sharing: int, head_size: int) -> Tiling:
     registers = device.capabilities.simd_registers
     if registers:
         most = 12 if registers > 8 else 4
     else:
         most = min(16, device.target.shared_bytes // 3 // (4 * max(head_size, 160)))
     heads = max(n for n in range(1, max(1, min(most, 8)) + 1) if sharing % n == 0)
-    together = max(1, most // heads) if tokens > 8 else 1
+    together = max(1, most // heads) if many_tokens else 1
     if registers:
         lanes = device.target.subgroup_size or 16
         return Tiling(lanes, lanes, heads, together, 1)
     return Tiling(128, 32, heads, together, 4)
 
 
-def channel_lanes(threads: int, head_size: int, width: int) -> int:
-    """How many invocations lie side by side along a head."""
-    return min(threads, 1 << (head_size // width - 1).bit_length())
+class _Work(NamedTuple):
+    """What stays the same throughout a workgroup's walk."""
+
+    source: Source
+    batch: Batch
+    tiling: Tiling
+    first_token: int
+    first_head: int
+    kv_head: int
+    values: Spread
+
+    def place(self, row: int) -> tuple[int, int]:
+        heads = self.tiling.heads
+        token = self.first_token + row // heads if self.tiling.tokens > 1 else self.first_token
+        return token, self.first_head + row % heads
+
+    def value(self, tile: Tile, key: int, channel: int) -> Vector[float]:
+        slot = self.batch.value_slot(tile, key)
+        return self.source.value(tile.page, self.kv_head, slot, channel, self.tiling.width)
 
 
 @helper
-def _scores(
-    queries: Buffer[f32], pages: Pages, page: int, head: int, slot: int, rows: int, parts: int
-) -> list[float]:
-    """This invocation's share of the channels, for one key and every row."""
-    size, part = pages.head_size, local_id() // (workgroup_size() // parts)
-    totals = [0.0] * rows
-    if parts == 1:
-        for channel in range(0, size, 8):
-            totals = _add_channels(
-                totals, queries, channel, size, pages.key(page, head, slot, channel, 8)
-            )
-        return totals
-    channels = [(first + part) * 8 for first in range(0, size // 8, parts)]
-    runs = [pages.key(page, head, slot, min(channel, size - 8), 8) for channel in channels]
-    for channel, run in zip(channels, runs):  # noqa: B905
-        inside = size // 8 % parts == 0 or channel < size
-        totals = _add_channels(
-            totals, queries, min(channel, size - 8), size, select(inside, run, 0.0)
-        )  # type: ignore[arg-type]
-    return totals
+def _shared_queries(work: _Work) -> Buffer[f32]:
+    size, tiling = work.source.key_size, work.tiling
+    queries, own = shared(f32, tiling.rows * size), spread(size, tiling.width)
+    for row in range(own.own_slice, tiling.rows, own.slices):
+        for channel in own.channels:
+            if channel < size:
+                query = work.batch.query(*work.place(row), channel, tiling.width)
+                queries.store(row * size + channel, query * work.batch.scale)
+    barrier()
+    return queries
 
 
 def _add_channels(
@@ -99,199 +121,202 @@ def _add_channels(
     return totals
 
 
+@helper
+def _products(work: _Work, queries: Buffer[f32], tile: Tile) -> list[float]:
+    """This invocation's share of the channels, for one key and every row."""
+    source, size, sharers = work.source, work.source.key_size, work.tiling.sharers
+    place = tile.page, work.kv_head, work.batch.slot(tile, local_id() % work.tiling.keys)
+    totals = [0.0] * work.tiling.rows
+    if sharers == 1:
+        for channel in range(0, size, 8):
+            totals = _add_channels(totals, queries, channel, size, source.key(*place, channel))
+        return totals
+    share = local_id() // work.tiling.keys
+    channels = [(first + share) * 8 for first in range(0, size // 8, sharers)]
+    runs = [source.key(*place, min(channel, size - 8)) for channel in channels]
+    for channel, run in zip(channels, runs, strict=True):
+        inside = size // 8 % sharers == 0 or channel < size
+        key = select(inside, run, Vector([0.0] * 8))
+        totals = _add_channels(totals, queries, min(channel, size - 8), size, key)
+    return totals
+
+
+@helper
+def _whole_products(
+    shares: list[float], scratch: Buffer[f32], rows: list[int], tiling: Tiling
+) -> list[float]:
+    """The sums of all shares, for this invocation's key in its own `rows`."""
+    if tiling.sharers == 1:
+        barrier()
+        return shares
+    for row, share in enumerate(shares):
+        scratch[row * tiling.threads + local_id()] = share
+    barrier()
+    starts = [row * tiling.threads + local_id() % tiling.keys for row in rows]
+    return [sum(scratch[at + i * tiling.keys] for i in range(tiling.sharers)) for at in starts]
+
+
 def _add_values(
-    sums: list[Vector[float]],
-    weights: Buffer[f32],
-    keys: int,
-    first: int,
-    values: list[Vector[float]],
-) -> list[Vector[float]]:
+    work: _Work, sums: Sums, weights: Buffer[f32], first: int, values: list[Vector[float]]
+) -> Sums:
     sums = list(sums)
     for row in range(len(sums)):
-        for weight, value in zip(
-            weights.load(row * keys + first, len(values)), values, strict=True
-        ):
-            sums[row] = fma(weight, value, sums[row])
+        own = weights.load(row * work.tiling.keys + first, len(values))
+        for weight, value in zip(own, values, strict=True):
+            total = fma(weight, value, sums[row])
+            sums[row] = (
+                select(weight == 0.0, sums[row], total) if work.batch.may_hide_nan else total
+            )
     return sums
 
 
-@Kernel
-def flash(
-    out: Writer | None,
-    parts_out: Buffer[f32] | None,
-    q: Strided,
-    pages: Pages,
-    batch: Batch,
-    scale: f32,
-    sharing: Const[int],
-    tiling: Const[Tiling],
+def _scaled(sums: Sums, factors: Iterable[float]) -> Sums:
+    return [total * factor for total, factor in zip(sums, factors, strict=True)]
+
+
+@helper
+def _add_tile(work: _Work, sums: Sums, weights: Buffer[f32], tile: Tile, channel: int) -> Sums:
+    count = work.tiling.keys // work.values.slices
+    step, totals = min(4, count), sums
+    if work.tiling.sharers == work.values.slices == 1:  # SIMD lanes: finding a slot is the cost
+        _, start, end = tile.walk.reach
+        for key in range(max(start - tile.first, 0), min(end - tile.first, count)):
+            place = tile.page, work.kv_head, work.batch.slot(tile, key), channel
+            value = work.source.value(*place, work.tiling.width)
+            totals = _add_values(work, totals, weights, key, [value])
+        return totals
+    for done in range(0, count, step):
+        first = work.values.own_slice * count + done
+        values = [work.value(tile, first + i, channel) for i in range(step)]
+        totals = _add_values(work, totals, weights, first, values)
+    return totals
+
+
+def _rows_at_once(tiling: Tiling, own: Spread) -> int:
+    """How many rows' sums pass through the scratch together."""
+    fitting = max(1, tiling.rows * tiling.threads // (own.slices * own.size))
+    return min(tiling.rows, fitting if tiling.tokens > 1 else 4)
+
+
+@helper
+def _finish(
+    work: _Work,
+    results: Results,
+    sums: list[Sums],
+    scratch: Buffer[f32],
+    maxima: Buffer[f32],
+    totals: Buffer[f32],
 ) -> None:
-    """The grid is (parts of the keys, tiles of heads, tiles of tokens)."""
-    threads, keys, heads, together, width = tiling
-    size, rows, parts = pages.head_size, heads * together, threads // keys
-    first_head = group_id(1) * heads
-    first_token = (group_count(2) - 1 - group_id(2)) * together  # the longest walks start first
-    kv_head, key_lane, part = first_head // sharing, local_id() % keys, local_id() // keys
-    lanes = channel_lanes(threads, size, width)
-    slices, own_slice = threads // lanes, local_id() // lanes
-    own_keys = keys // slices
-    channels = [c + local_id() % lanes * width for c in range(0, size, lanes * width)]
-    bounded = [c if size % (lanes * width) == 0 else min(c, size - width) for c in channels]
-    own_rows = [row + part for row in range(0, rows, parts)]  # whose softmax this invocation keeps
-    queries, weights = shared(f32, rows * size), shared(f32, rows * keys)
-    factors, maxima_out = shared(f32, rows), shared(f32, rows)
-    at_once = min(rows, max(1, rows * threads // (slices * size)) if together > 1 else 4)
-    scratch = shared(f32, max(rows * threads, at_once * slices * size))
-
-    if together == 1:
-        reaches = [batch.reach(first_token)] * len(own_rows)
-    else:
-        reaches = [batch.reach(first_token + min(row, rows - 1) // heads) for row in own_rows]
-    for row in range(own_slice, rows, slices):
-        place = [min(first_token + row // heads, batch.tokens - 1), first_head + row % heads]
-        for channel in channels:
-            if channel < size:
-                queries.store(
-                    row * size + channel, Vector(q.load([*place, channel], width)) * scale
-                )
-    barrier()
-
-    maxima, totals = [LOWEST] * len(own_rows), [0.0] * len(own_rows)
-    sums = [[Vector([0.0] * width)] * rows for _ in channels]
-    reach = reaches[0]
-    if together > 1:
-        own = batch.reach(first_token + local_id() % together)
-        reach = batch.next_reach(own, -1)
-    while True:
-        begin, stop = reach.start // keys, (reach.end + keys - 1) // keys
-        if parts_out is not None:
-            share = (stop - begin + group_count(0) - 1) // group_count(0)
-            begin += group_id(0) * share
-            stop = min(stop, begin + share)
-        for tile in range(begin, stop):
-            first = tile * keys
-            page, first_slot = batch.page(pages, reach.sequence, first), first % pages.page_size
-
-            def value(key: int, channel: int) -> Vector[float]:
-                # A slot that nobody sees may hold NaN, which a weight of zero would not cancel.
-                slot = first_slot + clamp(first + key, reach.start, reach.end - 1) - first  # noqa: B023
-                return pages.values.load(pages.value_index(page, kv_head, slot, channel), width)  # noqa: B023
-
-            early = own_keys * len(channels) * width <= 32 and parts > 1
-            if early:
-                values = [
-                    [value(own_slice * own_keys + k, c) for k in range(own_keys)] for c in bounded
-                ]
-            scores = _scores(queries, pages, page, kv_head, first_slot + key_lane, rows, parts)
-            if parts > 1:
-                for row, score in enumerate(scores):
-                    scratch[row * threads + local_id()] = score
-                barrier()
-                starts = [min(row, rows - 1) * threads + key_lane for row in own_rows]
-                scores = [sum(scratch[at + p * keys] for p in range(parts)) for at in starts]
-            else:
-                barrier()
-            seen = [sees(own_reach, reach.sequence, first + key_lane) for own_reach in reaches]
-            masked = Vector(select(ok, s, LOWEST) for ok, s in zip(seen, scores))  # noqa: B905
-            for i, highest in enumerate(max(Vector(maxima), workgroup_max(masked, keys))):  # type: ignore[type-var,call-overload]
-                factor, weight = (
-                    exp2(maxima[i] - highest),
-                    select(seen[i], exp2(masked[i] - highest), 0.0),
-                )
-                maxima[i], totals[i] = highest, fma(totals[i], factor, weight)
-                if own_rows[i] < rows:
-                    weights[own_rows[i] * keys + key_lane] = weight
-                    if key_lane == 0:
-                        factors[own_rows[i]] = factor
-            barrier()
-            for c, channel in enumerate(bounded):
-                part_sums = [total * factors[row] for row, total in enumerate(sums[c])]
-                if early:
-                    part_sums = _add_values(
-                        part_sums, weights, keys, own_slice * own_keys, values[c]
-                    )
-                else:
-                    step = min(4, own_keys)
-                    for k in range(0, own_keys, step):
-                        key = own_slice * own_keys + k
-                        near = [value(key + i, channel) for i in range(step)]
-                        part_sums = _add_values(part_sums, weights, keys, key, near)
-                sums[c] = part_sums
-        if together == 1:
-            break
-        reach = batch.next_reach(own, reach.sequence)
-        if reach.sequence == NO_SEQUENCE:
-            break
-
-    whole_totals = workgroup_sum(Vector(totals), keys)
-    barrier()
-    for i, row in enumerate(own_rows):
-        if row < rows and key_lane == 0:
-            factors[row], maxima_out[row] = whole_totals[i], maxima[i]
-    for first_row in unroll(0, rows, at_once):
-        count = min(at_once, rows - first_row)
+    """Add up the slices, each of which took some keys of every tile."""
+    size, width, _, slices, own_slice, channels, bounded = work.values
+    at_once = _rows_at_once(work.tiling, work.values)
+    for first_row in unroll(0, work.tiling.rows, at_once):
+        count = min(at_once, work.tiling.rows - first_row)
         for row in unroll(count):
             for c, channel in enumerate(bounded):
-                if size % (lanes * width) == 0 or channels[c] < size:
+                if channels[c] < size:
                     scratch.store(
                         (row * slices + own_slice) * size + channel, sums[c][first_row + row]
                     )
         barrier()
         for line in range(own_slice, count, slices):
-            row = first_row + line
-            token, head = first_token + row // heads, first_head + row % heads
+            token, head = work.place(first_row + line)
+            state = maxima[first_row + line], totals[first_row + line]
             for channel in channels:
-                if token < batch.tokens and channel < size:
-                    spread = [(line * slices + s) * size + channel for s in range(slices)]
-                    total = sum(scratch.load(at, width) for at in spread)
-                    if parts_out is None:
-                        assert out is not None
-                        out.store(token, head * size + channel, total * (1.0 / factors[row]))  # type: ignore[arg-type]
-                    else:
-                        result = (token * pages.heads * sharing + head) * group_count(0) + group_id(
-                            0
-                        )
-                        parts_out.store(result * (size + STATE) + STATE + channel, total)  # type: ignore[arg-type]
-                        if channel == 0:
-                            parts_out.store(
-                                result * (size + STATE), (maxima_out[row], factors[row])
-                            )
+                if work.batch.has(token) and channel < size:
+                    starts = [(line * slices + s) * size + channel for s in range(slices)]
+                    whole = added([scratch.load(at, width) for at in starts])
+                    results.store(work.batch.row(token), head, channel, whole, *state)
         barrier()
 
 
 @Kernel
-def join_parts(
-    out: Writer, results: Buffer[f32], parts: Const[int], size: Const[int], width: Const[int]
+def flash(
+    results: Results, source: Source, batch: Batch, sharing: Const[int], tiling: Const[Tiling]
 ) -> None:
-    """One workgroup for each head and token adds up what `flash` found in parts of the keys."""
-    head, token, threads = group_id(0), group_id(1), workgroup_size()
-    lanes = channel_lanes(threads, size, width)
-    slices = min(parts, threads // lanes)
-    own_slice = local_id() // lanes
-    first = (token * group_count(0) + head) * parts + own_slice % slices
-    starts = [(first + part) * (size + STATE) for part in range(0, parts, slices)]
-    channels = [c + local_id() % lanes * width for c in range(0, size, lanes * width)]
-    bounded = [c if size % (lanes * width) == 0 else min(c, size - width) for c in channels]
-    states = [results.load(start, 2) for start in starts]
-    values = [
-        [results.load(start + STATE + channel, width) for start in starts] for channel in bounded
-    ]
-    highest = max(state[0] for state in states)
-    if slices > 1:
-        highest = workgroup_max(highest)
-    factors = [exp2(state[0] - highest) for state in states]
-    total = sum(factor * state[1] for factor, state in zip(factors, states))  # noqa: B905
-    sums = [sum(value * factor for factor, value in zip(factors, row)) for row in values]  # noqa: B905
-    if slices > 1:
-        scratch, totals = shared(f32, slices * size), shared(f32, slices)
-        if own_slice < slices:
-            if local_id() % lanes == 0:
-                totals[own_slice] = total
-            if channels[0] < size:
-                scratch.store(own_slice * size + channels[0], sums[0])  # type: ignore[arg-type]
-        barrier()
-        total = sum(totals[s] for s in range(slices))
-        sums = [sum(scratch.load(s * size + bounded[0], width) for s in range(slices))]
-    for channel, whole in zip(channels, sums):  # noqa: B905
-        if own_slice == 0 and channel < size:
-            out.store(token, head * size + channel, whole * (1.0 / total))  # type: ignore[arg-type]
+    """The grid is (parts of the keys, tiles of heads, tiles of tokens)."""
+    rows, keys, key_lane = tiling.rows, tiling.keys, local_id() % tiling.keys
+    first_head = group_id(1) * tiling.heads
+    first_token = (group_count(2) - 1 - group_id(2)) * tiling.tokens  # the longest walks first
+    own = spread(source.value_size, tiling.width, tiling.sharers)
+    work = _Work(source, batch, tiling, first_token, first_head, first_head // sharing, own)
+    weights, factors = shared(f32, rows * keys), shared(f32, rows)
+    scratch = shared(
+        f32, max(rows * tiling.threads, _rows_at_once(tiling, own) * own.slices * own.size)
+    )
+    # The rows whose softmax this invocation keeps.
+    own_rows = [row + local_id() // keys for row in range(0, rows, tiling.sharers)]
+    real_rows = [row if row < rows else rows - 1 for row in own_rows]
+    places = [work.place(row) for row in real_rows]
+    if tiling.tokens == 1:
+        reaches = [batch.reach(first_token, first_head)] * len(own_rows)
+    else:
+        reaches = [batch.reach(token, first_head) for token, _ in places]
+    queries = _shared_queries(work)
+    # Values that fit in registers are asked for first, to arrive while the scores are computed.
+    own_keys = keys // own.slices
+    early = own_keys * len(own.channels) * tiling.width <= 32 and tiling.sharers > 1
+    first_key = own.own_slice * own_keys
+    # Where every invocation keeps every row, all can agree to let the maxima lag behind.
+    lazy = tiling.sharers == 1
+
+    maxima, totals = Vector([LOWEST] * len(own_rows)), Vector([0.0] * len(own_rows))
+    sums = [[Vector([0.0] * tiling.width)] * rows for _ in own.channels]
+    reach = reaches[0]
+    if tiling.tokens > 1:
+        one_token = batch.reach(first_token + local_id() % tiling.tokens, first_head)
+        reach = batch.next_reach(one_token, -1, first_token)
+    while True:  # llvmpipe runs a dead turn of a loop that tests first, and loads from anywhere
+        walk = Walk(first_token, first_head, keys, reach)
+        begin, stop = results.share(*batch.steps(walk))
+        for step in range(begin, stop):
+            tile = batch.tile(walk, step)
+            if early:
+                values = [
+                    [work.value(tile, first_key + k, c) for k in range(own_keys)]
+                    for c in own.bounded
+                ]
+            products = _whole_products(_products(work, queries, tile), scratch, real_rows, tiling)
+            scores = Vector(
+                select(
+                    seen.holds(reach.sequence, tile.first + key_lane),
+                    batch.adjusted(Vector([product]), *place, tile, key_lane)[0],
+                    HIDDEN,
+                )
+                for product, place, seen in zip(products, places, reaches, strict=True)
+            )
+            if lazy and workgroup_max(max(scores - maxima)) > _SLACK:
+                higher = larger(maxima, workgroup_max(scores))
+                shrink = exp2(maxima - higher)
+                maxima, totals = higher, totals * shrink
+                sums = [_scaled(part, shrink) for part in sums]
+            if not lazy:
+                higher = larger(maxima, workgroup_max(scores, keys))
+                shrink = exp2(maxima - higher)
+                maxima, totals = higher, totals * shrink
+            own_weights = exp2(scores - maxima)
+            totals += own_weights
+            for i, row in enumerate(own_rows):
+                if row < rows:
+                    weights[row * keys + key_lane] = own_weights[i]
+                    if not lazy and key_lane == 0:
+                        factors[row] = shrink[i]
+            barrier()
+            for c, channel in enumerate(own.bounded):
+                part = sums[c] if lazy else _scaled(sums[c], [factors[r] for r in range(rows)])
+                if early:
+                    sums[c] = _add_values(work, part, weights, first_key, values[c])
+                else:
+                    sums[c] = _add_tile(work, part, weights, tile, channel)
+        if tiling.tokens == 1 or not batch.mixes_sequences:
+            break
+        reach = batch.next_reach(one_token, reach.sequence, first_token)
+        if reach.sequence == NO_SEQUENCE:
+            break
+
+    totals, all_maxima = workgroup_sum(totals, keys), shared(f32, rows)
+    barrier()
+    for i, row in enumerate(own_rows):
+        if row < rows and key_lane == 0:
+            factors[row], all_maxima[row] = totals[i], maxima[i]
+    _finish(work, results, sums, scratch, all_maxima, factors)

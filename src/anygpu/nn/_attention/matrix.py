@@ -1,4 +1,4 @@
-"""Flash attention on the matrix units, for many tokens and a float16 cache.
+"""Flash attention on the matrix units, for many tokens, with keys and values as float16.
 
 Each subgroup owns one tile of query rows. The language does not say which invocation holds which
 element of a tile, so scores pass through shared memory for their softmax.
@@ -6,22 +6,23 @@ element of a tile, so scores pass through shared memory for their softmax.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from anygpu._array.hooks import Strided, Writer
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
+    Buffer,
     Const,
+    Matrix,
     Vector,
     barrier,
     bitcast,
-    clamp,
     exp2,
     f32,
     fma,
     group_count,
     group_id,
+    helper,
     local_id,
     matrix_fill,
     matrix_load,
@@ -37,8 +38,8 @@ from anygpu.lang import (
     workgroup_sum,
 )
 from anygpu.lang._packed import matrix_range
-from anygpu.nn._attention.cache import NO_SEQUENCE, Batch, Pages, sees
-from anygpu.nn._attention.flash import LOWEST
+from anygpu.nn._attention.batch import HIDDEN, LOWEST, NO_SEQUENCE, Batch, Source, Tile, Walk
+from anygpu.nn._attention.results import Results
 
 _PADDING = 4  # words after each shared row, which spread the rows over the memory banks
 _SUBGROUPS = 4
@@ -49,17 +50,51 @@ class Tiling(NamedTuple):
     rows: int
     keys: int
     heads: int
+    key_size: int
+    value_size: int
+    # Queries stay in shared memory rather than in registers, so that their loop can stay rolled.
+    rolled: bool
 
     @property
     def tokens(self) -> int:
         return self.rows // self.heads
 
-    def shared_words(self, size: int) -> int:
-        tiles = max(2 * self.keys, self.rows) * (size // 2 + _PADDING)
-        return tiles + self.rows * (self.keys + self.keys // 2 + 2 * _PADDING + 1)
+    @property
+    def key_stride(self) -> int:
+        return self.key_size // 2 + _PADDING
+
+    @property
+    def value_stride(self) -> int:
+        return self.value_size // 2 + _PADDING
+
+    @property
+    def score_stride(self) -> int:
+        return self.keys + _PADDING
+
+    @property
+    def weight_stride(self) -> int:
+        return self.keys // 2 + _PADDING
+
+    @property
+    def first_value(self) -> int:
+        return self.keys * self.key_stride
+
+    @property
+    def first_query(self) -> int:
+        return self.first_value + self.keys * self.value_stride if self.rolled else 0
+
+    @property
+    def operand_words(self) -> int:
+        """Keys, values, and queries, which the others overwrite unless `rolled`."""
+        queries_end = self.first_query + self.rows * self.key_stride
+        return max(self.first_value + self.keys * self.value_stride, queries_end)
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * (self.operand_words + self.rows * (self.score_stride + self.weight_stride + 1))
 
 
-def choose_tiling(device: Device, sharing: int, size: int) -> Tiling | None:
+def choose_tiling(device: Device, sharing: int, key_size: int, value_size: int) -> Tiling | None:
     """None where this kernel does not fit the device or the heads."""
     target = device.target
     if target.matrix is None:
@@ -67,130 +102,193 @@ def choose_tiling(device: Device, sharing: int, size: int) -> Tiling | None:
     m, n, k = target.matrix
     threads, rows = _SUBGROUPS * target.subgroup_size, _SUBGROUPS * m
     heads = max(count for count in range(1, 9) if sharing % count == 0)
-    if (
-        target.subgroup_size % m
-        or threads > target.max_workgroup
-        or threads < 32
-        or size % max(n, k)
-    ):
+    if target.subgroup_size % m or not 32 <= threads <= target.max_workgroup:
         return None
-    fitting = (
-        tiling
-        for tiling in (Tiling(threads, rows, keys, heads) for keys in (4 * n, 2 * n))
-        if 4 * tiling.shared_words(size) + 512 <= target.shared_bytes and tiling.keys * size <= 8192
-    )
-    return next(fitting, None)
+    if key_size % k or value_size % n:
+        return None
+    emulated = m * n <= 64  # see `matrix_range`
+    for keys in (4 * n, 2 * n):
+        tiling = Tiling(threads, rows, keys, heads, key_size, value_size, emulated)
+        in_registers = keys * (key_size + value_size) <= 16384
+        even = keys % k == 0 and keys * rows // threads >= 4
+        if even and in_registers and tiling.shared_bytes + 512 <= target.shared_bytes:
+            return tiling
+    return None
 
 
-def _packed(values: Any) -> list[int]:
+def _packed(values: Vector[float]) -> list[int]:
     return [pack_halves(values[i], values[i + 1]) for i in range(0, len(values), 2)]
+
+
+def _floats(words: Buffer[u32], index: int, count: int) -> Vector[float]:
+    return Vector(bitcast(word, f32) for word in words.load(index, count))
+
+
+def _shape() -> tuple[int, int, int]:
+    return target().matrix or (0, 0, 0)
+
+
+def _top() -> int:
+    """This subgroup's first row."""
+    return local_id() // target().subgroup_size * _shape()[0]
+
+
+def _query_tile(operands: Buffer[u32], tiling: Tiling, channel: int) -> Matrix:
+    start = tiling.first_query + _top() * tiling.key_stride + channel // 2
+    return matrix_load("left", operands, start, tiling.key_stride)
+
+
+@helper
+def _stage_queries(
+    operands: Buffer[u32], batch: Batch, tiling: Tiling, first_token: int, first_head: int
+) -> None:
+    runs = tiling.key_size // 8
+    for item in range(local_id(), tiling.rows * runs, tiling.threads):
+        row, channel = item // runs, item % runs * 8
+        token, head = first_token + row // tiling.heads, first_head + row % tiling.heads
+        start = tiling.first_query + row * tiling.key_stride + channel // 2
+        operands.store(start, _packed(batch.query(token, head, channel, 8)))
+    barrier()
+
+
+@helper
+def _items(tiling: Tiling, size: int) -> list[int]:
+    """This invocation's runs of 8 channels among a tile's keys or values, in memory order."""
+    count = tiling.keys * size // 8
+    items = [first + local_id() for first in range(0, count, tiling.threads)]
+    return items if count % tiling.threads == 0 else [min(item, count - 1) for item in items]
+
+
+def _fetch(
+    source: Source, batch: Batch, tiling: Tiling, tile: Tile, head: int
+) -> list[list[Vector[int]]]:
+    keys, runs = tiling.keys, tiling.value_size // 8
+    return [
+        [
+            source.key_halves(tile.page, head, batch.slot(tile, i % keys), i // keys * 8)
+            for i in _items(tiling, tiling.key_size)
+        ],
+        [
+            source.value_halves(tile.page, head, batch.value_slot(tile, i // runs), i % runs * 8)
+            for i in _items(tiling, tiling.value_size)
+        ],
+    ]
+
+
+@helper
+def _stage(operands: Buffer[u32], tiling: Tiling, held: list[list[Vector[int]]]) -> None:
+    keys, runs, threads = tiling.keys, tiling.value_size // 8, tiling.threads
+    for i, key in zip(_items(tiling, tiling.key_size), held[0], strict=True):
+        if keys * tiling.key_size // 8 % threads == 0 or i % threads == local_id():
+            operands.store(i % keys * tiling.key_stride + i // keys * 4, key)
+    for i, value in zip(_items(tiling, tiling.value_size), held[1], strict=True):
+        if keys * runs % threads == 0 or i % threads == local_id():
+            operands.store(
+                tiling.first_value + i // runs * tiling.value_stride + i % runs * 4, value
+            )
+
+
+@helper
+def _score(
+    scores: Buffer[u32], operands: Buffer[u32], queries: list[Matrix], tiling: Tiling
+) -> None:
+    _, n, k = _shape()
+    stride = tiling.key_stride
+    for key in matrix_range()(0, tiling.keys, n):
+        product = matrix_fill(0.0)
+        for c in matrix_range()(0, tiling.key_size, k):
+            left = _query_tile(operands, tiling, c) if tiling.rolled else queries[c // k]
+            right = matrix_load("right", operands, key * stride + c // 2, stride, True)
+            product = matrix_multiply_add(left, right, product)
+        matrix_store(product, scores, _top() * tiling.score_stride + key, tiling.score_stride)
+
+
+@helper
+def _add_values(
+    sums: list[Matrix],
+    factors: Buffer[u32],
+    weights: Buffer[u32],
+    operands: Buffer[u32],
+    tiling: Tiling,
+) -> list[Matrix]:
+    _, n, k = _shape()
+    by_row = matrix_load("accumulator", factors, _top(), 0, column_major=True)
+    totals = [tile * by_row for tile in sums]
+    for key in matrix_range()(0, tiling.keys, k):
+        start = _top() * tiling.weight_stride + key // 2
+        left = matrix_load("left", weights, start, tiling.weight_stride)
+        for c in unroll(len(totals)):
+            start = tiling.first_value + key * tiling.value_stride + c * n // 2
+            right = matrix_load("right", operands, start, tiling.value_stride)
+            totals[c] = matrix_multiply_add(left, right, totals[c])
+    return totals
 
 
 @Kernel
 def matrix_flash(
-    out: Writer,
-    q: Strided,
-    pages: Pages,
-    batch: Batch,
-    scale: f32,
-    sharing: Const[int],
-    tiling: Const[Tiling],
+    results: Results, source: Source, batch: Batch, sharing: Const[int], tiling: Const[Tiling]
 ) -> None:
-    m, n, k = target().matrix or (0, 0, 0)
-    threads, rows, keys, heads = tiling
-    size, sharers = pages.head_size, threads // rows
-    stride, score_stride, weight_stride = (
-        size // 2 + _PADDING,
-        keys + _PADDING,
-        keys // 2 + _PADDING,
-    )
-    tiles = shared(u32, max(2 * keys, rows) * stride)  # queries at first, then keys and values
-    scores, weights = shared(u32, rows * score_stride), shared(u32, rows * weight_stride)
-    factors = shared(u32, rows)
-    first_head = group_id(0) * heads
-    first_token = (group_count(1) - 1 - group_id(1)) * tiling.tokens  # the longest walks first
-    kv_head, top = first_head // sharing, local_id() // target().subgroup_size * m
+    """The grid is (1, tiles of heads, tiles of tokens)."""
+    _, n, k = _shape()
+    rows, keys, heads, stride = tiling.rows, tiling.keys, tiling.heads, tiling.score_stride
+    operands, factors = shared(u32, tiling.operand_words), shared(u32, rows)
+    scores, weights = shared(u32, rows * stride), shared(u32, rows * tiling.weight_stride)
+    first_head = group_id(1) * heads
+    first_token = (group_count(2) - 1 - group_id(2)) * tiling.tokens  # the longest walks first
+    kv_head, sharers = first_head // sharing, tiling.threads // rows
     row, own_keys = local_id() // sharers, keys // sharers
-    own_first = local_id() % sharers * own_keys
+    own_first, head = local_id() % sharers * own_keys, first_head + row % heads
     token = select(row // heads < tiling.tokens, first_token + row // heads, batch.tokens)
-    own = batch.reach(token)
+    own = batch.reach(token, first_head)
 
-    for item in range(local_id(), rows * size // 8, threads):
-        line, channel = item // (size // 8), item % (size // 8) * 8
-        place = [min(first_token + line // heads, batch.tokens - 1), first_head + line % heads]
-        tiles.store(line * stride + channel // 2, _packed(Vector(q.load([*place, channel], 8))))
-    barrier()
-    queries = [matrix_load("left", tiles, top * stride + c // 2, stride) for c in range(0, size, k)]
-
-    # Each item is 16 bytes of a key and 16 of a value; both lie in memory in this order.
-    items = [min(i + local_id(), keys * size // 8 - 1) for i in range(0, keys * size // 8, threads)]
-    key_words, value_words = pages.keys.view(u32), pages.values.view(u32)
-
-    def fetch(reach: Any, first: int) -> list[list[Vector[int]]]:
-        page, first_slot = batch.page(pages, reach.sequence, first), first % pages.page_size
-        start = pages.value_index(page, kv_head, 0, 0) // 2
-        near = [start + (i // keys * pages.page_size + first_slot + i % keys) * 4 for i in items]
-        # A slot that nobody sees may hold NaN, which a weight of zero would not cancel.
-        slots = [clamp(first + i // (size // 8), reach.start, reach.end - 1) - first for i in items]
-        far = [
-            start + (first_slot + slot) * (size // 2) + i % (size // 8) * 4
-            for i, slot in zip(items, slots)  # noqa: B905
-        ]
-        return [[key_words.load(at, 4) for at in near], [value_words.load(at, 4) for at in far]]
-
+    _stage_queries(operands, batch, tiling, first_token, first_head)
+    held_channels = range(0, 0 if tiling.rolled else tiling.key_size, k)
+    queries = [_query_tile(operands, tiling, channel) for channel in held_channels]
     highest, total = LOWEST, 0.0
-    sums = [matrix_fill(0.0)] * (size // n)
-    reach = batch.next_reach(own, -1)
-    while True:
-        begin = reach.start // keys * keys
-        held = fetch(reach, begin)
-        for first in range(begin, reach.end, keys):
+    sums = [matrix_fill(0.0)] * (tiling.value_size // n)
+    reach = batch.next_reach(own, -1, first_token)
+    while True:  # llvmpipe runs a dead turn of a loop that tests first, and loads from anywhere
+        walk = Walk(first_token, first_head, keys, reach)
+        begin, stop = batch.steps(walk)
+        held = _fetch(source, batch, tiling, batch.tile(walk, begin), kv_head)
+        for step in range(begin, stop):
             barrier()
-            for i, key, value in zip(items, *held):  # noqa: B905
-                if keys * size // 8 % threads == 0 or i % threads == local_id():
-                    tiles.store(i % keys * stride + i // keys * 4, key)
-                    tiles.store((keys + i // (size // 8)) * stride + i % (size // 8) * 4, value)
+            _stage(operands, tiling, held)
             barrier()
-            held = fetch(reach, min(first + keys, (reach.end - 1) // keys * keys))
-            for column in matrix_range()(0, keys, n):
-                product = matrix_fill(0.0)
-                for c, query in enumerate(queries):
-                    right = matrix_load("right", tiles, column * stride + c * k // 2, stride, True)
-                    product = matrix_multiply_add(query, right, product)
-                matrix_store(product, scores, top * score_stride + column, score_stride)
+            held = _fetch(source, batch, tiling, batch.tile(walk, min(step + 1, stop - 1)), kv_head)
+            _score(scores, operands, queries, tiling)
             barrier()
-            raw = bitcast(scores.load(row * score_stride + own_first, own_keys), f32) * scale
-            start = first + own_first
-            if not (sees(own, reach.sequence, start) & (start + own_keys <= own.end)):
-                seen = [sees(own, reach.sequence, start + i) for i in range(own_keys)]
-                raw = select(Vector(seen), raw, 2 * LOWEST)
-            higher = max(highest, workgroup_max(max(raw), sharers))  # type: ignore[call-overload]
+            tile = batch.outline(walk, step)
+            products = _floats(scores, row * stride + own_first, own_keys)
+            raw = batch.adjusted(products * batch.scale, token, head, tile, own_first)
+            start = tile.first + own_first
+            if not (own.holds(reach.sequence, start) & (start + own_keys <= own.end)):
+                raw = Vector(
+                    select(own.holds(reach.sequence, start + i), raw[i], HIDDEN)
+                    for i in range(own_keys)
+                )
+            higher = max(highest, workgroup_max(max(raw), sharers))
             factor, own_weights = exp2(highest - higher), exp2(raw - higher)
-            highest, total = higher, fma(total, factor, sum(own_weights))  # type: ignore[call-overload]
-            weights.store(row * weight_stride + own_first // 2, _packed(own_weights))
+            highest, total = higher, fma(total, factor, sum(own_weights))
+            weights.store(row * tiling.weight_stride + own_first // 2, _packed(own_weights))
             if own_first == 0:
                 factors[row] = bitcast(factor, u32)
             barrier()
-            by_row = matrix_load("accumulator", factors, top, 0, column_major=True)
-            sums = [tile * by_row for tile in sums]
-            for key in matrix_range()(0, keys, k):
-                left = matrix_load("left", weights, top * weight_stride + key // 2, weight_stride)
-                for c in unroll(len(sums)):
-                    right = matrix_load("right", tiles, (keys + key) * stride + c * n // 2, stride)
-                    sums[c] = matrix_multiply_add(left, right, sums[c])
-        reach = batch.next_reach(own, reach.sequence)
+            sums = _add_values(sums, factors, weights, operands, tiling)
+        if not batch.mixes_sequences:
+            break
+        reach = batch.next_reach(own, reach.sequence, first_token)
         if reach.sequence == NO_SEQUENCE:
             break
 
-    inverse = 1.0 / workgroup_sum(total, sharers)
-    for start in unroll(0, size, keys):
+    total = workgroup_sum(total, sharers)
+    for start in unroll(0, tiling.value_size, keys):
+        count = min(keys, tiling.value_size - start)
         barrier()
-        for column in unroll(0, min(keys, size - start), n):
-            matrix_store(
-                sums[(start + column) // n], scores, top * score_stride + column, score_stride
-            )
+        for column in unroll(0, count, n):
+            matrix_store(sums[(start + column) // n], scores, _top() * stride + column, stride)
         barrier()
-        for column in range(own_first, min(own_first + own_keys, size - start), 4):
-            if token < batch.tokens:
-                values = bitcast(scores.load(row * score_stride + column, 4), f32) * inverse
-                out.store(token, (first_head + row % heads) * size + start + column, values)  # type: ignore[arg-type]
+        for column in range(own_first, min(own_first + own_keys, count), 4):
+            if batch.has(token):
+                whole = _floats(scores, row * stride + column, 4)
+                results.store(batch.row(token), head, start + column, whole, highest, total)

@@ -1,0 +1,135 @@
+"""What the flash kernels ask of their queries, keys and values, however those are stored."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from anygpu.lang import Const, Vector, f32, helper, i32, struct, tanh
+
+LOG2_E = math.log2(math.e)  # scores are kept in powers of two
+LOWEST = -1e30  # a finite start for maxima, so that differences of them are never NaN
+HIDDEN = 2 * LOWEST  # a score whose weight is zero, whatever the maximum
+NO_SEQUENCE = 2**31 - 1
+
+
+class Reach(NamedTuple):
+    """The keys from `start` up to `end` of one sequence."""
+
+    sequence: int
+    start: int
+    end: int
+
+    def holds(self, sequence: int, key: int) -> bool:
+        return (self.sequence == sequence) & (key >= self.start) & (key < self.end)
+
+
+class Walk(NamedTuple):
+    """A workgroup's way through one sequence, in tiles of `keys` keys."""
+
+    token: int  # its first
+    head: int  # likewise
+    keys: int
+    reach: Reach  # of all its tokens together
+
+
+class Tile(NamedTuple):
+    walk: Walk
+    first: int  # key
+    masked: bool = True  # False where the mask is known to change nothing
+    page: int = 0
+    slot: int = 0  # of the first key, in the page
+
+
+@struct
+class Source:
+    """Keys and values. `key_halves` and `value_halves` give 8 channels as pairs of f16."""
+
+    key_size: Const[int]
+    value_size: Const[int]
+
+    def key(self, page: int, head: int, slot: int, channel: int) -> Vector[float]:
+        """8 channels, from a multiple of 8."""
+        raise NotImplementedError
+
+    def value(self, page: int, head: int, slot: int, channel: int, count: int) -> Vector[float]:
+        raise NotImplementedError
+
+    def key_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+        raise NotImplementedError
+
+    def value_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+        raise NotImplementedError
+
+
+@struct
+class Batch:
+    """A flat run of tokens: their queries, and which keys each sees."""
+
+    tokens: i32
+    scale: f32  # times LOG2_E, as is the cap
+    softcap: f32 | None
+
+    @property
+    def mixes_sequences(self) -> bool:
+        """Whether the tokens of one workgroup may belong to several."""
+        return False
+
+    @property
+    def may_hide_nan(self) -> bool:
+        """Whether a value within a walk's reach may be NaN, and yet be masked."""
+        return False
+
+    def has(self, token: int) -> bool:
+        return token < self.tokens
+
+    def row(self, token: int) -> int:
+        """Of the output."""
+        return token
+
+    def query(self, token: int, head: int, channel: int, count: int) -> Vector[float]:
+        """Any token may be asked for, even one that the batch lacks."""
+        raise NotImplementedError
+
+    def reach(self, token: int, head: int) -> Reach:
+        """What a token sees. One that the batch lacks sees nothing."""
+        raise NotImplementedError
+
+    def next_reach(self, own: Reach, after: int, first_token: int) -> Reach:
+        """All that the workgroup's tokens see of the lowest sequence above `after`."""
+        raise NotImplementedError
+
+    def steps(self, walk: Walk) -> tuple[int, int]:
+        """The range of numbers that `tile` takes."""
+        return walk.reach.start // walk.keys, (walk.reach.end + walk.keys - 1) // walk.keys
+
+    def outline(self, walk: Walk, step: int) -> Tile:
+        """A tile without its place in memory, which may take a load to find."""
+        return Tile(walk, step * walk.keys)
+
+    def tile(self, walk: Walk, step: int) -> Tile:
+        raise NotImplementedError
+
+    def slot(self, tile: Tile, key: int) -> int:
+        """Where a key of the tile is stored."""
+        return tile.slot + key
+
+    @helper
+    def value_slot(self, tile: Tile, key: int) -> int:
+        """A slot that nobody sees may hold NaN, which a weight of zero would not cancel."""
+        _, start, end = tile.walk.reach
+        return self.slot(tile, min(max(tile.first + key, start), end - 1) - tile.first)
+
+    def adjusted(
+        self, scores: Vector[float], token: int, head: int, tile: Tile, key: int
+    ) -> Vector[float]:
+        """Scaled products with the tile's keys from `key` on, as the softmax is to see them."""
+        if self.softcap is None:
+            return scores
+        return tanh(scores * (1.0 / self.softcap)) * self.softcap
+
+
+@helper
+def larger(a: Any, b: Any) -> Any:
+    """Of two vectors, item by item."""
+    return max(a, b)

@@ -1,0 +1,249 @@
+"""Attention on ordinary arrays: its checks, and the choice of method."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from anygpu._array import dtypes, hooks
+from anygpu._array.array import Array, allocate
+from anygpu._array.creation import zeros
+from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.layout import Shape
+from anygpu._array.terms import Output
+from anygpu._array.views import moveaxis
+from anygpu._graph.operator import apply
+from anygpu._runtime.device import Device
+from anygpu._runtime.launcher import Command
+from anygpu._runtime.storage import Storage
+from anygpu.nn._attention import flash, masks, matrix, staged
+from anygpu.nn._attention.cache import PAGE_MULTIPLE, Pages, key_run
+from anygpu.nn._attention.dense_batch import DenseBatch, Rows, pages_for, repack
+from anygpu.nn._attention.options import (
+    FARTHEST,
+    Alibi,
+    check_mask,
+    check_options,
+    check_positions,
+    checked_device,
+    decoded,
+    unpacked,
+)
+from anygpu.nn._attention.schedule import FEW_TOKENS, Attention, Tiling
+from anygpu.nn._checking import Precision, check_floats, is_fast
+from anygpu.quant import PackedArray
+
+Method = Literal["flash", "sparse", "staged"]
+
+# Never "staged": its published gains, on Adreno, rest on a vendor extension that we do not use.
+DEFAULT_METHOD: Method = "flash"
+
+_SUMMARY_TOKENS, _SUMMARY_KEYS = 32, 256  # a smaller mask is not worth a pass of its own
+
+
+@dataclass(eq=False)
+class DenseAttention(Attention):
+    """Its arrays have four axes, and heads of a multiple of 8 channels."""
+
+    q: Array
+    k: Array
+    v: Array
+    mask: Array | None
+    causal: bool
+    window: int | None
+    offset: int
+    alibi: float | None
+    rounds: bool  # whether float16 operands will do
+    method: Method
+
+    @property
+    def rows(self) -> int:
+        return self.q.shape[0] * self.q.shape[2]
+
+    def operands(self) -> list[Storage]:
+        arrays = self.q, self.k, self.v, self.mask, self.sinks
+        return [array._storage for array in arrays if array is not None]
+
+    def reserved_buffers(self) -> int:
+        return 1
+
+    def commands(self) -> Iterable[Command]:
+        (sequences, heads, count, key_size), length = self.q.shape, self.k.shape[2]
+        device, kv_heads, sharing = self.q.device, self.k.shape[1], heads // self.k.shape[1]
+        rows = Rows(key_size, self.v.shape[3], hooks.strided(self.k), hooks.strided(self.v))
+        batch = self._batch()
+        if self.method == "staged":
+            sinks = None if self.sinks is None else hooks.strided(self.sinks)
+            yield from staged.commands(device, self.writer(), rows, batch, sinks, kv_heads, sharing)
+            return
+        many = count > FEW_TOKENS and self.method == "flash"
+        tiling = self._tiling(many)
+        padded = -(-count // tiling.tokens) * tiling.tokens
+        batch = replace(
+            batch, tokens=sequences * padded, together=tiling.tokens, heads_together=tiling.heads
+        )
+        if self.mask is not None and self.method == "sparse":
+            batch = replace(batch, chosen=(yield from masks.lists(batch, self.mask, 1)))
+        elif self.mask is not None and count >= _SUMMARY_TOKENS and length >= _SUMMARY_KEYS:
+            batch = replace(batch, tiles=(yield from masks.lists(batch, self.mask, tiling.keys)))
+        source: Rows | Pages = rows
+        if many:
+            source, batch = (
+                self._pages(isinstance(tiling, matrix.Tiling)),
+                replace(batch, paged=True),
+            )
+            grid = (key_size // 8, length, sequences * kv_heads)
+            yield repack(source, rows, sequences, length, threads=grid)
+        longest = min(length, 2 * (self.window or length))
+        yield from self.flash(source, batch, tiling, heads, sharing, longest)
+
+    def _batch(self) -> DenseBatch:
+        (_, heads, count, _), length = self.q.shape, self.k.shape[2]
+        behind = None if self.window is None else min(self.window - 1, FARTHEST)
+        return DenseBatch(
+            self.rows,
+            *self.factors,
+            hooks.strided(self.q),
+            count,
+            length,
+            self.offset,
+            behind,
+            0 if self.causal else behind,
+            Alibi.of(self.alibi, heads),
+            None if self.mask is None else hooks.strided(self.mask),
+            1 if self.mask is None else math.gcd(length, 8),
+        )
+
+    def _tiling(self, many: bool) -> Tiling:
+        device, sharing = self.q.device, self.q.shape[1] // self.k.shape[1]
+        sizes = self.k.shape[3], self.v.shape[3]
+        if many and self.rounds and (big := matrix.choose_tiling(device, sharing, *sizes)):
+            return big
+        if self.method == "sparse" and self.mask is not None and masks.differs_by_head(self.mask):
+            sharing = 1  # the heads of a tile walk one list
+        return flash.choose_tiling(device, many, sharing, max(sizes))
+
+    def _pages(self, halves: bool) -> Pages:
+        device, (sequences, heads, length, _) = self.k.device, self.k.shape
+        slots = sequences * pages_for(length) * heads * PAGE_MULTIPLE
+        keys, values = (
+            hooks.as_buffer(
+                allocate((slots, a.shape[3]), dtypes.float16 if halves else a.dtype, device)
+            )
+            for a in (self.k, self.v)
+        )
+        run = 8 if halves else key_run(device)
+        return Pages(self.k.shape[3], self.v.shape[3], keys, values, heads, PAGE_MULTIPLE, run)
+
+
+@fast_path("attention", limit=1e-4)  # the plain kernels do not round to float16
+def _probe(
+    device: Device, sharing: int, sizes: Shape, dtype: Any, tokens: str, precision: Precision
+) -> Array:
+    q = drawn(device, sharing, 20 if tokens == "many" else 1, sizes[0], dtype=dtype)
+    k, v = (drawn(device, 1, 100, size, dtype=dtype) for size in sizes)
+    return attention(q, k, v, causal=True, offset=80, precision=precision)
+
+
+def _check_shapes(q: Shape, k: Shape, v: Shape) -> None:
+    heads, kv_heads = (math.prod(shape[-3:-2]) for shape in (q, k))
+    if (
+        not len(q) == len(k) == len(v) >= 2
+        or k[:-1] != v[:-1]
+        or (q[:-3], q[-1]) != (k[:-3], k[-1])
+        or (heads % kv_heads if kv_heads else heads)
+    ):
+        raise ValueError(
+            f"attention: q, k and v of shapes {q}, {k} and {v} are not (..., heads, queries, d), "
+            "(..., n, keys, d) and (..., n, keys, dv), with n dividing heads"
+        )
+
+
+def _check_method(method: str, device: Device, length: int, masked: bool) -> None:
+    if method not in ("flash", "sparse", "staged"):
+        raise ValueError(f'attention: method is "flash", "sparse" or "staged", not {method!r}')
+    if method == "sparse" and not masked:
+        raise ValueError('attention: method "sparse" needs a mask')
+    if method == "staged" and not device.target.images:
+        raise ValueError(f'attention: method "staged" needs images, which {device} lacks')
+    if method == "staged" and length > staged.most_keys(device):
+        raise ValueError(
+            f'attention: method "staged" takes {staged.most_keys(device)} keys on {device}, '
+            f"not {length}"
+        )
+
+
+def _four_axes(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-3]), math.prod(x.shape[-3:-2]), *x.shape[-2:])
+
+
+def _widened(x: Array) -> Array:
+    """With zeros up to a multiple of 8 channels."""
+    size = x.shape[-1]
+    if size % 8 == 0:
+        return x
+    wide = zeros((*x.shape[:-1], size + -size % 8), dtype=x.dtype, device=x.device)
+    wide[..., :size] = x
+    return wide
+
+
+def attention(
+    q: Array,
+    k: Array | PackedArray,
+    v: Array | PackedArray,
+    mask: Array | None = None,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    offset: int = 0,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: float | None = None,
+    sinks: Array | None = None,
+    precision: Precision = "exact",
+    method: Method | None = None,
+) -> Array:
+    """`softmax(scale * q @ k.mT + mask) @ v`, as PyTorch's `scaled_dot_product_attention`.
+
+    `q` is (..., heads, queries, d), and `k` and `v` are (..., n, keys, d) and (..., n, keys, dv);
+    neighbouring heads share one of the n. A query that sees no key gives zeros. What it does not
+    see cannot reach it, not even NaN; a value that it sees and that is not finite may spoil all
+    its channels.
+
+    - `mask` broadcasts to (..., heads, queries, keys). It is True where a key is seen, or is added.
+    - Query i has position `offset + i`: use `keys - queries` to continue a sequence. With `causal`
+      it sees no later key, and with `window` none that is so many positions away or more.
+    - `scale` is `d ** -0.5` by default. `softcap` bounds scaled products s to `c * tanh(s / c)`.
+    - `alibi` subtracts the distance times a slope for each head, down to `2 ** -alibi`; 8 is usual.
+    - `sinks` has one more score for each head, which takes weight and has no value.
+    - `precision="fast"`, or float16 for all three inputs, may round them and weights to float16.
+    - `method="sparse"` reads only the keys that the mask shows, and pays if those are few.
+      `"staged"` works on float16 images, where the device has them, whatever the precision.
+    """
+    name, method = "attention", DEFAULT_METHOD if method is None else method
+    check_floats(name, q=q, k=unpacked(k), v=unpacked(v))
+    _check_shapes(q.shape, k.shape, v.shape)
+    heads, length, sizes = math.prod(q.shape[-3:-2]), k.shape[-2], (k.shape[-1], v.shape[-1])
+    mask = check_mask(name, mask, (*q.shape[:-1], length))
+    check_options(name, heads, sizes, window=window, scale=scale, softcap=softcap, sinks=sinks)
+    check_positions(name, offset, alibi)
+    fast, device = is_fast(name, precision), checked_device(name, q, k, v, mask, sinks)
+    _check_method(method, device, length, mask is not None)
+    shape = (*q.shape[:-1], sizes[1])
+    if not q.size or not length:
+        return zeros(shape, dtype=q.dtype, device=device)
+
+    q, k, v = (_widened(_four_axes(decoded(array))) for array in (q, k, v))
+    mask = None if mask is None else _four_axes(mask)
+    rounds = fast or q.dtype == k.dtype == v.dtype == dtypes.float16
+    factor = sizes[0] ** -0.5 if scale is None else scale
+    # Tokens come before heads in memory, as the next layer wants them.
+    result = allocate((q.shape[0], q.shape[2], heads, v.shape[3]), q.dtype, device)
+    tokens = "many" if q.shape[2] > FEW_TOKENS and method == "flash" else "few"
+    variant = heads // k.shape[1], (k.shape[3], v.shape[3]), k.dtype, tokens
+    common = Output.plain(result), factor, softcap, sinks
+    with _probe.verified(device, *variant, "fast" if rounds else "exact"):
+        apply(DenseAttention(*common, q, k, v, mask, causal, window, offset, alibi, rounds, method))
+    return moveaxis(result, 1, 2)[..., : sizes[1]].reshape(shape)

@@ -1,0 +1,233 @@
+"""Attention's ordinary arrays, as the kernels see them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from functools import reduce
+
+from anygpu._array.hooks import Strided
+from anygpu._runtime.launcher import Kernel
+from anygpu.lang import (
+    Const,
+    Vector,
+    bitcast,
+    clamp,
+    f32,
+    fma,
+    global_id,
+    helper,
+    i32,
+    select,
+    struct,
+    u32,
+    unroll,
+)
+from anygpu.nn._attention.batch import (
+    HIDDEN,
+    LOG2_E,
+    NO_SEQUENCE,
+    Batch,
+    Reach,
+    Source,
+    Tile,
+    Walk,
+)
+from anygpu.nn._attention.cache import PAGE_MULTIPLE, Pages
+from anygpu.nn._attention.options import Alibi
+
+_HIDING = -1e29  # an additive mask below this counts as minus infinity
+_HALF_OVERFLOW, _INFINITY = 0x477FF000, 0x7F800000  # the bits of 65520 and of infinity
+
+
+@struct
+class DenseBatch(Batch):
+    """Sequences of `count` queries and `length` keys. Each is padded to whole tiles of tokens."""
+
+    q: Strided  # (sequences, heads, count, channels)
+    count: i32
+    length: i32
+    offset: i32  # the position of the first query
+    behind: i32 | None  # how many keys a query sees before its own position
+    ahead: i32 | None  # and after it
+    alibi: Alibi | None
+    mask: Strided | None  # (sequences, heads, count, length)
+    mask_run: Const[int]  # divides `length`
+    together: Const[int] = 1  # the tokens of a tile
+    heads_together: Const[int] = 1
+    paged: Const[bool] = False  # whether `repack` has moved the keys and values
+    # Lists from `masks`, for each sequence, tile of heads and tile of tokens.
+    tiles: Strided | None = None
+    chosen: Strided | None = None
+
+    @property
+    def may_hide_nan(self) -> bool:
+        return self.mask is not None and not self.paged and self.chosen is None
+
+    @property
+    def padded(self) -> int:
+        return i32(u32(self.count + self.together - 1) // self.together) * self.together
+
+    def _split(self, token: int) -> tuple[int, int]:
+        """The sequence, and the index in it."""
+        sequence, index = divmod(u32(clamp(token, 0, self.tokens - 1)), u32(self.padded))
+        return i32(sequence), i32(index)
+
+    def place(self, token: int, head: int) -> list[int]:
+        sequence, index = self._split(token)
+        return [sequence, head, clamp(index, 0, self.count - 1)]
+
+    def has(self, token: int) -> bool:
+        return (token < self.tokens) & (self._split(token)[1] < self.count)
+
+    def row(self, token: int) -> int:
+        sequence, index = self._split(token)
+        return sequence * self.count + index
+
+    def query(self, token: int, head: int, channel: int, count: int) -> Vector[float]:
+        return Vector(self.q.load([*self.place(token, head), channel], count))
+
+    def _listed(self, lists: Strided, token: int, head: int, item: int) -> int:
+        sequence, index = self._split(token)
+        place = [sequence, head // self.heads_together, index // self.together, item]
+        return i32(lists.load(place, 1)[0])
+
+    @helper
+    def band(self, first: int, last: int) -> tuple[int, int]:
+        """The keys near enough to the queries with these indices."""
+        start, end = 0, self.length
+        if self.ahead is not None:
+            end = min(end, self.offset + last + self.ahead + 1)
+        if self.behind is not None:
+            start = clamp(self.offset + first - self.behind, 0, end)
+        return start, end
+
+    def reach(self, token: int, head: int) -> Reach:
+        sequence, index = self._split(token)
+        if self.chosen is not None:
+            return Reach(sequence, 0, self._listed(self.chosen, token, head, 0))
+        if self.together > 1:
+            sequence = select(self.has(token), sequence, NO_SEQUENCE)
+        return Reach(sequence, *self.band(index, index))
+
+    @helper
+    def next_reach(self, own: Reach, after: int, first_token: int) -> Reach:
+        sequence, index = self._split(first_token)
+        start, end = self.band(index, min(index + self.together, self.count) - 1)
+        return Reach(sequence, min(start, end - 1), end)  # never empty, so a tile can be fetched
+
+    def steps(self, walk: Walk) -> tuple[int, int]:
+        if self.tiles is None:
+            return super().steps(walk)
+        return 0, self._listed(self.tiles, walk.token, walk.head, 0)
+
+    def outline(self, walk: Walk, step: int) -> Tile:
+        if self.tiles is None:
+            return super().outline(walk, step)
+        entry = self._listed(self.tiles, walk.token, walk.head, 1 + step)
+        begin, stop = super().steps(walk)  # the first entry is fetched even from an empty list
+        return Tile(walk, clamp(entry >> 1, begin, stop - 1) * walk.keys, entry & 1 != 0)
+
+    def tile(self, walk: Walk, step: int) -> Tile:
+        tile, sequence = self.outline(walk, step), walk.reach.sequence
+        if not self.paged:
+            return tile._replace(page=sequence)
+        page, slot = divmod(tile.first, PAGE_MULTIPLE)
+        return tile._replace(page=sequence * pages_for(self.length) + page, slot=slot)
+
+    def position(self, tile: Tile, key: int) -> int:
+        if self.chosen is None:
+            return tile.first + key
+        walk = tile.walk
+        item = clamp(tile.first + key, 0, walk.reach.end - 1)
+        return clamp(
+            self._listed(self.chosen, walk.token, walk.head, 1 + item) >> 1, 0, self.length - 1
+        )
+
+    @helper
+    def slot(self, tile: Tile, key: int) -> int:
+        return tile.slot + key if self.paged else min(self.position(tile, key), self.length - 1)
+
+    @helper
+    def biases(self, token: int, head: int, first: int, count: int) -> list[tuple[bool, float]]:
+        """Whether the mask hides each key from `first` on, and what it adds if not."""
+        assert self.mask is not None
+        run, place = min(count, self.mask_run), self.place(token, head)
+        starts = [min(first + i, self.length - run) for i in range(0, count, run)]
+        values = [value for at in starts for value in self.mask.load([*place, at], run)]
+        if self.mask.data.element.name == "boolean":
+            return [(not value, 0.0) for value in values]
+        return [(value < _HIDING, value) for value in values]
+
+    @helper
+    def adjusted(
+        self, scores: Vector[float], token: int, head: int, tile: Tile, key: int
+    ) -> Vector[float]:
+        result, first = (
+            Batch.adjusted(self, scores, token, head, tile, key),
+            self.position(tile, key),
+        )
+        if self.alibi is not None:
+            distance = first - self.offset - self._split(token)[1]
+            distances = Vector(f32(abs(distance + i)) for i in range(len(scores)))
+            result = fma(distances, self.alibi.slope(head) * -LOG2_E, result)
+        if self.mask is not None and tile.masked:
+            biases = self.biases(token, head, first, len(scores))
+            result = Vector(
+                select(hidden, HIDDEN, fma(bias, LOG2_E, score))
+                for (hidden, bias), score in zip(biases, result, strict=True)
+            )
+        return result
+
+
+def pages_for(length: int) -> int:
+    return (length + PAGE_MULTIPLE - 1) // PAGE_MULTIPLE
+
+
+@struct
+class Rows(Source):
+    """Keys and values where the caller has them. A page is a whole sequence."""
+
+    keys: Strided  # (sequences, heads, length, key_size)
+    values: Strided
+
+    def key(self, page: int, head: int, slot: int, channel: int) -> Vector[float]:
+        return Vector(self.keys.load([page, head, slot, channel], 8))
+
+    def value(self, page: int, head: int, slot: int, channel: int, count: int) -> Vector[float]:
+        return Vector(self.values.load([page, head, slot, channel], count))
+
+    def value_channels(self, key_channel: int) -> list[int]:
+        """Those that a channel of the key answers for. The last may be outside."""
+        return [key_channel + first for first in range(0, self.value_size, self.key_size)]
+
+
+def is_broken(value: float, halves: bool) -> bool:
+    """Whether it is not finite, or will not be as a float16."""
+    return bitcast(value, u32) & 0x7FFFFFFF >= (_HALF_OVERFLOW if halves else _INFINITY)
+
+
+@Kernel
+def repack(pages: Pages, rows: Rows, sequences: i32, length: i32) -> None:
+    """Many queries read each key, so it pays to lay the keys out as a cache does.
+
+    NaN moves from a value to its key, where a mask can hide it; a weight of zero could not.
+    """
+    channel, position = global_id(0) * 8, global_id(1)
+    sequence, head = global_id(2) // pages.heads, global_id(2) % pages.heads
+    if channel >= rows.key_size or position >= length or sequence >= sequences:
+        return
+    page = sequence * pages_for(length) + position // PAGE_MULTIPLE
+    place, spoiled = (page, head, position % PAGE_MULTIPLE), False
+    for start in rows.value_channels(channel):
+        if start < rows.value_size:
+            run = rows.value(sequence, head, position, start, 8)
+            broken = [is_broken(value, pages.values.element.name == "f16") for value in run]
+            spoiled |= reduce(operator.or_, broken)
+            pages.values.store(
+                pages.value_index(*place, start), map(select, broken, [0.0] * 8, run)
+            )
+    key = list(rows.key(sequence, head, position, channel))
+    key[0] = select(spoiled, math.nan, key[0])
+    for first in unroll(0, 8, pages.run):
+        pages.keys.store(pages.key_index(*place, channel + first), key[first : first + pages.run])

@@ -1,0 +1,196 @@
+"""Attention over a paged cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anygpu._array import dtypes, hooks
+from anygpu._array.array import Array, allocate, upload
+from anygpu._array.creation import arange
+from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.hooks import Strided
+from anygpu._array.indexing import check_indices
+from anygpu._array.terms import Output
+from anygpu._graph.operator import apply
+from anygpu._runtime.device import Device
+from anygpu._runtime.launcher import Command, device_of
+from anygpu._runtime.storage import Storage
+from anygpu.lang import (
+    Const,
+    Vector,
+    checked_index,
+    helper,
+    i32,
+    select,
+    struct,
+    workgroup_max,
+    workgroup_min,
+)
+from anygpu.nn._attention import flash, matrix
+from anygpu.nn._attention.batch import NO_SEQUENCE, Batch, Reach, Tile, Walk
+from anygpu.nn._attention.cache import PAGE_MULTIPLE, KVCache
+from anygpu.nn._attention.options import check_options
+from anygpu.nn._attention.schedule import FEW_TOKENS, Attention, Tiling
+from anygpu.nn._checking import Precision, check_floats, is_fast
+
+
+@struct
+class PagedBatch(Batch):
+    q: Strided
+    table: Strided
+    sequences: Strided
+    positions: Strided
+    sequence_count: i32
+    capacity: i32  # positions that a row of the table covers
+    window: i32 | None
+    pages: i32
+    page_size: Const[int]
+
+    @property
+    def mixes_sequences(self) -> bool:
+        return True
+
+    @helper
+    def query(self, token: int, head: int, channel: int, count: int) -> Vector[float]:
+        return Vector(self.q.load([min(token, self.tokens - 1), head, channel], count))
+
+    def reach(self, token: int, head: int) -> Reach:
+        at = [select(token < self.tokens, token, 0)]
+        sequence, position = self.sequences.load(at, 1)[0], self.positions.load(at, 1)[0]
+        sequence = checked_index(sequence, self.sequence_count)
+        end = checked_index(position, self.capacity) + 1
+        start = 0 if self.window is None else select(end > self.window, end - self.window, 0)
+        return Reach(select(token < self.tokens, sequence, NO_SEQUENCE), start, end)
+
+    def next_reach(self, own: Reach, after: int, first_token: int) -> Reach:
+        sequence = workgroup_min(select(own.sequence > after, own.sequence, NO_SEQUENCE))
+        mine = own.sequence == sequence
+        end = workgroup_max(select(mine, own.end, 0))
+        start = 0 if self.window is None else workgroup_min(select(mine, own.start, end))
+        return Reach(sequence, start, end)
+
+    def tile(self, walk: Walk, step: int) -> Tile:
+        first = step * walk.keys
+        page = self.table.load([walk.reach.sequence, first // self.page_size], 1)[0]
+        return Tile(walk, first, page=checked_index(page, self.pages), slot=first % self.page_size)
+
+
+@dataclass(eq=False)
+class PagedAttention(Attention):
+    q: Array
+    cache: KVCache
+    page_table: Array
+    sequences: Array
+    positions: Array
+    window: int | None
+    fast: bool
+
+    @property
+    def rows(self) -> int:
+        return self.q.shape[0]
+
+    def operands(self) -> list[Storage]:
+        cache = self.cache
+        arrays = self.q, cache._keys, cache._values, self.page_table, self.sequences, self.positions
+        # One more stands for the binding that reports bad indices.
+        last = self.positions if self.sinks is None else self.sinks
+        return [array._storage for array in (*arrays, last)]
+
+    def commands(self) -> Iterable[Command]:
+        (tokens, heads, size), device, cache = self.q.shape, self.q.device, self.cache
+        sharing, many = heads // cache.heads, tokens > FEW_TOKENS
+        sequences, capacity = len(self.page_table), self.page_table.shape[1] * cache.page_size
+        longest = min(capacity, self.window or capacity)
+        batch = PagedBatch(
+            tokens,
+            *self.factors,
+            hooks.strided(self.q),
+            hooks.strided(self.page_table),
+            hooks.strided(self.sequences),
+            hooks.strided(self.positions),
+            sequences,
+            capacity,
+            None if self.window is None else longest,
+            cache.pages,
+            cache.page_size,
+        )
+        tiling: Tiling | None = None
+        gives_halves = cache._quantized or cache.dtype == dtypes.float16
+        if many and self.fast and gives_halves and cache._run == 8:
+            tiling = matrix.choose_tiling(device, sharing, size, size)
+        tiling = tiling or flash.choose_tiling(device, many, sharing, size)
+        return self.flash(cache._view(), batch, tiling, heads, sharing, longest)
+
+
+@fast_path("paged_attention", limit=1e-4)  # the plain kernels do not round to float16
+def _probe(
+    device: Device, sharing: int, size: int, dtype: Any, tokens: str, precision: Precision
+) -> Array:
+    length, count = 100, 20 if tokens == "many" else 1
+    cache = KVCache(2, PAGE_MULTIPLE, 1, size, dtype=dtype, device=device)
+    slots = arange(length, dtype=dtypes.int32, device=device)
+    cache.write(slots, *drawn(device, 2, length, 1, size))
+    pages, sequences = slots[None, :2], upload(np.zeros(count, np.int32), device)
+    q = drawn(device, count, sharing, size)
+    return paged_attention(q, cache, pages, sequences, slots[-count:], precision=precision)
+
+
+def paged_attention(
+    q: Array,
+    cache: KVCache,
+    page_table: Array,
+    sequences: Array,
+    positions: Array,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    precision: Precision = "exact",
+) -> Array:
+    """Causal attention of a flat batch of queries, of shape (tokens, heads, head_size).
+
+    Token t sees the last `window` positions, up to and with `positions[t]`, of the sequence whose
+    pages `page_table[sequences[t]]` lists. Neighbouring heads share a head of the cache. Precision
+    "fast" may round queries and attention weights to float16. `scale`, `softcap` and `sinks` are
+    as in `attention`.
+    """
+    name = "paged_attention"
+    check_floats(name, q=q)
+    for indices in (page_table, sequences, positions):
+        check_indices(name, indices, 1)
+    if q.ndim != 3 or q.shape[2] != cache.head_size or q.shape[1] % cache.heads:
+        raise ValueError(
+            f"{name}: queries of shape {q.shape} do not go with a cache of "
+            f"{cache.heads} heads of {cache.head_size}"
+        )
+    if (
+        page_table.ndim != 2
+        or not page_table.size
+        or not sequences.shape == positions.shape == q.shape[:1]
+    ):
+        raise ValueError(
+            f"{name}: {q.shape[0]} tokens do not go with a page table of shape {page_table.shape}, "
+            f"sequences of {sequences.shape} and positions of {positions.shape}"
+        )
+    check_options(
+        name, q.shape[1], q.shape[2:], window=window, scale=scale, softcap=softcap, sinks=sinks
+    )
+    arrays = q, cache._keys, page_table, sequences, positions, sinks
+    device_of(name, [array._storage for array in arrays if array is not None])
+    result = allocate(q.shape, q.dtype, q.device)
+    factor = q.shape[2] ** -0.5 if scale is None else scale
+    fast, tokens = is_fast(name, precision), "many" if q.shape[0] > FEW_TOKENS else "few"
+    heads = q.shape[1] // cache.heads, cache.head_size
+    common = Output.plain(result), factor, softcap, sinks
+    with _probe.verified(q.device, *heads, cache.dtype, tokens, precision):
+        attention = PagedAttention(
+            *common, q, cache, page_table, sequences, positions, window, fast
+        )
+    if result.size:
+        apply(attention)
+    return result

@@ -1,0 +1,71 @@
+"""The launches of flash attention, for paged and ordinary arrays alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anygpu._array import dtypes, hooks
+from anygpu._array.array import Array, allocate
+from anygpu._array.elementwise import Fusable
+from anygpu._runtime.launcher import Command
+from anygpu.nn._attention import flash, matrix
+from anygpu.nn._attention.batch import LOG2_E, Batch, Source
+from anygpu.nn._attention.results import MOST_PARTS, STATE, Results, channel_lanes, join_parts
+
+FEW_TOKENS = 8  # up to here, a workgroup takes one token, and the keys are cut into parts
+_GROUPS_PER_UNIT = 4  # what keeps a device busy while some workgroups wait for memory
+
+Tiling = flash.Tiling | matrix.Tiling
+
+
+@dataclass(eq=False)
+class Attention(Fusable):
+    """Its output has a row for each token, which holds all heads."""
+
+    scale: float
+    softcap: float | None
+    sinks: Array | None
+
+    @property
+    def factors(self) -> tuple[float, float | None]:
+        """The scale and the cap of a `Batch`."""
+        return self.scale * LOG2_E, None if self.softcap is None else self.softcap * LOG2_E
+
+    def flash(
+        self, source: Source, batch: Batch, tiling: Tiling, heads: int, sharing: int, longest: int
+    ) -> Iterator[Command]:
+        """No token sees more than `longest` keys."""
+        device, size = self.output.array.device, source.value_size
+        grid = (heads // tiling.heads, -(-batch.tokens // tiling.tokens))
+        work = 2.0 * batch.tokens * heads * (source.key_size + size) * longest
+        kernel, parts = flash.flash, 1
+        if isinstance(tiling, matrix.Tiling):
+            kernel, work = matrix.matrix_flash, work / 4
+        elif tiling.tokens == 1:
+            wanted = _GROUPS_PER_UNIT * device.capabilities.compute_units // math.prod(grid)
+            parts = 1 << max(1, min(wanted, MOST_PARTS, longest // tiling.keys)).bit_length() - 1
+        # Sinks wait for the join, because a paged kernel has no binding left for them.
+        joins = parts > 1 or self.sinks is not None
+        scratch = None
+        if joins:
+            scratch = allocate((self.rows, heads, parts, STATE + size), dtypes.float32, device)
+        results = Results(None if joins else self.writer(), hooks.as_buffer(scratch), heads, size)
+        yield kernel(
+            *(results, source, batch, sharing, tiling),
+            groups=(parts, *grid),
+            workgroup=tiling.threads,
+            work=work,
+        )
+        if joins:
+            threads, width = tiling.threads, 1
+            if not device.capabilities.simd_registers:
+                most = min(256, device.target.max_workgroup)
+                threads, width = most if parts > 1 else min(most, channel_lanes(size, 4)), 4
+            sinks = None if self.sinks is None else hooks.strided(self.sinks)
+            yield join_parts(
+                *(self.writer(), scratch, sinks, parts, size, width),
+                groups=(heads, self.rows),
+                workgroup=threads,
+            )
