@@ -30,7 +30,8 @@ def child(options):
 
     device = get_device(options.device)
     on_host, before = bool(device.capabilities.simd_registers), resident("VmRSS")
-    model = llm.load(options.model, device, progress=False)
+    context = 513 + options.tokens if options.tokens else None  # so that the cache is all used
+    model = llm.load(options.model, device, context, progress=False)
     if model.tokenizer and model.tokenizer.has_chat_template:
         next(model.chat([{"role": "user", "content": "Why is the sky blue?"}], 1))
     else:
@@ -49,8 +50,6 @@ def child(options):
         (held(), resident("VmRSS")) for n, _ in enumerate(tokens, 1) if n in (8, options.tokens)
     ]
     cache = sum(state.nbytes for state in model._requests.engine.states) / MIB
-    if on_host:  # pages that were never written take no memory
-        cache *= (512 + options.tokens) / model.context
     weights = model._checkpoint.nbytes / MIB
     print(
         f"file {weights:,.0f} MiB, cache {cache:,.0f} MiB, held {marks[-1][0]:,.0f} MiB:", end=" "
@@ -89,7 +88,9 @@ def main():
         caches = ("ANYGPU_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR")
         environment = os.environ | dict.fromkeys(caches, folder)
         print(f"first token, cold: {first_token(options, environment):.1f} s", flush=True)
-        print(f"first token, warm: {first_token(options, environment, options.tokens):.1f} s")
+        print(f"first token, warm: {first_token(options, environment):.1f} s", flush=True)
+        if options.tokens:
+            first_token(options, environment, options.tokens)
 
 
 if __name__ == "__main__":
