@@ -1,5 +1,8 @@
 """NumPy-style arrays, neural operators and language models on any GPU."""
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from anygpu._array.along_axis import put_along_axis, take_along_axis
 from anygpu._array.arithmetic import (
     abs,
@@ -178,3 +181,11 @@ __all__ = [
     "where",
     "zeros",
 ]
+
+_ON_FIRST_USE = ("lang", "linalg", "llm", "nn", "quant")
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'anygpu' has no attribute {name!r}")
+    return _import_module(f"anygpu.{name}")
