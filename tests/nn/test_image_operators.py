@@ -147,3 +147,9 @@ REFUSALS = {
 def test_refusals(message):
     with pytest.raises((ValueError, TypeError), match=message):
         REFUSALS[message]()
+
+
+def test_arrays_on_two_devices_are_refused():
+    elsewhere = ag.ones(W, device="cpu+floor")
+    with pytest.raises(ValueError, match="conv2d got arrays on"):
+        nn.conv2d(ones(*X), elsewhere)

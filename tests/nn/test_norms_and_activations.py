@@ -6,6 +6,7 @@ import pytest
 import anygpu as ag
 from anygpu import nn
 from anygpu._array import elementwise
+from anygpu._array.jit import Jitted
 from anygpu._checks.cases import norms
 from anygpu._checks.cases.activations import UNARY
 
@@ -61,6 +62,23 @@ def test_rows_beyond_one_binding_are_cut(device, monkeypatch):
     monkeypatch.setattr(elementwise, "binding_limit", lambda device: 400)
     got = nn.rms_norm(ag.asarray(x, device=device))
     np.testing.assert_allclose(got, norms.rms_norm(x.astype(float)), atol=1e-5)
+
+
+def test_a_norm_hands_each_value_its_rope_partner(device):
+    random = np.random.default_rng(0)
+    x, weight = (
+        ag.asarray(random.standard_normal(shape, np.float32), device=device)
+        for shape in ((3, 2, 32), (32,))
+    )
+    positions = ag.asarray(np.array([1, 7, 40], np.int32), device=device)
+    rotation = nn.rotary(positions, 0.7 ** np.arange(16), interleaved=True)
+
+    def both(x):
+        return nn.rope(nn.rms_norm(x, weight), rotation)
+
+    fused = Jitted(both)
+    np.testing.assert_allclose(fused(x), both(x), atol=1e-5)
+    assert len(fused.last_plan.commands) == 1
 
 
 def ones(*shape, dtype=ag.float32):

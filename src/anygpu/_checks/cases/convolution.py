@@ -122,6 +122,7 @@ _CONVOLUTIONS = [
     _conv("an empty batch", [(0, 3, 5, 5), (4, 3, 3, 3)]),
     _conv("deep, in parts", [(2, 1000, 3, 5), (6, 500, 3, 3), (6,)], padding=1, groups=2),
     _channels_last(_conv("deep, in parts", [(2, 3, 5, 1000), (6, 500, 3, 3), (6,)], groups=2)),
+    _conv("f16, much reused", [(2, 16, 23, 25), (60, 8, 3, 3), (60,)], _HALF, padding=1, groups=2),
     _conv("many tiles", [(3, 4, 40, 37), (140, 4, 3, 3)], padding=1),
     _block(_conv("padded", _SQUARE, padding=1), (2, 6, 7, 8)),
     _block(_channels_last(_conv("padded", _SQUARE_LAST, padding=1), 2), (2, 7, 9, 12)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from contextlib import nullcontext
 from typing import Literal, Protocol
@@ -9,6 +10,7 @@ from typing import Literal, Protocol
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.matmul_kernels import RUN
 from anygpu._array.terms import Output
 from anygpu._array.views import moveaxis
 from anygpu._graph.operator import apply, derive_once
@@ -29,6 +31,7 @@ from anygpu.nn._convolution.window import MOST_TAPS, Sizes, Window, per_axis, wi
 from anygpu.nn._dividing import bindable
 
 Padding = Sizes | Literal["valid", "same"]
+_MANY_USES = 256  # of each value, so that copying it first costs little
 _FEWEST_TILED = 8  # filters on a lone channel; fewer would leave most of a tile empty
 
 
@@ -62,16 +65,31 @@ def _multiply(
 ) -> None:
     groups, extents, device = x.shape[1] // weight.shape[1], out.shape[2:], x.device
     may_round = fast or x.dtype == weight.dtype == dtypes.float16
-    channel_fastest = patches_are_left(device, channels_last) or is_channels_last(weight)
-    filters = _dense(in_memory_order(weight, channel_fastest), len(weight))
     pointwise = set(window.kernel + window.stride) == {1} and not any(window.padding)
     if pointwise and (flat := x._layout.reshaped((*x.shape[:2], x[0, 0].size))) is not None:
         x, extents, window = x._view(flat), flat.shape[2:], Window((1,), (1,), (0,), (1,))
     with _probe.verified(device) if may_round else nullcontext():
+        along_depth = patches_are_left(device, channels_last)
+        if (
+            may_round
+            and device.target.matrix
+            and not along_depth
+            and _repays_copy(out, weight, groups)
+        ):
+            x, along_depth = moveaxis(moveaxis(x, 1, -1).astype(dtypes.float16), -1, 1), True
+        channel_fastest = along_depth or is_channels_last(weight)
+        filters = _dense(in_memory_order(weight, channel_fastest), len(weight))
+        options = (window, groups, extents, channels_last, along_depth, channel_fastest, may_round)
         for target, part in bindable(out, x):
             output = Output.plain(in_memory_order(target, channels_last))
-            options = (window, groups, extents, channels_last, channel_fastest, may_round)
             apply(Convolution(output, part, filters, bias, *options))
+
+
+def _repays_copy(out: Array, weight: Array, groups: int) -> bool:
+    """Matrix units outrun loads of single pixels, but channels that lie last load as vectors."""
+    taps, positions = math.prod(weight.shape[2:]), out.size // len(weight)
+    reused = taps * len(weight) // groups >= _MANY_USES and positions >= 4 * _MANY_USES
+    return reused and taps > 1 and weight.shape[1] % RUN == 0
 
 
 @fast_path("float16 convolution")

@@ -107,10 +107,10 @@ class Patches:
         positions, window = self.layer.positions, self.window
         group = self.layer.part_and_group()[1]
         row -= group * self.height
-        position, depth = (row, column) if self.layer.transposed else (column, row)
+        position, depth = (row, column) if self.x.channels_last else (column, row)
         sample, line, place = positions.split(position)
         channel, taps = self._channel_and_tap(depth, group)
-        if self.layer.transposed:
+        if self.x.channels_last:
             at = window.source(positions.coordinates(line, place), taps)
             return self.x.read(sample, channel, at, count)
         in_step = (window.kernel[-1], window.stride[-1], window.padding[-1]) == (1, 1, 0)
@@ -177,7 +177,8 @@ class Convolution(Fusable):
     groups: int
     extents: Shape  # of the output
     channels_last: bool
-    channel_fastest: bool  # within the depth; it must be where the patches are the left factor
+    along_depth: bool  # a load takes neighbouring channels, rather than neighbouring positions
+    channel_fastest: bool  # within the depth; it must be if `along_depth`
     may_round: bool  # both factors, to f16
 
     @property
@@ -215,20 +216,23 @@ class _Product(Matmul):
     def _factors(self, device: Device, dtype: DType) -> tuple[Factor, Factor]:
         own, transposed = self.convolution, self.layer.transposed
         in_group = own.x.shape[1] // own.groups
-        x = Pixels.of(own.x, transposed)
+        positions = self.m if transposed else self.n
+        # A mask keeps a CPU's lanes together. A GPU's vector loads are faster without a branch.
+        vectors = own.along_depth or own.window.taps == 1
+        x = Pixels.of(own.x, own.along_depth, masked=bool(simd_lanes(device)) or not vectors)
         patches: Any = Patches(
             x,
             self.layer,
             own.window,
             Divisor.of(in_group),
-            self.m if transposed else self.k,
+            positions if own.along_depth else self.k,
             own.channel_fastest,
         )
         values = hooks.reader(Input(own.weight), own.weight.shape, 1)
         weights = Factor(values, len(own.weight) // own.groups, True, self.k % RUN == 0)
-        if transposed:
-            return Factor(patches, self.m, True, in_group % RUN == 0), weights
-        return weights, Factor(patches, self.n, False, True)
+        whole_runs = in_group % RUN == 0 or not own.along_depth
+        gathered = Factor(patches, positions, own.along_depth, whole_runs)
+        return (gathered, weights) if transposed else (weights, gathered)
 
     def _in_output_order(self, partial: Array) -> Array:
         """The partial sums leave out the padding between positions."""

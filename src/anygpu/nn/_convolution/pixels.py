@@ -63,12 +63,12 @@ class Pixels:
     extents: tuple[i32, ...]
     channels_last: Const[bool]
     whole_runs: Const[bool]  # no run of WIDEST straddles the end of the last axis
-    masked: Const[bool]  # a mask keeps a CPU's lanes together, but a branch stalls a GPU's loads
+    masked: Const[bool]  # loads outside are skipped, rather than redirected and dropped
 
     @staticmethod
-    def of(x: Array, channels_last: bool) -> Pixels:
+    def of(x: Array, channels_last: bool, masked: bool = True) -> Pixels:
         ordered = in_memory_order(x, channels_last)
-        whole, masked = ordered.shape[-1] % WIDEST == 0, bool(simd_lanes(x.device))
+        whole = ordered.shape[-1] % WIDEST == 0
         return Pixels(hooks.strided(ordered), x.shape[2:], channels_last, whole, masked)
 
     @helper
