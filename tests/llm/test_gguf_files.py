@@ -34,9 +34,10 @@ def assert_holds_tensors(checkpoint):
 
 
 def test_block_sizes_match_the_gguf_package():
+    theirs = {kind.value: (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+    newer = {42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1)}  # in ggml, but not yet in the package
     for number, kind in STORAGE_TYPES.items():
-        theirs = gguf.GGMLQuantizationType(number)
-        assert tuple(kind) == (theirs.name, *gguf.GGML_QUANT_SIZES[theirs])
+        assert tuple(kind) == (newer | theirs)[number]
 
 
 def test_mixed_types_match_the_gguf_package(tmp_path):

@@ -27,7 +27,10 @@ def test_names_agree_with_the_gguf_package():
     layer = [f"model.layers.11.{module}" for module in names._LLAMA_LAYER_MODULES]
     stored = [f"{module}.weight" for module in (*names._LLAMA_MODULES, *layer)]
     theirs = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 12)
-    expected = {name: theirs.get_name(name, [".weight"]) for name in stored}
+    sparse = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3MOE, 12)
+    expected = {
+        n: theirs.get_name(n, [".weight"]) or sparse.get_name(n, [".weight"]) for n in stored
+    }
     assert names.gguf_tensor_names("qwen3", stored) == expected
     other = names.gguf_tensor_names("gpt2", ["h.3.attn.c_attn.bias", "odd"])
     assert list(other.values()) == ["blk.3.attn_qkv.bias", "odd"]
