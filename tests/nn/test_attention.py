@@ -71,6 +71,10 @@ def test_arrays_larger_than_a_binding_are_cut(device, monkeypatch):
     ):
         assert nmse(np.asarray(got), wanted) < 1e-11
     assert len(fast.last_plan.commands) > 12
+    fast, mask = ag.jit(nn.attention), random_mask(d, 3, 1, 3, 3)
+    got = fast(own, own, own, *on(device, mask))
+    assert nmse(np.asarray(got), attention(x, x, x, mask)) < 1e-11
+    assert len(fast.last_plan.commands) == 3
 
 
 def test_a_quantized_cache_is_small_and_reports_a_bad_slot(device):

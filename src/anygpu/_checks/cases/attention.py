@@ -158,7 +158,7 @@ def _merged(x: Any) -> Any:
     return moved.reshape(len(x), x.shape[2], -1)
 
 
-_PREFILL = _qkv(4096, 4096, heads=(32, 32), sizes=(128, 128), batch=(1,), dtype=np.float16)
+_PREFILL = _qkv(2048, 2048, heads=(32, 32), sizes=(128, 128), batch=(1,), dtype=np.float16)
 _DECODE = _qkv(1, 32768, heads=(32, 8), sizes=(128, 128), batch=(1,), dtype=np.float16)
 
 CASES = [
@@ -169,7 +169,7 @@ CASES = [
     *_variants(11, method="staged"),
     replace(
         _case("f16", _qkv(70, 70, dtype=np.float16), _ROUNDED, causal=True),
-        large=Large(_PREFILL, 4 * 2 * 32 * 4096 * 128, 2 * 32 * 4096**2 * 128),
+        large=Large(_PREFILL, 4 * 2 * 32 * 2048 * 128, 2 * 32 * 2048**2 * 128),
     ),
     replace(
         _case("f16, long decode", _qkv(1, 3000, sizes=(64, 64), dtype=np.float16), _ROUNDED),

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import zeros
+from anygpu._array.elementwise import widest_axis
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.layout import Shape
 from anygpu._array.terms import Output
@@ -119,7 +120,8 @@ class DenseAttention(Attention):
     def _tiling(self, many: bool) -> Tiling:
         device, sharing = self.q.device, self.q.shape[1] // self.k.shape[1]
         sizes = self.k.shape[3], self.v.shape[3]
-        if many and self.rounds and (big := matrix.choose_tiling(device, sharing, *sizes)):
+        big = matrix.choose_tiling(device, sharing, *sizes, self.k.shape[2])
+        if many and self.rounds and big is not None:
             return big
         if self.method == "sparse" and self.mask is not None and masks.differs_by_head(self.mask):
             sharing = 1  # the heads of a tile walk one list
@@ -189,6 +191,15 @@ def _widened(x: Array) -> Array:
     return wide
 
 
+def _bindable(arrays: list[Array], start: int, stop: int) -> Iterator[slice]:
+    """Runs of sequences, short enough for each array's part to fit in a binding."""
+    if stop - start == 1 or widest_axis([array[start:stop] for array in arrays]) is None:
+        yield slice(start, stop)
+    else:
+        yield from _bindable(arrays, start, (start + stop) // 2)
+        yield from _bindable(arrays, (start + stop) // 2, stop)
+
+
 def attention(
     q: Array,
     k: Array | PackedArray,
@@ -243,7 +254,10 @@ def attention(
     result = allocate((q.shape[0], q.shape[2], heads, v.shape[3]), q.dtype, device)
     tokens = "many" if q.shape[2] > FEW_TOKENS and method == "flash" else "few"
     variant = heads // k.shape[1], (k.shape[3], v.shape[3]), k.dtype, tokens
-    common = Output.plain(result), factor, softcap, sinks
+    options: tuple[Any, ...] = causal, window, offset, alibi, rounds, method
     with _probe.verified(device, *variant, "fast" if rounds else "exact"):
-        apply(DenseAttention(*common, q, k, v, mask, causal, window, offset, alibi, rounds, method))
+        for own in _bindable([result, q, k, v, *([] if mask is None else [mask])], 0, len(q)):
+            common = Output.plain(result[own]), factor, softcap, sinks
+            own_mask = None if mask is None else mask[own]
+            apply(DenseAttention(*common, q[own], k[own], v[own], own_mask, *options))
     return moveaxis(result, 1, 2)[..., : sizes[1]].reshape(shape)

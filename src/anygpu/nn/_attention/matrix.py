@@ -43,6 +43,7 @@ from anygpu.nn._attention.results import Results
 
 _PADDING = 4  # words after each shared row, which spread the rows over the memory banks
 _SUBGROUPS = 4
+_MOST_EMULATED_KEYS = 1024  # more could pass the 65535 turns after which llvmpipe ends all loops
 
 
 class Tiling(NamedTuple):
@@ -94,7 +95,9 @@ class Tiling(NamedTuple):
         return 4 * (self.operand_words + self.rows * (self.score_stride + self.weight_stride + 1))
 
 
-def choose_tiling(device: Device, sharing: int, key_size: int, value_size: int) -> Tiling | None:
+def choose_tiling(
+    device: Device, sharing: int, key_size: int, value_size: int, longest: int
+) -> Tiling | None:
     """None where this kernel does not fit the device or the heads."""
     target = device.target
     if target.matrix is None:
@@ -107,6 +110,8 @@ def choose_tiling(device: Device, sharing: int, key_size: int, value_size: int) 
     if key_size % k or value_size % n:
         return None
     emulated = m * n <= 64  # see `matrix_range`
+    if emulated and longest > _MOST_EMULATED_KEYS:
+        return None
     for keys in (4 * n, 2 * n):
         tiling = Tiling(threads, rows, keys, heads, key_size, value_size, emulated)
         in_registers = keys * (key_size + value_size) <= 16384

@@ -121,7 +121,7 @@ class PagedAttention(Attention):
         tiling: Tiling | None = None
         gives_halves = cache._quantized or cache.dtype == dtypes.float16
         if many and self.fast and gives_halves and cache._run == 8:
-            tiling = matrix.choose_tiling(device, sharing, size, size)
+            tiling = matrix.choose_tiling(device, sharing, size, size, longest)
         tiling = tiling or flash.choose_tiling(device, many, sharing, size)
         return self.flash(cache._view(), batch, tiling, heads, sharing, longest)
 
