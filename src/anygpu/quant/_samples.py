@@ -17,10 +17,9 @@ def random_blocks(
     """The bytes of each row: any codes at all, with scales that keep the weights small."""
     if format.name in _FLOATS:
         values = 0.1 * random.standard_normal((rows, columns), np.float32)
-        raw: NDArray[np.uint8] = values.astype(_FLOATS[format.name]).view(np.uint8)
-        return raw
+        return values.astype(_FLOATS[format.name]).view(np.uint8)
     if format.name == "F8_E4M3":
-        return random.integers(0, 256, (rows, columns), np.uint8) & np.uint8(0xBF)
+        return np.asarray(random.integers(0, 256, (rows, columns)) & 0xBF, np.uint8)
     count = rows * columns // format.block
     fields = {
         name: random.integers(0, 256, (count, size), np.uint8)

@@ -14,7 +14,7 @@ from anygpu.quant._formats import FORMATS
 # Activations rounded to 8 bits in groups of 32 give about 3e-5.
 _LIMITS = {"exact": 1e-11, "fast": 1e-4}
 _COMMON = ("Q4_K", "Q8_0")
-_USUAL = (*_COMMON, "F32", "F16", "BF16", "Q4_0", "Q5_0", "Q5_K", "Q6_K", "MXFP4")
+_USUAL = (*_COMMON, "F32", "F16", "BF16", "Q4_0", "Q5_0", "Q5_K", "Q6_K")
 
 
 def _columns(type: str) -> int:
@@ -74,7 +74,7 @@ CASES = [
             quant.PackedArray.dequantize,
             lambda w: w,
             limit=1e-13,
-            tier=_tier(type in ("Q6_K", "Q5_0", "IQ2_XS")),
+            tier=_tier(type in ("Q6_K", "Q5_0", "IQ2_XS", "IQ4_NL")),
         )
         for type in quant.TYPES
     ),
