@@ -82,7 +82,7 @@ def strided(array: Array, strides: Sequence[int] | None = None) -> Strided:
 
 
 class _Loaded(NamedTuple):
-    """Stands in for a `Strided` whose one needed element is already in a register."""
+    """Stands in for a `Strided` whose needed elements are already in registers."""
 
     values: list[Any]
 
@@ -116,6 +116,8 @@ class Formula:
                 values = [element(v) for v in (partners if detail else results)[what]]
             else:
                 values = self._input(what, detail, rows, column, count)
+                if detail and count > 1:
+                    values = [values[i ^ 1] for i in range(count)]
             done.append(values)
         return done[-1]
 
@@ -123,13 +125,12 @@ class Formula:
         self, which: int, swapped: bool, rows: list[int], column: int, count: int
     ) -> list[Any]:
         start = column ^ 1 if swapped and count == 1 else column
-        values = self.arrays[which].load(rows + _unravel(start, self.column_extents), count)
-        return [values[i ^ 1] for i in range(count)] if swapped and count > 1 else values
+        return self.arrays[which].load(rows + _unravel(start, self.column_extents), count)
 
-    def preloaded(self, row: int, column: int) -> Formula:
+    def preloaded(self, row: int, column: int, count: int = 1) -> Formula:
         rows = _unravel(row, self.row_extents)
         inputs = [(which, swapped) for kind, which, swapped, _ in self.steps if kind == "input"]
-        arrays: Any = [_Loaded(self._input(*step, rows, column, 1)) for step in inputs]
+        arrays: Any = [_Loaded(self._input(*step, rows, column, count)) for step in inputs]
         return replace(self, arrays=arrays)
 
     def _number(self, first: int, element: Element) -> Any:
@@ -173,12 +174,19 @@ class Writer:
         """Whether storing a single column also takes the results of column ^ 1."""
         return any(kind == "result" and swapped for kind, _, swapped, _ in self.formula.steps)
 
-    def preloaded(self, row: int, column: int) -> Writer:
-        """A writer for this one element, whose loads start now and so cost no wait at the end."""
-        if self.folded:
+    def preloaded(self, row: int, column: int, count: int = 1) -> Writer:
+        """A writer for this one place, whose loads start now and so cost no wait at the end."""
+        if count > self.formula.width:
             return self
+        row, column = self._unfolded(row, column)
         rows: Any = self.rows and _Loaded(self.rows.load([row], 1))
-        return replace(self, formula=self.formula.preloaded(row, column), rows=rows)
+        return replace(self, formula=self.formula.preloaded(row, column, count), rows=rows)
+
+    def _unfolded(self, row: int, column: int) -> tuple[int, int]:
+        if not self.folded:
+            return row, column
+        row, within = _unravel(row, self.folded[:1])
+        return row, column + within * self.folded[1]
 
     def store(
         self, row: int, column: int, *results: Vector[Any], partners: Sequence[Any] = ()
@@ -190,9 +198,7 @@ class Writer:
     def store_run(
         self, row: int, column: int, count: int, results: Sequence[Any], partners: Sequence[Any]
     ) -> None:
-        if self.folded:
-            row, within = _unravel(row, self.folded[:1])
-            column += within * self.folded[1]
+        row, column = self._unfolded(row, column)
         what = (row, column, count, results, partners)
         if self.rows is None:
             self._store_at(_unravel(row, self.formula.row_extents), *what)

@@ -148,6 +148,20 @@ def normalise(
     bias: Strided | None,
     eps: f32,
 ) -> None:
+    def learned(array: Strided | None, feature: int) -> Any:
+        if array is None:
+            return None
+        if rows.groups is None:
+            return Vector(array.load([feature], rows.width))
+        return array.load([feature], 1)[0]
+
+    early = None
+    if rows.held == 1 and rows.groups is None:
+        # Short rows are all waiting, so every load starts before the first is used.
+        own = rows.place(0)
+        column = select(own.inside, own.column, 0)
+        out = out.preloaded(own.row, column, rows.width)
+        early = learned(weight, column), learned(bias, column)
     held = rows.hold()
     count, mean, squares = rows.moments(held) if parts is None else rows.merged(parts)
     if rows.kind == "length":
@@ -155,23 +169,19 @@ def normalise(
     else:
         factor = rsqrt(squares / count + eps)
 
-    def learned(array: Strided, place: Place) -> Any:
-        if rows.groups is None:
-            return Vector(array.load([place.feature], rows.width))
-        return array.load([place.feature], 1)[0]
-
-    def scaled(values: Vector[Any], place: Place) -> Any:
+    def scaled(values: Vector[Any], place: Place, known: Any) -> Any:
+        gain, shift = known or (learned(weight, place.feature), learned(bias, place.feature))
         values = (values - mean if rows.kind == "centred" else values) * factor
-        values = values if weight is None else values * learned(weight, place)
-        return values if bias is None else values + learned(bias, place)
+        values = values if gain is None else values * gain
+        return values if shift is None else values + shift
 
     def finish(place: Place, values: Vector[Any]) -> None:
         if place.inside:
             partners = []
             if rows.width == 1 and out.needs_partners:
                 other = Place(place.row, place.column ^ 1, place.feature ^ 1, True)
-                partners = [scaled(rows.load(other), other)]
-            out.store(place.row, place.column, scaled(values, place), partners=partners)
+                partners = [scaled(rows.load(other), other, None)]
+            out.store(place.row, place.column, scaled(values, place, early), partners=partners)
 
     if global_id(1) < rows.count:
         if rows.held:

@@ -44,7 +44,7 @@ def _product(type: str, tokens: int, precision: Any, rows: int, columns: int, **
 
 
 def _large(type: str, tokens: int) -> Large:
-    rows, columns = 14336, 4096
+    rows, columns = 65536 if tokens == 1 else 14336, 4096  # long beside the cost of a launch
     size = rows * FORMATS[type].row_bytes(columns) + 4 * tokens * (rows + columns)
     return Large(partial(_inputs, type, tokens, rows, columns), size, 2 * tokens * rows * columns)
 

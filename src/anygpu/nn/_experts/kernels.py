@@ -196,6 +196,9 @@ def expert_matvec(
     if slices > 1:
         # The weights travel while the activations are staged.
         words = _own_words(weights, apart, min(chunk, chunks - 1))
+    if term is not None:
+        row = min(tile * TILE_ROWS + lane, stack.rows - 1)
+        out, term = out.preloaded(group_id(1), row), Reader(term.formula.preloaded(pair, row))
     if source is not None:
         x = Staged(shared(u32, room), room, source.rounded, source.eps is not None)
         source.stage(own_row, x.words, 0, fetched)
