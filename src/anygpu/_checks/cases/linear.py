@@ -44,7 +44,7 @@ def _product(type: str, tokens: int, precision: Any, rows: int, columns: int, **
 
 
 def _large(type: str, tokens: int) -> Large:
-    rows, columns = 65536 if tokens == 1 else 14336, 4096  # long beside the cost of a launch
+    rows, columns = 65536 if tokens <= 8 else 14336, 4096  # long beside the cost of a launch
     size = rows * FORMATS[type].row_bytes(columns) + 4 * tokens * (rows + columns)
     return Large(partial(_inputs, type, tokens, rows, columns), size, 2 * tokens * rows * columns)
 
@@ -105,6 +105,10 @@ CASES = [
         for precision in _LIMITS
     ),
     _product("Q4_0", 1, "fast", 40, 64, tier=Tier.SMOKE),
+    *(
+        _product("Q4_K", tokens, "fast", 37, 512, tier=Tier.FULL, large=_large("Q4_K", tokens))
+        for tokens in (2, 4, 8)
+    ),
     *(
         _product(type, tokens, "fast", rows, columns, tier=Tier.FULL)
         for type in ("Q4_K", "Q6_K", "Q8_0")

@@ -148,6 +148,8 @@ def _filtered(name: str, x: Array, by_axis: dict[int, Filter]) -> Array:
 
 
 def _averaged(name: str, x: Array, sizes: Shape) -> Array:
+    if math.prod(sizes) == 1:
+        return x.mean(axis=tuple(range(-len(sizes), 0)), keepdims=True)
     pairs = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
     if all(inputs % outputs == 0 for inputs, outputs in pairs):
         kernel = [inputs // outputs for inputs, outputs in pairs]

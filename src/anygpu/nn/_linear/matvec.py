@@ -49,7 +49,7 @@ class Tiling(NamedTuple):
 def choose_tiling(device: Device, tokens: int, tiles: int, chunks: int, weights: int) -> Tiling:
     registers = device.capabilities.simd_registers
     most = 8 if registers > 8 or not registers else 8 // weights
-    together = 1 if tokens == 1 else 4 if tokens <= 4 else most
+    together = tokens if tokens <= 2 else 4 if tokens <= 4 else most
     if registers:
         return Tiling(together, 1)
     slices = 8 if chunks <= 8 or together > 4 else 16
