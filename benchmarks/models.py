@@ -113,8 +113,6 @@ def check(rows, folder):
             job.result()
     for pair, nmse in found.items():
         print(*pair, ", ".join(f"{name} NMSE {value:.1e}" for name, value in nmse.items()))
-        if not all(value <= NMSE_LIMIT for value in nmse.values()):
-            raise SystemExit(f"over {NMSE_LIMIT}, so its time would not count")
     return found
 
 
@@ -170,6 +168,8 @@ def main():
         results.append(row._asdict() | {"ours": ours} | result)
         print(report.line(results[-1]), flush=True)
         report.save(options.suite, results)
+    if not all(value <= NMSE_LIMIT for nmse in checked.values() for value in nmse.values()):
+        raise SystemExit(f"an NMSE is over {NMSE_LIMIT}, so these times do not count")
     report.publish()
 
 

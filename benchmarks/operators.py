@@ -24,7 +24,7 @@ from anygpu._checks.case import Built, Dense, Draw
 from anygpu._checks.runner import reference_error
 from anygpu._runtime.discovery import get_device
 
-WARM_UP_SECONDS = 0.15  # an idle GPU needs about this long to raise its clocks
+WARM_UP_SECONDS = 0.5  # an idle GPU is slow to raise its clocks
 BEYOND_CACHES = 200 << 20
 MOST_COPIES = 8
 REPEATS = 9

@@ -25,7 +25,8 @@ def described(operator):
             names = [name for name in inspect.signature(function).parameters if name != "self"]
             call = f"`{prefix}{operator}({', '.join(names)})`"
             return call, inspect.getdoc(function).split("\n\n")[0]
-    return operator, ""
+    assert operator == "assignment", f"{operator} is no public name"
+    return "`x[key] = values`", "Assignment to a view, or to the rows that an array names."
 
 
 def operator_rows():
@@ -47,7 +48,9 @@ def fusion_rows():
     launches = defaultdict(int)
     for case in all_cases():
         if case.operator == "fusion" and case.launches:
-            name = re.sub(r"(, (I?Q\d\w*|B?F\d+|\d+ tokens?|fast|exact))+$", "", case.variant)
+            name = re.sub(
+                r"(, (I?Q\d\w*|B?F\d+|\d+ tokens?|fast|exact|biases))+$", "", case.variant
+            )
             launches[name] = max(launches[name], case.launches)
     rows = [f"| {cell(name)} | {count} |" for name, count in sorted(launches.items())]
     return ["| plain code | launches, at most |", "|---|--:|", *rows]

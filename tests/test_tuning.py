@@ -5,9 +5,12 @@ import pytest
 
 import anygpu as ag
 from anygpu import nn, quant
+from anygpu._array.elementwise import Elementwise
+from anygpu._array.terms import Input, Output
 from anygpu._errors import KernelError
 from anygpu._runtime import tuning
 from anygpu._runtime.discovery import get_device
+from anygpu.nn._linear.trials import time_tilings
 
 
 @pytest.fixture(autouse=True)
@@ -23,12 +26,10 @@ def never(option):
 
 
 def test_the_default_holds_until_a_search_and_the_winner_after_it():
-    device, options = get_device("cpu"), ["default", "wrong", "too large", "fast"]
+    device, options = get_device("cpu"), ["default", "wrong", "fast"]
 
-    def trial(option):
-        if option == "too large":
-            raise KernelError("needs more shared memory")
-        return {"default": 2.0, "wrong": math.inf, "fast": 1.0}[option]
+    def trial(options):
+        return [2.0, math.inf, 1.0]
 
     assert tuning.tuned(device, "problem", options, never) == "default"
     findings = []
@@ -54,3 +55,17 @@ def test_a_product_is_searched_while_jit_traces_it_and_stays_right():
     (found,) = findings
     assert found.problem == "MatVec of 9 x 64 to 2 x 32 F32"
     assert 0 < found.seconds <= found.default_seconds < math.inf
+
+
+def test_a_tiling_that_is_wrong_or_too_large_cannot_win():
+    x = ag.ones((1, 64), device="cpu")
+
+    def prepare(tiling):
+        if tiling == "too large":
+            raise KernelError("needs more shared memory")
+        result = ag.empty((1, 64), device="cpu")
+        source = x * 2 if tiling == "wrong" else x
+        return Elementwise(Output(result, Input(source))).commands(), result
+
+    times = time_tilings(prepare, ["default", "wrong", "too large", "right"])
+    assert [math.isinf(time) for time in times] == [False, True, True, False]

@@ -93,7 +93,8 @@ def _split(source: _Source, device: Device) -> _Split:
         if lanes:
             team = lanes if steps >= lanes // 2 else 1
         elif steps <= 32 or (steps <= 512 and 32 * teams >= filling):
-            team = 1 if steps <= 4 else 8 if steps <= 32 else 32
+            few = steps <= 32 or (steps <= 64 and 8 * teams >= filling)
+            team = 1 if steps <= 4 else 8 if few else 32
         else:
             team = 32 if steps <= 128 else _workgroup(device)
     turns = -(-steps // team)

@@ -6,13 +6,11 @@ Nothing searches unless asked to, so a first run never waits: it takes each oper
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
-from anygpu._errors import KernelError
 from anygpu._runtime import cache
 from anygpu._runtime.device import Device
 
@@ -51,10 +49,12 @@ def _remembered(entry: tuple[str, ...]) -> bytes | None:
     return cache.load(*entry)
 
 
-def tuned(device: Device, problem: str, options: Sequence[T], trial: Callable[[T], float]) -> T:
+def tuned(
+    device: Device, problem: str, options: Sequence[T], trial: Callable[[Sequence[T]], list[float]]
+) -> T:
     """The best known of `options`, whose first is the default.
 
-    `trial` gives an option's time, or infinity if its result is wrong.
+    `trial` gives each option's time, or infinity if it does not fit or its result is wrong.
     """
     adapter = device.adapter
     entry = (
@@ -67,17 +67,10 @@ def tuned(device: Device, problem: str, options: Sequence[T], trial: Callable[[T
     search = _search.get()
     if search is not None and entry not in search.done and len(options) > 1:
         search.done.add(entry)
-        times = [trial(options[0]), *(_attempt(trial, option) for option in options[1:])]
+        times = trial(options)
         best = times.index(min(times)) if min(times) < _WORTH_CHANGING * times[0] else 0
         cache.store(repr(options[best]).encode(), *entry)
         _remembered.cache_clear()
         search.report(Finding(problem, repr(options[best]), times[best], times[0]))
     winner = _remembered(entry)
     return next((o for o in options if winner and repr(o).encode() == winner), options[0])
-
-
-def _attempt(trial: Callable[[T], float], option: T) -> float:
-    try:
-        return trial(option)
-    except KernelError:  # it does not fit this device
-        return math.inf

@@ -47,6 +47,7 @@ def _shifted_add(x: Any) -> None:
 CASES = [
     _named("add", "f32", _floats, tier=Tier.SMOKE, large=_squares(2)),
     _named("add", "f16", lambda d: [d.normal(3, 25, dtype=np.float16) for _ in "ab"], limit=1e-6),
+    _named("add", "long rows", lambda d: (d.normal(3, 2501), d.normal(2501))),
     _named("multiply", "broadcast", lambda d: (d.normal(3, 1, 20), d.normal(5, 1))),
     _named("multiply", "int8", lambda d: [d.integers(-128, 128, 41, dtype=np.int8) for _ in "ab"]),
     _named("subtract", "int64", lambda d: (d.integers(0, 2**62, 41, dtype=np.int64), 2**40)),

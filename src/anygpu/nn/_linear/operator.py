@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import sub
 from typing import Any, Self
 
@@ -27,7 +28,7 @@ from anygpu.lang import clamp, isnan, select
 from anygpu.lang._target import MAX_BUFFERS
 from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._linear import matmul, matvec, staging
-from anygpu.nn._linear.trials import Trial
+from anygpu.nn._linear.trials import time_tilings
 from anygpu.nn._norm import RmsNorm, rms_norm
 from anygpu.quant._format import TILE_ROWS, Format, Tiles
 from anygpu.quant._loading import from_bytes
@@ -98,7 +99,8 @@ class _Product(Fusable):
         problem = (
             f"{type(self).__name__} of {self.rows} x {columns} to {count} x {rows} {weight.type}"
         )
-        return self._tiled(tuned(self.x.device, problem, self._tilings(), Trial(self._alone)))
+        trial = partial(time_tilings, self._alone)
+        return self._tiled(tuned(self.x.device, problem, self._tilings(), trial))
 
 
 @dataclass(eq=False)
@@ -237,7 +239,7 @@ class MatMul(_Product):
             partials = [
                 allocate((splits, tokens, rows), dtypes.float32, device) for _ in self.weights
             ]
-            writers = tuple(hooks.writer(Output.plain(partial), 2) for partial in partials)  # type: ignore[assignment]
+            writers = tuple(hooks.writer(Output.plain(part), 2) for part in partials)  # type: ignore[assignment]
         width = math.gcd(rows, hooks.WIDEST)
         for first_row, parts, work in self._parts():
             yield matmul.matmul(

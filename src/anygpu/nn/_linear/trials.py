@@ -1,42 +1,64 @@
-"""Times one tiling of a product, for the search."""
+"""Times the tilings of a product, for the search."""
 
 from __future__ import annotations
 
 import math
-import statistics
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from anygpu._array.array import Array
 from anygpu._array.compare import nmse
 from anygpu._array.creation import zeros
+from anygpu._errors import KernelError
 from anygpu._graph.operator import tracing
 from anygpu._runtime.launcher import Command
 
-_CACHE_BYTES = 96 << 20  # written between runs, since a model's weights do not stay in cache
-_REPEATS = 7
+_CACHE_BYTES = 96 << 20  # written before each run, since a model's weights do not stay in cache
+_WARM_UP_SECONDS = 0.5
+_ROUNDS = 9
 _AGREEMENT = 1e-8  # tilings differ only in the order of their sums
 
+Prepare = Callable[[Any], tuple[Iterable[Command], Array]]  # a tiling's commands and their result
 
-class Trial:
-    """`prepare` gives a tiling's commands and their result, which must match the first one's."""
 
-    def __init__(self, prepare: Callable[[Any], tuple[Iterable[Command], Array]]) -> None:
-        self._prepare = prepare
-        self._standard: NDArray[Any] | None = None
+def _run(prepare: Prepare, tiling: Any) -> tuple[list[Command], Any]:
+    pending, result = prepare(tiling)
+    commands = list(pending)
+    for command in commands:
+        command.device.run(command)
+    return commands, np.asarray(result)
 
-    def __call__(self, tiling: Any) -> float:
-        with tracing(None):
-            pending, result = self._prepare(tiling)
-            commands, device = list(pending), result.device
-            times = []
-            for _ in range(_REPEATS):
+
+def _those_that_agree(prepare: Prepare, tilings: Sequence[Any]) -> dict[int, list[Command]]:
+    commands, standard = _run(prepare, tilings[0])
+    right = {0: commands}
+    for index, tiling in enumerate(tilings[1:], 1):
+        try:
+            commands, values = _run(prepare, tiling)
+        except KernelError:  # it does not fit this device
+            continue
+        if nmse(values, standard) < _AGREEMENT:
+            right[index] = commands
+    return right
+
+
+def time_tilings(prepare: Prepare, tilings: Sequence[Any]) -> list[float]:
+    """All compile first and then take turns, because a GPU's clocks follow its load."""
+    times = [math.inf] * len(tilings)
+    with tracing(None):
+        right = _those_that_agree(prepare, tilings)
+        device = right[0][0].device
+        warm = time.perf_counter() + _WARM_UP_SECONDS
+        while time.perf_counter() < warm and not device.capabilities.simd_registers:
+            for command in right[0] * 16:
+                device.run(command)
+            device.synchronize()
+        for _ in range(_ROUNDS):
+            for index, commands in right.items():
                 zeros(_CACHE_BYTES // 4, device=device)
-                times.append(sum(duration for _, duration in device.measure(commands)))
-            values = np.asarray(result)
-        if self._standard is None:
-            self._standard = values
-        return statistics.median(times) if nmse(values, self._standard) < _AGREEMENT else math.inf
+                taken = sum(duration for _, duration in device.measure(commands))
+                times[index] = min(times[index], taken)
+    return times
