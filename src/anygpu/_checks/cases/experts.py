@@ -52,7 +52,9 @@ def topk_moe(
     bias: Any = None,
     gate: str = "softmax",
     norm: bool = False,
+    clip: tuple[float, float] = (2.0**-14, np.inf),
     scale: float = 1.0,
+    offset: float = 0.0,
     groups: int = 1,
     groups_used: int | None = None,
 ) -> tuple[Any, Any]:
@@ -66,8 +68,8 @@ def topk_moe(
     ids = _best(scores, k)
     weights = np.take_along_axis(gated, ids, -1)
     if norm:
-        weights = weights / np.maximum(weights.sum(-1, keepdims=True), 2.0**-14)
-    return scale * (_softmax(weights) if gate == "late_softmax" else weights), ids
+        weights = weights / np.clip(weights.sum(-1, keepdims=True), *clip)
+    return scale * (_softmax(weights) if gate == "late_softmax" else weights) + offset, ids
 
 
 def _route(variant: str, inputs: Any, tier: Tier = Tier.FULL, **options: Any) -> Case:
@@ -155,6 +157,14 @@ def _grouped_linear(x: Any, weight: Any) -> Any:
 
 
 CASES = [
+    _route(
+        "clipped sum and an offset",
+        partial(_logits, 40, 20, 2, False),
+        norm=True,
+        clip=(0.5, 0.7),
+        scale=2.0,
+        offset=0.25,
+    ),
     _route("softmax, normalised", partial(_logits, 3, 70, 4, False), Tier.DEFAULT, norm=True),
     *(
         _route(f"{gate}, bias {biased}", partial(_logits, 9, 150, 6, biased), gate=gate, scale=2.5)

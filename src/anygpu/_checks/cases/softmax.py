@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+import anygpu as ag
 from anygpu import nn
 from anygpu._checks.case import Case, Draw, Inputs, Large, Tier
 
@@ -121,6 +122,14 @@ CASES = [
             offset=length - 3,
         )
         for length in (40, 40_000)
+    ),
+    Case(
+        "softmax",
+        "a mask tiled over the batch and the heads",
+        lambda d: (d.normal(4, 6, 5, 36), d.normal(2, 3, 5, 36)),
+        lambda x, mask: nn.softmax(x, mask=ag.tile(mask, (2, 2, 1, 1))),
+        lambda x, mask: softmax(x + np.tile(mask, (2, 2, 1, 1))),
+        tier=Tier.FULL,
     ),
     Case(
         "fusion",

@@ -40,7 +40,6 @@ from anygpu.nn._checking import check_floats
 
 Gate = Literal["softmax", "sigmoid", "late_softmax", "sqrt_softplus"]
 MOST_EXPERTS = 1024
-_LEAST_TOTAL = 2.0**-14
 _LOWEST = -3.4028234e38
 _EXCLUDED = -0x7FFFFFFF  # the key of an expert whose group lost; padding is one lower
 
@@ -154,9 +153,20 @@ class Router:
         barrier()
 
 
+@struct
+class Weighting:
+    """What becomes of the chosen experts' values."""
+
+    norm: Const[bool]
+    least_total: f32
+    most_total: f32
+    scale: f32
+    offset: f32
+
+
 @Kernel
 def _route(
-    weights: Buffer[f32], ids: Buffer[i32], router: Router, used: i32, scale: f32, norm: Const[bool]
+    weights: Buffer[f32], ids: Buffer[i32], router: Router, used: i32, how: Weighting
 ) -> None:
     token, values = group_id(), shared(f32, router.room)
     gated, order = router.gated(token), router.ranking(token)
@@ -172,11 +182,13 @@ def _route(
             for other in range(used):
                 total += exp(values[other] - peak)
             value = exp(value - peak) / total
-        elif norm:
+        elif how.norm:
             for other in range(used):
                 total += values[other]
-            value /= select(total < _LEAST_TOTAL, _LEAST_TOTAL, total)
-        weights[token * used + slot], ids[token * used + slot] = value * scale, order[slot]
+            total = select(total < how.least_total, how.least_total, total)
+            value /= select(total > how.most_total, how.most_total, total)
+        weights[token * used + slot] = value * how.scale + how.offset
+        ids[token * used + slot] = order[slot]
 
 
 @dataclass(eq=False)
@@ -186,8 +198,7 @@ class Routing(Operator):
     logits: Array
     bias: Array | None
     gate: Gate
-    norm: bool
-    scale: float
+    weighting: Weighting
     groups: int
     groups_used: int
 
@@ -214,7 +225,7 @@ class Routing(Operator):
         threads = device.target.subgroup_size if device.capabilities.simd_registers else 128
         with _probe.verified(device):
             command = _route(
-                *(self.weights, self.ids, self.router(), used, self.scale, self.norm),
+                *(self.weights, self.ids, self.router(), used, self.weighting),
                 groups=tokens,
                 workgroup=threads,
                 work=4.0 * tokens * self.logits.shape[1] ** 2,
@@ -252,7 +263,9 @@ def topk_moe(
     *,
     gate: Gate = "softmax",
     norm: bool = False,
+    clip: tuple[float, float] = (2.0**-14, math.inf),
     scale: float = 1.0,
+    offset: float = 0.0,
     groups: int = 1,
     groups_used: int | None = None,
 ) -> tuple[Array, Array]:
@@ -261,7 +274,7 @@ def topk_moe(
     `logits` has shape (..., experts). The `gate` turns them into weights: "softmax", "sigmoid",
     "sqrt_softplus", or "late_softmax", which is a softmax over the chosen experts alone. `bias` is
     added for the choice, but not to the weights. `norm` divides the chosen weights by their sum,
-    and `scale` then multiplies them.
+    held within `clip`. Last, `scale` multiplies them and `offset` is added.
 
     With `groups_used`, the experts form `groups` equal runs. Each is scored by the sum of its two
     best, and only the best runs are chosen from.
@@ -273,10 +286,13 @@ def topk_moe(
     *outer, experts = logits.shape
     used = groups if groups_used is None else groups_used
     _check_options(experts, k, gate, norm, groups, used)
+    if len(clip) != 2 or not clip[0] <= clip[1]:
+        raise ValueError(f"topk_moe: clip is a lower and an upper bound, not {clip!r}")
     device = device_of("topk_moe", [a._storage for a in (logits, bias) if a is not None])
     tokens = math.prod(outer)
     weights, ids = (allocate((tokens, k), kind, device) for kind in (dtypes.float32, dtypes.int32))
     if tokens:
         flat = logits.reshape(tokens, experts)
-        apply(Routing(weights, ids, flat, bias, gate, bool(norm), float(scale), groups, used))
+        how = Weighting(bool(norm), clip[0], clip[1], float(scale), float(offset))
+        apply(Routing(weights, ids, flat, bias, gate, how, groups, used))
     return weights.reshape(*outer, k), ids.reshape(*outer, k)
