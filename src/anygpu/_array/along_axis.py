@@ -11,7 +11,7 @@ from anygpu._array import hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import asarray, full
 from anygpu._array.hooks import Reader, Writer
-from anygpu._array.indexing import _on_device, check_indices
+from anygpu._array.indexing import check_indices, on_device
 from anygpu._array.kernel import launch
 from anygpu._array.layout import Shape, axis_index, broadcast_shapes
 from anygpu._array.producing import Operand, Produced, Run, Source
@@ -86,7 +86,7 @@ def _with_extent(shape: Shape, axis: int, extent: int) -> Shape:
 def _checked(name: str, x: Array, indices: Any, axis: int) -> tuple[Array, int, Shape]:
     """The indices, the axis, and the shape of the values that they name."""
     check_arrays(name, x)
-    indices, axis = _on_device(indices, x), axis_index(name, axis, x.ndim)
+    indices, axis = on_device(indices, x), axis_index(name, axis, x.ndim)
     check_indices(name, indices, x.shape[axis])
     device_of(name, [x._storage, indices._storage])
     if indices.ndim != x.ndim:

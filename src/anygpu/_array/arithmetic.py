@@ -92,7 +92,7 @@ def _finish(name: str, term: Call, shape: Shape, device: Device, out: Array | No
     return out
 
 
-def _unary(name: str, function: Callable[[Any], Any], takes: str, doc: str) -> _Unary:
+def unary(name: str, function: Callable[[Any], Any], takes: str, doc: str) -> _Unary:
     def apply(x: Array, /, *, out: Array | None = None) -> Array:
         return compute(name, function, x, takes=takes, out=out)
 
@@ -100,7 +100,7 @@ def _unary(name: str, function: Callable[[Any], Any], takes: str, doc: str) -> _
     return apply
 
 
-def _binary(
+def binary(
     name: str, function: Callable[..., Any], takes: str, doc: str, gives: DType | None = None
 ) -> _Binary:
     def apply(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
@@ -190,30 +190,30 @@ def where(condition: Array, x1: Operand, x2: Operand, /) -> Array:
 
 _BOOL = dtypes.bool_
 
-add = _binary("add", operator.add, "bif", "`x1 + x2`.")
-subtract = _binary("subtract", operator.sub, "if", "`x1 - x2`.")
-multiply = _binary("multiply", operator.mul, "bif", "`x1 * x2`.")
-divide = _binary("divide", operator.truediv, "F", "`x1 / x2`.")
-floor_divide = _binary("floor_divide", _floor_divide, "if", "`x1 // x2`; an integer over 0 is 0.")
-remainder = _binary("remainder", _remainder, "if", "`x1 % x2`, with the sign of `x2`.")
-maximum = _binary("maximum", greater_of, "bif", "The greater of each pair; NaN propagates.")
-minimum = _binary("minimum", lesser_of, "bif", "The lesser of each pair; NaN propagates.")
-bitwise_and = _binary("bitwise_and", operator.and_, "bi", "`x1 & x2`.")
-bitwise_or = _binary("bitwise_or", operator.or_, "bi", "`x1 | x2`.")
-bitwise_xor = _binary("bitwise_xor", operator.xor, "bi", "`x1 ^ x2`.")
-equal = _binary("equal", operator.eq, "bif", "`x1 == x2`.", _BOOL)
-not_equal = _binary("not_equal", operator.ne, "bif", "`x1 != x2`.", _BOOL)
-less = _binary("less", operator.lt, "bif", "`x1 < x2`.", _BOOL)
-less_equal = _binary("less_equal", operator.le, "bif", "`x1 <= x2`.", _BOOL)
-greater = _binary("greater", operator.gt, "bif", "`x1 > x2`.", _BOOL)
-greater_equal = _binary("greater_equal", operator.ge, "bif", "`x1 >= x2`.", _BOOL)
+add = binary("add", operator.add, "bif", "`x1 + x2`.")
+subtract = binary("subtract", operator.sub, "if", "`x1 - x2`.")
+multiply = binary("multiply", operator.mul, "bif", "`x1 * x2`.")
+divide = binary("divide", operator.truediv, "F", "`x1 / x2`.")
+floor_divide = binary("floor_divide", _floor_divide, "if", "`x1 // x2`; an integer over 0 is 0.")
+remainder = binary("remainder", _remainder, "if", "`x1 % x2`, with the sign of `x2`.")
+maximum = binary("maximum", greater_of, "bif", "The greater of each pair; NaN propagates.")
+minimum = binary("minimum", lesser_of, "bif", "The lesser of each pair; NaN propagates.")
+bitwise_and = binary("bitwise_and", operator.and_, "bi", "`x1 & x2`.")
+bitwise_or = binary("bitwise_or", operator.or_, "bi", "`x1 | x2`.")
+bitwise_xor = binary("bitwise_xor", operator.xor, "bi", "`x1 ^ x2`.")
+equal = binary("equal", operator.eq, "bif", "`x1 == x2`.", _BOOL)
+not_equal = binary("not_equal", operator.ne, "bif", "`x1 != x2`.", _BOOL)
+less = binary("less", operator.lt, "bif", "`x1 < x2`.", _BOOL)
+less_equal = binary("less_equal", operator.le, "bif", "`x1 <= x2`.", _BOOL)
+greater = binary("greater", operator.gt, "bif", "`x1 > x2`.", _BOOL)
+greater_equal = binary("greater_equal", operator.ge, "bif", "`x1 >= x2`.", _BOOL)
 
-negative = _unary("negative", operator.neg, "if", "`-x`.")
-abs = _unary("abs", builtins.abs, "bif", "The absolute value.")
-bitwise_invert = _unary("bitwise_invert", operator.invert, "bi", "`~x`.")
-sqrt = _unary("sqrt", lang.sqrt, "F", "The square root.")
-exp = _unary("exp", lang.exp, "F", "e to the power `x`.")
-log = _unary("log", lang.log, "F", "The natural logarithm.")
-sin = _unary("sin", lang.sin, "F", "The sine.")
-cos = _unary("cos", lang.cos, "F", "The cosine.")
-tanh = _unary("tanh", lang.tanh, "F", "The hyperbolic tangent.")
+negative = unary("negative", operator.neg, "if", "`-x`.")
+abs = unary("abs", builtins.abs, "bif", "The absolute value.")
+bitwise_invert = unary("bitwise_invert", operator.invert, "bi", "`~x`.")
+sqrt = unary("sqrt", lang.sqrt, "F", "The square root.")
+exp = unary("exp", lang.exp, "F", "e to the power `x`.")
+log = unary("log", lang.log, "F", "The natural logarithm.")
+sin = unary("sin", lang.sin, "F", "The sine.")
+cos = unary("cos", lang.cos, "F", "The cosine.")
+tanh = unary("tanh", lang.tanh, "F", "The hyperbolic tangent.")

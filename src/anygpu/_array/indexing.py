@@ -26,7 +26,7 @@ def check_indices(name: str, indices: Array, length: int) -> None:
         raise IndexError(f"{name}: an axis of extent 0 has no valid index")
 
 
-def _on_device(indices: Any, beside: Array) -> Any:
+def on_device(indices: Any, beside: Array) -> Any:
     if not isinstance(indices, list | np.ndarray):
         return indices
     values = np.asarray(indices)
@@ -81,7 +81,7 @@ def _gather(out: Array, x: Array, indices: Array, axis: int, length: int, first:
 
 def take(x: Array, indices: Array, /, *, axis: int | None = None) -> Array:
     """The entries of `x` at `indices` along an axis; of the flattened array if there is none."""
-    indices = _on_device(indices, x)
+    indices = on_device(indices, x)
     if axis is None:
         x, axis = x.reshape(-1), 0
     axis = axis_index("take", axis, x.ndim)
@@ -99,7 +99,7 @@ def set_rows(target: Array, indices: Array, values: Any, *, row_axes: int = 1) -
     """`target[indices] = values`, the indices counting through the first `row_axes` axes."""
     if target.ndim < row_axes:
         raise IndexError(f"too many indices for shape {target.shape}")
-    indices = _on_device(indices, target)
+    indices = on_device(indices, target)
     check_indices("assignment", indices, math.prod(target.shape[:row_axes]))
     flat, row = indices.reshape(-1), target.shape[row_axes:]
     if indices._storage is target._storage:

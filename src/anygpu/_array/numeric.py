@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from anygpu import lang
-from anygpu._array.arithmetic import Operand, _binary, _unary, compute, greater_of, lesser_of
+from anygpu._array.arithmetic import Operand, binary, compute, greater_of, lesser_of, unary
 from anygpu._array.array import Array
 from anygpu._array.terms import identity
 from anygpu.lang import isnan, polynomial, select
@@ -80,13 +80,13 @@ def clip(
     return compute("clip", bounded, x, min, max, out=out)
 
 
-sign = _unary("sign", _sign, "if", "-1, 0 or 1, by the sign of `x`; NaN stays NaN.")
-square = _unary("square", lambda x: x * x, "if", "`x * x`.")
-expm1 = _unary("expm1", exp_minus_one, "F", "`exp(x) - 1`, accurate near zero.")
-log1p = _unary("log1p", log_one_plus, "F", "`log(1 + x)`, accurate near zero.")
-floor = _unary("floor", _on_floats(lang.floor), "bif", "The greatest whole number not above `x`.")
-ceil = _unary("ceil", _on_floats(lang.ceil), "bif", "The least whole number not below `x`.")
-trunc = _unary("trunc", _on_floats(lang.trunc), "bif", "`x` without its fraction.")
-heaviside = _binary(
+sign = unary("sign", _sign, "if", "-1, 0 or 1, by the sign of `x`; NaN stays NaN.")
+square = unary("square", lambda x: x * x, "if", "`x * x`.")
+expm1 = unary("expm1", exp_minus_one, "F", "`exp(x) - 1`, accurate near zero.")
+log1p = unary("log1p", log_one_plus, "F", "`log(1 + x)`, accurate near zero.")
+floor = unary("floor", _on_floats(lang.floor), "bif", "The greatest whole number not above `x`.")
+ceil = unary("ceil", _on_floats(lang.ceil), "bif", "The least whole number not below `x`.")
+trunc = unary("trunc", _on_floats(lang.trunc), "bif", "`x` without its fraction.")
+heaviside = binary(
     "heaviside", _heaviside, "F", "0 where `x1` is negative, 1 where positive, else `x2`."
 )

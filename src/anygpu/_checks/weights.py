@@ -21,7 +21,7 @@ def random_bytes(draw: Draw, type: str, rows: int, columns: int) -> NDArray[np.u
 def decoded(raw: NDArray[np.uint8], type: str) -> NDArray[Any]:
     """The weights in each row of bytes. Only the types that `gguf` lacks are spelt out."""
     if type == "F8_E4M3":
-        return raw.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        return np.asarray(raw.view(ml_dtypes.float8_e4m3fn), np.float32)
     if type not in ("Q8_1", "Q8_K", "Q1_0", "Q2_0"):
         return gguf.dequantize(raw, gguf.GGMLQuantizationType[type])
     blocks = raw.reshape(-1, {"Q8_1": 36, "Q8_K": 292}.get(type, 18))

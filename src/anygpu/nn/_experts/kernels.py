@@ -13,7 +13,6 @@ from anygpu.lang import (
     Const,
     Vector,
     barrier,
-    bitcast,
     f16,
     f32,
     group_id,
@@ -30,7 +29,7 @@ from anygpu.lang import (
 from anygpu.nn._experts.grouping import NO_EXPERT, Batches, Choices, divided
 from anygpu.nn._experts.router import Router
 from anygpu.nn._linear.matmul import Tiling, multiply_tile
-from anygpu.nn._linear.matvec import Staged, Sums, _add_chunk, _all_words, _finish
+from anygpu.nn._linear.matvec import Staged, Sums, add_chunk, all_words, finish, normed
 from anygpu.nn._linear.staging import HEADER, Source, staged_words
 from anygpu.quant._format import TILE_ROWS, Runs, Tiles
 
@@ -121,21 +120,14 @@ class _Scatter:
         self.out.store(self.pair_at(at), row, *own, partners=others)
 
 
-def _normed(sums: Sums, x: Staged, starts: Sequence[int]) -> Sums:
-    if not x.normed:
-        return sums
-    factors = [bitcast(x.words[start], f32) for start in starts]
-    return [[total * factor for total, factor in zip(row, factors, strict=True)] for row in sums]
-
-
 @helper
 def _own_words(weights: Sequence[Tiles], apart: bool, chunk: int) -> list[list[int]]:
     place = group_id(0), local_id() % TILE_ROWS, chunk
     if not apart:
-        return [_all_words(w, *place) for w in weights]
+        return [all_words(w, *place) for w in weights]
     if local_id() < workgroup_size() // 2:
-        return [_all_words(weights[0], *place)]
-    return [_all_words(weights[1], *place)]
+        return [all_words(weights[0], *place)]
+    return [all_words(weights[1], *place)]
 
 
 @helper
@@ -210,16 +202,16 @@ def expert_matvec(
     sums, end = [[0.0]] * (len(weights) - apart), select(stack.holds(expert), chunks, 0)
     while chunk < end:
         if slices > 1:
-            sums = _add_chunk(sums, format, [row.__getitem__ for row in words], x, [start], chunk)
+            sums = add_chunk(sums, format, [row.__getitem__ for row in words], x, [start], chunk)
             chunk += slices
             if chunk >= end:
                 break
             words = _own_words(weights, apart, chunk)
         else:
             readers = [w.reader(tile, lane, chunk) for w in weights]
-            sums = _add_chunk(sums, format, readers, x, [start], chunk)
+            sums = add_chunk(sums, format, readers, x, [start], chunk)
             chunk += 1
-    sums = _normed(sums, x, [start])
+    sums = normed(sums, x, [start])
     if apart:
         sums = [[select(local_id() // team == w, sums[0][0], 0.0)] for w in (0, 1)]
     if term is not None:
@@ -227,7 +219,7 @@ def expert_matvec(
     else:
         scatter: Any = _Scatter(out, stack, expert, lambda at: pair)
         rows = select(stack.answers_for(expert), stack.rows - tile * TILE_ROWS, 0)
-        _finish(scatter, sums, 0, 1, tile * TILE_ROWS, rows)
+        finish(scatter, sums, 0, 1, tile * TILE_ROWS, rows)
 
 
 @Kernel
@@ -245,10 +237,10 @@ def batched_matvec(
     sums = [[0.0] * together for _ in weights]
     for chunk in range(local_id() // TILE_ROWS, weights[0].chunks, slices):
         readers = [w.reader(tile, lane, chunk) for w in weights]
-        sums = _add_chunk(sums, weights[0].format, readers, x, starts, chunk)
+        sums = add_chunk(sums, weights[0].format, readers, x, starts, chunk)
     scatter: Any = _Scatter(out, stack, expert, batches.pair)
     row = tile * TILE_ROWS
-    _finish(scatter, _normed(sums, x, starts), first, end, row, stack.rows - row)
+    finish(scatter, normed(sums, x, starts), first, end, row, stack.rows - row)
 
 
 @Kernel

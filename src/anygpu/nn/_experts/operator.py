@@ -21,7 +21,7 @@ from anygpu.nn._experts.bias import ExpertBias
 from anygpu.nn._experts.dense import DenseStack
 from anygpu.nn._experts.products import BatchedMatVec, ExpertMatMul, ExpertMatVec
 from anygpu.nn._experts.router import MOST_EXPERTS
-from anygpu.nn._linear.operator import _FEW_TOKENS, _halves
+from anygpu.nn._linear.operator import FEW_TOKENS, as_halves
 from anygpu.quant._format import Format
 from anygpu.quant._loading import from_bytes
 from anygpu.quant._packed import PackedArray
@@ -33,7 +33,7 @@ _WORTH_SORTING = 2  # pairs for each expert
 
 def _product(x: Array, weight: PackedArray, ids: Array, result: Array, fast: bool) -> None:
     format, experts, flat = weight._format, weight.shape[0], x.reshape(-1, x.shape[2])
-    many = len(ids) > _FEW_TOKENS and _WORTH_SORTING * experts <= ids.size
+    many = len(ids) > FEW_TOKENS and _WORTH_SORTING * experts <= ids.size
     many = many and experts <= MOST_EXPERTS
     output, choice = Output.plain(result), dict[str, Any](ids=ids, inputs=x.shape[1])
     with _probe.verified(x.device, format, "many" if many else "few", "fast" if fast else "exact"):
@@ -43,7 +43,7 @@ def _product(x: Array, weight: PackedArray, ids: Array, result: Array, fast: boo
         if fast and target.matrix and many and narrow:
             padded = weight._chunks * format.chunk
             key = ("halves", flat._identity(), padded)
-            halves = derive_once(key, [flat._storage], lambda: _halves(flat, padded))
+            halves = derive_once(key, [flat._storage], lambda: as_halves(flat, padded))
             apply(ExpertMatMul(output, (weight,), halves, **choice))
         else:
             kind = BatchedMatVec if many else ExpertMatVec

@@ -21,14 +21,14 @@ from anygpu.nn._experts import kernels
 from anygpu.nn._experts.grouping import Batches, Choices, count_experts
 from anygpu.nn._experts.router import Routing
 from anygpu.nn._linear import matmul, matvec, staging
-from anygpu.nn._linear.operator import _OWN_STAGING_TILES, _STAGING_ROOM, MatVec, _Product
+from anygpu.nn._linear.operator import MOST_TURNS, OWN_STAGING_TILES, STAGING_ROOM, MatVec, Product
 from anygpu.quant._format import TILE_ROWS
 
 _MOST_THREADS = 512
 
 
 @dataclass(eq=False)
-class ExpertProduct(_Product):
+class ExpertProduct(Product):
     """`x` has `inputs` rows for each token, and the output has one for each (token, slot) pair."""
 
     ids: Array = field(kw_only=True)
@@ -195,19 +195,19 @@ class ExpertMatVec(ExpertProduct, MatVec):
         apart = self._apart(slots, threads)
         threads *= 1 + apart
         words = 0 if source is None else staging.staged_words(source.padded, self.rounded)
-        room = words + -words % _STAGING_ROOM
+        room = words + -words % STAGING_ROOM
         shared = room + 6 * threads + (router.shared_words if router else 0)
         inputs: tuple[Any, ...] = None, source, room
         if (
             source is None
             or device.capabilities.simd_registers
-            or self._row_tiles * self.rows > _OWN_STAGING_TILES * device.capabilities.compute_units
+            or self._row_tiles * self.rows > OWN_STAGING_TILES * device.capabilities.compute_units
             or 4 * shared > device.target.shared_bytes
             or self._as_staged(self._source())
         ):
             inputs = self._in_memory(self._source(), commands), None, 0
         else:
-            source.turns = min(4, -(-source.padded // (threads * source.run)))
+            source.turns = min(MOST_TURNS, -(-source.padded // (threads * source.run)))
         return commands + [
             kernels.expert_matvec(
                 *(self.writer(), stack, self._pairs, choices, router, *inputs, term, slots, apart),
@@ -241,8 +241,7 @@ def _route_in_place(graph: Graph, product: ExpertMatVec) -> bool:
         not isinstance(routing, Routing)
         or routing.ids._identity() != product.ids._identity()
         or routing.logits.shape[1] != product.weights[0].shape[0]
-        or product._row_tiles * product.rows
-        > _OWN_STAGING_TILES * device.capabilities.compute_units
+        or product._row_tiles * product.rows > OWN_STAGING_TILES * device.capabilities.compute_units
         or not fits(fused := replace(product, routing=routing))
     ):
         return False

@@ -92,7 +92,7 @@ def _add_rounded(total: float, segments: Sequence[Codes], x: Rounded) -> float:
     return fma(scaled, x.scale, total)
 
 
-def _add_chunk(
+def add_chunk(
     sums: Sums,
     format: Format,
     readers: Sequence[Callable[[int], int]],
@@ -128,12 +128,19 @@ def _add_products(total: float, a: list[float], b: list[float], in_one_chain: bo
     return partial if in_one_chain else total + partial
 
 
-def _all_words(tiles: Tiles, tile: int, lane: int, chunk: int) -> list[int]:
+def normed(sums: Sums, x: Staged, starts: Sequence[int]) -> Sums:
+    if not x.normed:
+        return sums
+    factors = [bitcast(x.words[start], f32) for start in starts]
+    return [[total * factor for total, factor in zip(row, factors, strict=True)] for row in sums]
+
+
+def all_words(tiles: Tiles, tile: int, lane: int, chunk: int) -> list[int]:
     return list(map(tiles.reader(tile, lane, chunk), range(tiles.format.chunk_words)))
 
 
 @helper
-def _finish(
+def finish(
     out: Writer, sums: Sums, first_token: int, tokens: int, first_row: int, rows: int
 ) -> None:
     """Add up the slices, and store."""
@@ -188,7 +195,7 @@ def matvec(
     # Loads return in order. The activations come first, and are staged while the weights travel.
     fetched = [source.fetch(token) for token in own] if source is not None else []
     if slices > 1:
-        words = [_all_words(w, tile, lane, min(chunk, chunks - 1)) for w in weights]
+        words = [all_words(w, tile, lane, min(chunk, chunks - 1)) for w in weights]
     top, rows = (first_row // TILE_ROWS + tile) * TILE_ROWS, weights[0].rows - tile * TILE_ROWS
     if slices > 1 and together == 1:
         out = out.preloaded(0, top + min(lane, rows - 1))
@@ -208,13 +215,10 @@ def matvec(
             readers = [row.__getitem__ for row in words]
         else:
             readers = [w.reader(tile, lane, chunk) for w in weights]
-        sums = _add_chunk(sums, format, readers, x, starts, chunk)
+        sums = add_chunk(sums, format, readers, x, starts, chunk)
         chunk += slices
         if slices > 1:
             if chunk >= chunks:
                 break
-            words = [_all_words(w, tile, lane, chunk) for w in weights]
-    if x.normed:
-        factors = [bitcast(x.words[start], f32) for start in starts]
-        sums = [[total * factor for total, factor in zip(row, factors)] for row in sums]  # noqa: B905
-    _finish(out, sums, first_token, tokens, top, rows)
+            words = [all_words(w, tile, lane, chunk) for w in weights]
+    finish(out, normed(sums, x, starts), first_token, tokens, top, rows)

@@ -35,15 +35,15 @@ from anygpu.quant._loading import from_bytes
 from anygpu.quant._packed import PackedArray
 from anygpu.quant._samples import random_blocks
 
-_FEW_TOKENS = 8  # up to here, reading the weights is all that takes time
+FEW_TOKENS = 8  # up to here, reading the weights is all that takes time
 _LARGEST_HALF = 65504.0
-_STAGING_ROOM = 512  # words; shared arrays come in multiples, to bound the variants
-_MOST_TURNS = 4  # of `Source`; with more, the registers no longer hold two workgroups
-_OWN_STAGING_TILES = 16  # for each compute unit; past this, a launch that stages once is cheaper
+STAGING_ROOM = 512  # words; shared arrays come in multiples, to bound the variants
+MOST_TURNS = 4  # of `Source`; with more, the registers no longer hold two workgroups
+OWN_STAGING_TILES = 16  # for each compute unit; past this, a launch that stages once is cheaper
 
 
 @dataclass(eq=False)
-class _Product(Fusable):
+class Product(Fusable):
     """`x @ weight.T` for one weight or two, whose results then meet in the store hook."""
 
     weights: tuple[PackedArray, ...]
@@ -63,7 +63,7 @@ class _Product(Fusable):
         return type(self), self.x._identity(), self.weights[0].type, self.weights[0].shape
 
     def joined(self, other: Fusable) -> Self | None:
-        if isinstance(other, _Product) and len(self.weights) == 1 and self._kind() == other._kind():
+        if isinstance(other, Product) and len(self.weights) == 1 and self._kind() == other._kind():
             return replace(self, weights=self.weights + other.weights)
         return None
 
@@ -104,7 +104,7 @@ class _Product(Fusable):
 
 
 @dataclass(eq=False)
-class MatVec(_Product):
+class MatVec(Product):
     rounded: bool
     norm_weight: Array | None = None
     eps: float | None = None
@@ -141,16 +141,16 @@ class MatVec(_Product):
         tiles = -(-self.weights[0].shape[0] // TILE_ROWS)
         threads = tiling.slices * TILE_ROWS
         words = staging.staged_words(source.padded, self.rounded)
-        room = words + -words % _STAGING_ROOM
+        room = words + -words % STAGING_ROOM
         own_staging = (
             tokens == 1
             and not device.capabilities.simd_registers
-            and tiles <= _OWN_STAGING_TILES * device.capabilities.compute_units
+            and tiles <= OWN_STAGING_TILES * device.capabilities.compute_units
             and 4 * (room + 6 * threads) <= device.target.shared_bytes
         )
         if own_staging:
             turns = -(-source.padded // (threads * source.run))
-            source.turns = min(turns, _MOST_TURNS)
+            source.turns = min(turns, MOST_TURNS)
         staged = self._as_staged(source)
         if staged is None and not own_staging:
             pending: list[Command] = []
@@ -222,7 +222,7 @@ def _normalise_while_staging(graph: Graph, product: MatVec) -> bool:
 
 
 @dataclass(eq=False)
-class MatMul(_Product):
+class MatMul(Product):
     """`x` is float16, contiguous and padded to whole chunks."""
 
     def _tilings(self) -> list[Any]:
@@ -261,7 +261,7 @@ def _saturated(x: float) -> float:
     return select(isnan(x), x, clamp(x, -_LARGEST_HALF, _LARGEST_HALF))
 
 
-def _halves(x: Array, padded: int) -> Array:
+def as_halves(x: Array, padded: int) -> Array:
     """Under `jit`, whatever makes `x` writes these instead."""
     term = Call(_saturated, (Input(x),), dtypes.float16)
     if padded == x.shape[1]:
@@ -272,13 +272,13 @@ def _halves(x: Array, padded: int) -> Array:
 
 
 def _packed_product(x: Array, weight: PackedArray, result: Array, fast: bool) -> None:
-    format, output, many = weight._format, Output.plain(result), x.shape[0] > _FEW_TOKENS
+    format, output, many = weight._format, Output.plain(result), x.shape[0] > FEW_TOKENS
     with _probe.verified(x.device, format, "many" if many else "few", "fast" if fast else "exact"):
         target = x.device.target
         if fast and target.matrix and many and format.name != "F32":
             padded = weight._chunks * format.chunk
             key = ("halves", x._identity(), padded)
-            halves = derive_once(key, [x._storage], lambda: _halves(x, padded))
+            halves = derive_once(key, [x._storage], lambda: as_halves(x, padded))
             apply(MatMul(output, (weight,), halves))
         else:
             rounded = fast and target.int8_dot and not format.dense

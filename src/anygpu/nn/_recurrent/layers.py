@@ -7,7 +7,7 @@ from collections.abc import Callable
 from anygpu._array.array import Array
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.hooks import Strided, strided
-from anygpu._array.indexing import _on_device, check_indices, take
+from anygpu._array.indexing import check_indices, on_device, take
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import device_of
 from anygpu.nn._recurrent import rules
@@ -64,7 +64,7 @@ def ssm_scan(
     )
     options = _ratio(name, n["H"], n["G"], "heads"), _decays_by_key(name, "a", a, n["N"])
     if ids is not None:
-        chosen: Array = _on_device(ids, x)
+        chosen: Array = on_device(ids, x)
         check_indices(name, chosen, n["R"])
         device_of(name, [x._storage, chosen._storage])
         if chosen.shape != (n["B"],):
