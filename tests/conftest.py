@@ -8,6 +8,7 @@ With `ANYGPU_TEST_STRICT` set, a test that skips for want of a driver, tool or o
 
 import os
 import re
+import signal
 
 import pytest
 
@@ -16,6 +17,9 @@ from anygpu._runtime.discovery import get_device
 
 REQUIRED = [name for name in os.environ.get("ANYGPU_TEST_DEVICES", "").split(",") if name]
 DRIVERS = ["vulkan", "webgpu", "opencl"]
+
+# A shell's background jobs ignore Ctrl-C, and so would the tests that press it and their children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_generate_tests(metafunc):

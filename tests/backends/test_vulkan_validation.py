@@ -38,6 +38,9 @@ def run_python(*arguments, **variables):
         "VK_KHRONOS_VALIDATION_CHECK_SHADERS_CACHING": "false",
         "PYTHONPATH": os.pathsep.join([str(HERE), str(Path(ag.__file__).parent.parent)]),
     }
+    if "VK_LAYER_PATH" in os.environ:
+        # The layer needs its own prefix's C++ library, and NumPy would load the system's first.
+        layer["LD_LIBRARY_PATH"] = str(Path(os.environ["VK_LAYER_PATH"], "..", "..", "..", "lib"))
     finished = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, **layer, **variables},
