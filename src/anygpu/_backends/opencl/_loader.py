@@ -15,7 +15,7 @@ try:
     import pyopencl
     from pyopencl import _cl
 except ModuleNotFoundError:
-    raise DeviceError("pyopencl is not installed; run `pip install 'anygpu[opencl]'`") from None
+    raise DeviceError("pyopencl is not installed; run `pip install pyopencl`") from None
 
 cl: Any = pyopencl
 core: Any = _cl  # the same calls without Python wrappers, build caches and warnings
