@@ -182,7 +182,7 @@ __all__ = [
     "zeros",
 ]
 
-_ON_FIRST_USE = ("lang", "linalg", "llm", "nn", "quant")
+_ON_FIRST_USE = ("fft", "lang", "linalg", "llm", "nn", "quant", "random", "special")
 
 
 def __getattr__(name: str) -> _ModuleType:
