@@ -10,7 +10,7 @@ from anygpu import Device
 from anygpu._runtime.launcher import binding_limit
 from anygpu._runtime.pool import size_text
 from anygpu.llm._engine.engine import SIZES
-from anygpu.llm._engine.network import PAGE_SIZE, Network
+from anygpu.llm._engine.network import PAGE_SIZE, Network, PagedState
 from anygpu.llm._engine.pages import pages_for
 from anygpu.llm._errors import ModelError
 
@@ -36,7 +36,9 @@ def fit_context(
     free = device.capabilities.memory_bytes - device.pool.used
     # The step of each size keeps its own scratch memory.
     scratch = 4 * (_LIVE_ROWS * network.widest_row * sum(SIZES) + network.vocabulary * len(SIZES))
-    layer_pages = [state.page_bytes(cache_dtype) for state in network.states]
+    layer_pages = [
+        s.page_bytes(cache_dtype) for s in network.states if isinstance(s, PagedState)
+    ] or [1]
 
     def tokens_in(room: int) -> int:
         pages = min(room // sum(layer_pages), binding_limit(device) // max(layer_pages))

@@ -9,7 +9,7 @@ import numpy as np
 
 from anygpu import Array, Device
 from anygpu._runtime.launcher import binding_limit
-from anygpu.llm._engine.network import Network
+from anygpu.llm._engine.network import Network, PagedState, RecurrentState
 from anygpu.llm._engine.pages import Pages, pages_for
 from anygpu.llm._engine.step import Bucket, Feed, Step
 from anygpu.nn._sampling import NO_TOKEN
@@ -53,10 +53,16 @@ class Engine:
     ) -> None:
         self.network = network
         self.device = device
-        self.pages = Pages(pages_for(context))
-        self.states = [
-            state.allocate(self.pages.count + 1, cache_dtype, device) for state in network.states
-        ]
+        recurrent = any(isinstance(state, RecurrentState) for state in network.states)
+        self.pages = Pages(pages_for(context), reuses=not recurrent)
+        self.states: list[Any] = []
+        for state in network.states:
+            if isinstance(state, PagedState):
+                self.states.append(state.allocate(self.pages.count + 1, cache_dtype, device))
+            elif isinstance(state, RecurrentState):
+                self.states.append(state.allocate(3, device))
+            else:
+                self.states.append(state and self.states[state.layer])
         self.steps: dict[Bucket, Step] = {}
         self._queues_work = not device.capabilities.simd_registers
         self._latest: Pending | None = None

@@ -2,31 +2,91 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-import numpy as np
-
+import anygpu as ag
 from anygpu import Array, Device, nn
+from anygpu.quant._formats import FORMATS
 
 Precision = Literal["fast", "exact"]
 PAGE_SIZE = 64
+FRESH_SLOT, SPARE_SLOT = 0, 1  # of recurrent states: one stays zero, and padding writes the other
+
+
+class Cache(nn.KVCache):
+    """What a layer with a `PagedState` gets, and passes on to `Batch.attend`."""
+
+    window: int | None
+    kept_values: int
 
 
 @dataclass(frozen=True)
 class PagedState:
-    """The state of an attention layer: a key and a value for each token."""
+    """An attention layer's key and value for each token. Those before a `window` are dropped."""
 
     kv_heads: int
     head_size: int
+    window: int | None = None
+    value_size: int | None = None  # if values are narrower than keys, as in latent attention
 
-    def page_bytes(self, dtype: np.dtype[Any]) -> int:
-        return 2 * PAGE_SIZE * self.kv_heads * self.head_size * dtype.itemsize
+    def page_bytes(self, dtype: Any) -> int:
+        """`dtype` is a float type or "Q8_0"."""
+        if isinstance(dtype, str):
+            return 2 * PAGE_SIZE * self.kv_heads * FORMATS[dtype].row_bytes(self.head_size)
+        return int(2 * PAGE_SIZE * self.kv_heads * self.head_size * dtype.itemsize)
 
-    def allocate(self, pages: int, dtype: np.dtype[Any], device: Device) -> nn.KVCache:
-        return nn.KVCache(
-            pages, PAGE_SIZE, self.kv_heads, self.head_size, dtype=dtype, device=device
-        )
+    def allocate(self, pages: int, dtype: Any, device: Device) -> Cache:
+        cache = Cache(pages, PAGE_SIZE, self.kv_heads, self.head_size, dtype=dtype, device=device)
+        cache.window, cache.kept_values = self.window, self.value_size or self.head_size
+        return cache
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """Float32 arrays for each sequence. The layer gets a pool (slots, *shape) for each shape."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * sum(map(math.prod, self.shapes))
+
+    def allocate(self, slots: int, device: Device) -> tuple[Array, ...]:
+        return tuple(ag.zeros((slots, *s), dtype=ag.float32, device=device) for s in self.shapes)
+
+
+@dataclass(frozen=True)
+class SharedState:
+    """The layer gets the `Cache` of an earlier one, and attends with no keys of its own."""
+
+    layer: int
+
+
+State = PagedState | RecurrentState | SharedState | None
+
+
+class Segments(NamedTuple):
+    """How a recurrent layer finds the S sequences of a flat batch, and their states.
+
+    Sequence s has the tokens from `starts[s]` up to `starts[s + 1]`, perhaps none. It begins with
+    the state in slot `sources[s]` of a pool, and leaves its last in slot `targets[s]`. The two are
+    often the same, and if they differ the source must stay as it is. Sequences may share a source,
+    but none reads another's target. Tokens from `starts[S]` on are padding: they change no state,
+    and their results must be finite.
+    """
+
+    starts: Array  # (S + 1,)
+    sources: Array  # (S,); FRESH_SLOT for a new sequence
+    targets: Array  # (S,); SPARE_SLOT for each one that is padding
+    one_token_each: bool  # if so, S is the number of tokens, and `starts` counts from 0 to S
+
+
+class Paging(NamedTuple):
+    slots: Array  # where each token's key and value go
+    page_table: Array
 
 
 @dataclass(frozen=True)
@@ -35,10 +95,10 @@ class Batch:
 
     ids: Array
     positions: Array
-    slots: Array  # where each token's key and value go
-    sequences: Array  # each token's row of the page table
-    page_table: Array
+    sequences: Array  # each token's row of the page tables
     wanted: Array | None  # the tokens whose logits are needed; None for all
+    paging: Mapping[int | None, Paging]  # by window
+    segments: Segments
 
     def wanted_rows(self, x: Array) -> Array:
         return x if self.wanted is None else x[self.wanted]
@@ -46,27 +106,64 @@ class Batch:
     def attend(
         self,
         q: Array,
-        k: Array,
-        v: Array,
-        cache: nn.KVCache,
+        k: Array | None,
+        v: Array | None,
+        cache: Cache,
         precision: Precision,
         window: int | None = None,
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Array | None = None,
     ) -> Array:
-        """Add the keys and values to the cache, then attend causally within each sequence."""
-        cache.write(self.slots, k, v)
-        table, sequences, positions = self.page_table, self.sequences, self.positions
-        return nn.paged_attention(
-            q, cache, table, sequences, positions, window=window, precision=precision
+        """Add the keys and values to the cache, then attend causally within each sequence.
+
+        A layer with a `SharedState` has None for both.
+        """
+        slots, table = self.paging[cache.window]
+        if k is not None and v is not None:
+            if cache.kept_values < cache.head_size:
+                v = ag.concat([v, k[..., cache.kept_values :]], axis=-1)
+            cache.write(slots, k, v)
+        heads = nn.paged_attention(
+            *(q, cache, table, self.sequences, self.positions),
+            window=window or cache.window,
+            scale=scale,
+            softcap=softcap,
+            sinks=sinks,
+            precision=precision,
         )
+        return heads[..., : cache.kept_values]
 
 
 class Network(Protocol):
-    """A family's model. Its step is plain array code, which the engine traces."""
+    """A family's model. Its step is plain array code, which the engine traces.
+
+    So that parts can live on another device, the tensors named `blk.N.*` are used only inside
+    methods of `layers[N]`, and those named `*_exps.*` only inside a call of `crossing.beside`.
+    """
 
     vocabulary: int
     trained_context: int
     widest_row: int  # the most numbers that one token's activations hold, logits aside
-    states: list[PagedState]  # one for each layer
+    layers: list[Any]
+    states: list[Any]  # a `State` for each layer
 
-    def __call__(self, batch: Batch, states: list[nn.KVCache]) -> Array:
-        """The float32 logits of the wanted tokens."""
+    def __call__(self, batch: Batch, states: list[Any]) -> Array:
+        """The float32 logits of the wanted tokens, given what each `State` allocates."""
+
+
+class Encoder(Protocol):
+    """A family whose models turn a whole text into one vector. The engine knows it by `embed`."""
+
+    vocabulary: int
+    trained_context: int
+    widest_row: int
+    width: int  # of a vector
+
+    def embed(self, ids: Array, lengths: Array) -> Array:
+        """Float32 (texts, width), pooled and normalised as the model prescribes.
+
+        `ids` is int32 (texts, tokens), padded with zeros after each text's length, which is 1 or
+        more. Both sizes come from a few buckets, and `tokens` never exceeds `trained_context`.
+        """

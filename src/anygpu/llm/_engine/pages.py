@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from anygpu.llm._engine.network import PAGE_SIZE
+from anygpu.llm._engine.network import PAGE_SIZE, SPARE_SLOT
 
 SPARE_PAGE = 0  # padding tokens write here
 
@@ -19,7 +19,7 @@ def pages_for(tokens: int) -> int:
 class Sequence:
     """The tokens whose state is in the cache. When room runs out, it may lose its last ones."""
 
-    __slots__ = ("in_use", "page_count", "pages", "step_starts", "tokens")
+    __slots__ = ("in_use", "page_count", "pages", "slot", "step_starts", "tokens")
 
     def __init__(self, most_pages: int) -> None:
         self.tokens: list[int] = []
@@ -27,6 +27,7 @@ class Sequence:
         self.pages = np.full(most_pages, SPARE_PAGE, np.int32)
         self.page_count = 0
         self.in_use = True
+        self.slot = SPARE_SLOT + 1
 
     def extend(self, tokens: list[int]) -> None:
         self.step_starts.append(len(self.tokens))
@@ -41,8 +42,8 @@ def _shared_length(first: list[int], second: list[int]) -> int:
 class Pages:
     """A finished sequence keeps its pages until they are needed, so that a prompt can reuse it."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, reuses: bool = True) -> None:
+        self.count, self._reuses = count, reuses
         self._free = list(range(count, SPARE_PAGE, -1))  # low ones first: they are touched already
         self._sequences: list[Sequence] = []  # oldest first
 
@@ -52,7 +53,7 @@ class Pages:
         idle = [(_shared_length(s.tokens, prompt), s) for s in self._sequences if not s.in_use]
         # A few shared tokens are not worth the loss of a long conversation.
         idle = [(n, s) for n, s in idle if n >= PAGE_SIZE or 2 * n >= len(s.tokens)]
-        if not idle:
+        if not (idle and self._reuses):
             self._sequences.append(Sequence(self.count))
             return self._sequences[-1]
         shared, sequence = max(idle, key=lambda pair: pair[0])

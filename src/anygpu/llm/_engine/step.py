@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import anygpu as ag
-from anygpu import Array, Device, nn
-from anygpu.llm._engine.network import PAGE_SIZE, Batch, Network
+from anygpu import Array, Device
+from anygpu.llm._engine.network import (
+    FRESH_SLOT,
+    PAGE_SIZE,
+    SPARE_SLOT,
+    Batch,
+    Network,
+    Paging,
+    Segments,
+)
 from anygpu.llm._engine.pages import SPARE_PAGE, Sequence
 from anygpu.nn._sampling import COUNTER, SETTINGS_WORDS, sample
 
@@ -38,11 +47,12 @@ class Step:
     """
 
     def __init__(
-        self, network: Network, states: list[nn.KVCache], bucket: Bucket, pages: int, device: Device
+        self, network: Network, states: list[Any], bucket: Bucket, pages: int, device: Device
     ) -> None:
         self.bucket = bucket
         tokens, sequences = bucket.tokens, bucket.sequences
         sizes = [tokens] * 4 + [sequences, sequences * SETTINGS_WORDS, sequences * pages]
+        sizes += [sequences + 1, sequences, sequences]
         ends = np.cumsum([size + -size % _ALIGNMENT for size in sizes]).tolist()
         fields = [
             slice(start, start + size) for start, size in zip([0, *ends], sizes, strict=False)
@@ -51,14 +61,20 @@ class Step:
         self._inputs = inputs = ag.asarray(host, device=device)
         self._all_but_ids = inputs[ends[0] :], host[ends[0] :]
 
-        *rows, settings, table = (host[field] for field in fields)
+        *rows, settings, table, self._starts, self._sources, self._targets = (
+            host[field] for field in fields
+        )
         self._ids, self._positions, self._slots, self._sequences, self._wanted = rows
         self._settings = settings.reshape(sequences, SETTINGS_WORDS)
         self._table = table.reshape(sequences, pages)
 
-        ids, positions, slots, owners, wanted, sampling, page_table = (inputs[f] for f in fields)
+        ids, positions, slots, owners, wanted, sampling, page_table, *walk = (
+            inputs[f] for f in fields
+        )
         chosen = wanted if bucket.samples and not bucket.one_token_each else None
-        batch = Batch(ids, positions, slots, owners, page_table.reshape(sequences, pages), chosen)
+        paging = Paging(slots, page_table.reshape(sequences, pages))
+        segments = Segments(*walk, bucket.one_token_each)
+        batch = Batch(ids, positions, owners, chosen, defaultdict(lambda: paging), segments)
         self.sampled = sampled = ids[:sequences]
 
         def step() -> Array | None:
@@ -87,7 +103,13 @@ class Step:
             if settings is not None:
                 self._settings[row] = settings
                 self._settings[row, COUNTER] = first + len(tokens)
+            self._starts[row + 1] = stop
+            self._sources[row] = sequence.slot if first else FRESH_SLOT
+            self._targets[row] = sequence.slot
             start = stop
+        for row in range(len(feeds), self.bucket.sequences):
+            self._starts[row + 1] = row + 1 if self.bucket.one_token_each else start
+            self._sources[row], self._targets[row] = FRESH_SLOT, SPARE_SLOT
         if start < self.bucket.tokens:
             self._ids[start:] = self._positions[start:] = 0
             self._slots[start:] = SPARE_PAGE * PAGE_SIZE
