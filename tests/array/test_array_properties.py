@@ -157,7 +157,7 @@ def test_a_bad_index_writes_nothing(device):
         (lambda x: ag.add(x, 1, out=ag.broadcast_to(x[0], (2, 3))), ValueError, "read-only"),
         (lambda x: x + x.to_device("cpu+floor"), ValueError, r"add got arrays on cpu and on cpu\+"),
         (lambda x: x @ x.T.to_device("cpu+floor"), ValueError, "matmul got arrays on"),
-        (lambda x: x.astype(complex), TypeError, "no dtype complex128"),
+        (lambda x: x.astype(object), TypeError, "no dtype object"),
         (lambda x: bool(x), ValueError, "not one number"),
         (lambda x: np.sin(x), TypeError, "does not support ufuncs"),
         (lambda x: x @ x, ValueError, r"\(2, 3\) and \(2, 3\) differ in depth"),

@@ -1,113 +1,52 @@
-"""Elementwise functions, with broadcasting and dtype promotion."""
+"""Arithmetic, logic and comparisons on each element."""
 
 from __future__ import annotations
 
 import builtins
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Any
 
 from anygpu import lang
-from anygpu._array import dtypes, elementwise
+from anygpu._array import dtypes
+from anygpu._array.applying import Operand as Operand
+from anygpu._array.applying import binary as binary
+from anygpu._array.applying import compute as compute
+from anygpu._array.applying import finish, result_dtype
+from anygpu._array.applying import operands_of as operands_of
+from anygpu._array.applying import unary as unary
 from anygpu._array.array import Array
-from anygpu._array.creation import as_term, asarray
-from anygpu._array.dtypes import DType
-from anygpu._array.layout import Shape, broadcast_shapes
-from anygpu._array.terms import Call, Output, Term
-from anygpu._runtime.device import Device
+from anygpu._array.complexes import Complex, by_kind, choose
+from anygpu._array.creation import as_term
+from anygpu._array.layout import broadcast_shapes
+from anygpu._array.terms import Call, Term, identity
 from anygpu.lang import helper, isinf, isnan, select
 
-Operand = Array | float
-
-
-class _Unary(Protocol):
-    def __call__(self, x: Array, /, *, out: Array | None = None) -> Array: ...
-
-
-class _Binary(Protocol):
-    def __call__(self, x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array: ...
-
-
-def operands_of(name: str, values: Sequence[Any]) -> tuple[list[Any], Device]:
-    """Arrays and Python numbers, and the device that they are for."""
-    device = next((value.device for value in values if isinstance(value, Array)), None)
-    if device is None:
-        raise TypeError(f"{name} takes anygpu arrays, not {type(values[0]).__name__}")
-    numbers = [value.item() if isinstance(value, np.generic) else value for value in values]
-    return [
-        value if isinstance(value, Array | int | float) else asarray(value, device=device)
-        for value in numbers
-    ], device
-
-
-def result_dtype(values: Sequence[Any], device: Device) -> DType:
-    dtype = dtypes.bool_
-    for value in sorted(values, key=lambda value: not isinstance(value, Array)):
-        if isinstance(value, Array):
-            dtype = dtypes.promote(dtype, value.dtype)
-        else:
-            dtype = dtypes.promote_with_number(dtype, value, device)
-    return dtypes.check(dtype, device)
-
-
-def compute(
-    name: str,
-    function: Callable[..., Any],
-    *values: Any,
-    takes: str = "bif",
-    gives: DType | None = None,
-    out: Array | None = None,
-) -> Array:
-    """Apply a function of the kernel language to operands promoted to one dtype.
-
-    `takes` lists the kinds allowed: bool, integer, float. With "F", all of them become floats.
-    """
-    operands, device = operands_of(name, values)
-    dtype = result_dtype(operands, device)
-    kind = _kind(dtype)
-    if takes == "F":
-        dtype = dtype if kind == "f" else dtypes.float32
-    elif kind not in takes:
-        raise TypeError(f"{name} does not take {dtype}")
-    shape = broadcast_shapes(name, [value.shape for value in operands if isinstance(value, Array)])
-    parts = tuple(as_term(value, shape, dtype, device) for value in operands)
-    return _finish(name, Call(function, parts, gives or dtype), shape, device, out)
-
-
-def _kind(dtype: DType) -> str:
-    return "f" if dtypes.is_float(dtype) else "b" if dtype == dtypes.bool_ else "i"
-
-
-def _finish(name: str, term: Call, shape: Shape, device: Device, out: Array | None) -> Array:
-    if out is None:
-        return elementwise.evaluate(name, term, shape, device)
-    if out.shape != shape:
-        raise ValueError(f"{name}: a result of shape {shape} does not fit in {out.shape}")
-    if "bif".index(_kind(term.dtype)) > "bif".index(_kind(out.dtype)):
-        raise TypeError(f"{name}: a result of {term.dtype} does not fit in {out.dtype}")
-    elementwise.write(name, Output(out, term))
-    return out
-
-
-def unary(name: str, function: Callable[[Any], Any], takes: str, doc: str) -> _Unary:
-    def apply(x: Array, /, *, out: Array | None = None) -> Array:
-        return compute(name, function, x, takes=takes, out=out)
-
-    apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
-    return apply
-
-
-def binary(
-    name: str, function: Callable[..., Any], takes: str, doc: str, gives: DType | None = None
-) -> _Binary:
-    def apply(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
-        return compute(name, function, x1, x2, takes=takes, gives=gives, out=out)
-
-    apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
-    return apply
+__all__ = [
+    "abs",
+    "add",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_or",
+    "bitwise_xor",
+    "conj",
+    "divide",
+    "equal",
+    "floor_divide",
+    "greater",
+    "greater_equal",
+    "less",
+    "less_equal",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negative",
+    "not_equal",
+    "pow",
+    "remainder",
+    "subtract",
+    "where",
+]
 
 
 def greater_of(a: Any, b: Any) -> Any:
@@ -170,10 +109,10 @@ _SMALL_POWERS = {n: (lambda x, n=n: x**n) for n in range(5)}
 
 def pow(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
     """`x1 ** x2`."""
-    exact = isinstance(x1, Array) and (isinstance(x2, int) or dtypes.is_float(x1.dtype))
+    exact = isinstance(x1, Array) and (isinstance(x2, int) or dtypes.is_inexact(x1.dtype))
     if exact and isinstance(x2, int | float) and x2 in _SMALL_POWERS:
-        return compute("pow", _SMALL_POWERS[int(x2)], x1, takes="if", out=out)
-    if isinstance(x1, Array) and isinstance(x2, int) and x2 < 0 and not dtypes.is_float(x1.dtype):
+        return compute("pow", _SMALL_POWERS[int(x2)], x1, takes="ifc", out=out)
+    if isinstance(x1, Array) and isinstance(x2, int) and x2 < 0 and not dtypes.is_inexact(x1.dtype):
         raise ValueError(f"pow: integers have no negative power, such as {x2}")
     return compute("pow", _power, x1, x2, takes="if", out=out)
 
@@ -185,15 +124,22 @@ def where(condition: Array, x1: Operand, x2: Operand, /) -> Array:
     shape = broadcast_shapes("where", [v.shape for v in (test, *choices) if isinstance(v, Array)])
     parts: list[Term] = [as_term(test, shape, dtypes.bool_, device)]
     parts += [as_term(choice, shape, dtype, device) for choice in choices]
-    return _finish("where", Call(select, tuple(parts), dtype), shape, device, None)
+    return finish("where", Call(choose, tuple(parts), dtype), shape, device, None)
+
+
+def _magnitude(z: Complex) -> Any:
+    a, b = builtins.abs(z.real), builtins.abs(z.imag)
+    large, small = greater_of(a, b), lesser_of(a, b)
+    ratio = select(large == 0.0, 0.0, small / large)
+    return select(isinf(a) | isinf(b), math.inf, large * lang.sqrt(1.0 + ratio * ratio))
 
 
 _BOOL = dtypes.bool_
 
-add = binary("add", operator.add, "bif", "`x1 + x2`.")
-subtract = binary("subtract", operator.sub, "if", "`x1 - x2`.")
-multiply = binary("multiply", operator.mul, "bif", "`x1 * x2`.")
-divide = binary("divide", operator.truediv, "F", "`x1 / x2`.")
+add = binary("add", operator.add, "bifc", "`x1 + x2`.")
+subtract = binary("subtract", operator.sub, "ifc", "`x1 - x2`.")
+multiply = binary("multiply", operator.mul, "bifc", "`x1 * x2`.")
+divide = binary("divide", operator.truediv, "Fc", "`x1 / x2`.")
 floor_divide = binary("floor_divide", _floor_divide, "if", "`x1 // x2`; an integer over 0 is 0.")
 remainder = binary("remainder", _remainder, "if", "`x1 % x2`, with the sign of `x2`.")
 maximum = binary("maximum", greater_of, "bif", "The greater of each pair; NaN propagates.")
@@ -201,15 +147,16 @@ minimum = binary("minimum", lesser_of, "bif", "The lesser of each pair; NaN prop
 bitwise_and = binary("bitwise_and", operator.and_, "bi", "`x1 & x2`.")
 bitwise_or = binary("bitwise_or", operator.or_, "bi", "`x1 | x2`.")
 bitwise_xor = binary("bitwise_xor", operator.xor, "bi", "`x1 ^ x2`.")
-equal = binary("equal", operator.eq, "bif", "`x1 == x2`.", _BOOL)
-not_equal = binary("not_equal", operator.ne, "bif", "`x1 != x2`.", _BOOL)
+equal = binary("equal", operator.eq, "bifc", "`x1 == x2`.", _BOOL)
+not_equal = binary("not_equal", operator.ne, "bifc", "`x1 != x2`.", _BOOL)
 less = binary("less", operator.lt, "bif", "`x1 < x2`.", _BOOL)
 less_equal = binary("less_equal", operator.le, "bif", "`x1 <= x2`.", _BOOL)
 greater = binary("greater", operator.gt, "bif", "`x1 > x2`.", _BOOL)
 greater_equal = binary("greater_equal", operator.ge, "bif", "`x1 >= x2`.", _BOOL)
 
-negative = unary("negative", operator.neg, "if", "`-x`.")
-abs = unary("abs", builtins.abs, "bif", "The absolute value.")
+negative = unary("negative", operator.neg, "ifc", "`-x`.")
+abs = unary("abs", by_kind(builtins.abs, _magnitude), "bifc", "The absolute value.", dtypes.real_of)
+conj = unary("conj", by_kind(identity, Complex.conjugate), "bifc", "The complex conjugate.")
 bitwise_invert = unary("bitwise_invert", operator.invert, "bi", "`~x`.")
 sqrt = unary("sqrt", lang.sqrt, "F", "The square root.")
 exp = unary("exp", lang.exp, "F", "e to the power `x`.")

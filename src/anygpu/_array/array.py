@@ -22,14 +22,16 @@ from anygpu.lang._arguments import Binding
 
 @functools.cache
 def _function(path: str) -> Callable[..., Array]:
-    """Operators are built on the array, so its methods find them late."""
-    module, name = path.split(".")
-    found: Callable[..., Array] = getattr(importlib.import_module(f"anygpu._array.{module}"), name)
+    """Operators are built on the array, so its methods find them late: by a public name, or by a
+    module beside this one and a name in it."""
+    module, _, name = path.rpartition(".")
+    owner = importlib.import_module(f"anygpu._array.{module}" if module else "anygpu")
+    found: Callable[..., Array] = getattr(owner, name)
     return found
 
 
 def _operand_fits(other: object) -> bool:
-    return isinstance(other, Array | int | float | np.generic | np.ndarray | list | tuple)
+    return isinstance(other, Array | int | float | complex | np.generic | np.ndarray | list | tuple)
 
 
 def _binary(path: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
@@ -53,7 +55,7 @@ def _method(path: str) -> Callable[..., Array]:
     def method(self: Array, /, *arguments: Any, **keywords: Any) -> Any:
         return _function(path)(self, *arguments, **keywords)
 
-    method.__name__ = path.split(".")[1]
+    method.__name__ = path.rpartition(".")[2]
     method.__doc__ = f"As `anygpu.{method.__name__}`."
     return method
 
@@ -100,6 +102,29 @@ class Array:
         if self.ndim < 2:
             raise ValueError(f"mT needs two dimensions or more, not shape {self.shape}")
         return self._view(self._layout.permuted([*range(self.ndim - 2), -1, -2]))
+
+    @property
+    def real(self) -> Array:
+        """A view of the real parts."""
+        return _function("real")(self)
+
+    @real.setter
+    def real(self, values: Any) -> None:
+        self.real[...] = values
+
+    @property
+    def imag(self) -> Array:
+        """A view of the imaginary parts; zeros if the array is real."""
+        return _function("imag")(self)
+
+    @imag.setter
+    def imag(self, values: Any) -> None:
+        if not dtypes.is_complex(self.dtype):
+            raise TypeError(f"an array of {self.dtype} has no imaginary parts to set")
+        self.imag[...] = values
+
+    def _filled(self, value: complex) -> Array:
+        return _function("full")(self.shape, value, dtype=self.dtype, device=self.device)
 
     def _view(self, layout: Layout) -> Array:
         return Array(self._storage, self.dtype, layout)
@@ -155,6 +180,9 @@ class Array:
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("an array of no dimensions has no length")
@@ -192,11 +220,13 @@ class Array:
         """The same values on another device."""
         return _function("creation.asarray")(self, device=device)
 
-    sum, prod = _method("reduction.sum"), _method("reduction.prod")
-    mean = _method("reduction.mean")
-    max, min = _method("reduction.max"), _method("reduction.min")
-    any, all = _method("reduction.any"), _method("reduction.all")
-    argmax, argmin = _method("reduction.argmax"), _method("reduction.argmin")
+    sum, prod = _method("sum"), _method("prod")
+    mean = _method("mean")
+    max, min = _method("max"), _method("min")
+    any, all = _method("any"), _method("all")
+    argmax, argmin = _method("argmax"), _method("argmin")
+
+    conj = conjugate = _method("conj")
 
     __neg__, __abs__ = _method("arithmetic.negative"), _method("arithmetic.abs")
     __invert__ = _method("arithmetic.bitwise_invert")
@@ -210,7 +240,7 @@ class Array:
     __and__, __rand__, __iand__ = _arithmetic("bitwise_and")
     __or__, __ror__, __ior__ = _arithmetic("bitwise_or")
     __xor__, __rxor__, __ixor__ = _arithmetic("bitwise_xor")
-    __matmul__, __rmatmul__ = _binary("matmul.matmul"), _binary("matmul.matmul", True)
+    __matmul__, __rmatmul__ = _binary("matmul"), _binary("matmul", True)
     __lt__, __le__ = _binary("arithmetic.less"), _binary("arithmetic.less_equal")
     __gt__, __ge__ = _binary("arithmetic.greater"), _binary("arithmetic.greater_equal")
     __eq__ = _binary("arithmetic.equal")  # type: ignore[assignment]

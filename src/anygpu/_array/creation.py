@@ -17,6 +17,8 @@ from anygpu._runtime.backend import Span
 from anygpu._runtime.device import Device
 from anygpu._runtime.discovery import get_device
 
+__all__ = ["arange", "array", "asarray", "astype", "empty", "full", "ones", "zeros"]
+
 DeviceLike = Device | str | None
 
 
@@ -24,7 +26,11 @@ def _host_values(data: Any, dtype: Any, device: Device) -> np.ndarray[Any, Any]:
     if dtype is None and not hasattr(data, "dtype"):
         # Python's numbers have no width of their own.
         found = np.asarray(data).dtype
-        defaults = {dtypes.float64: dtypes.float32, dtypes.int64: dtypes.index_dtype(device)}
+        defaults = {
+            dtypes.float64: dtypes.float32,
+            dtypes.complex128: dtypes.complex64,
+            dtypes.int64: dtypes.index_dtype(device),
+        }
         dtype = defaults.get(found, found)
     values = np.asarray(data, dtype)
     return values.astype(dtypes.check(values.dtype.newbyteorder("="), device), copy=False)
@@ -105,6 +111,8 @@ def arange(
 
 def as_term(value: Any, shape: Shape, dtype: DType, device: Device) -> Term:
     """A number or array as part of an expression of this shape and dtype."""
+    if isinstance(value, complex):
+        return terms.converted(Number(value, dtypes.complex_of(dtype)), dtype)
     if isinstance(value, int | float):
         return Number(np.array(value, dtype).item() if dtype.kind in "iub" else value, dtype)
     source = value if isinstance(value, Array) else asarray(value, dtype=dtype, device=device)

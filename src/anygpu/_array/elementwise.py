@@ -87,7 +87,7 @@ def _bindable(output: Output) -> Iterator[Output]:
 
 
 def _command(output: Output) -> Command:
-    if (tiled := tiled_command(output)) is not None:
+    if output.array.dtype.kind != "c" and (tiled := tiled_command(output)) is not None:
         return tiled
     shape, device = output.shape, output.array.device
     split = 1

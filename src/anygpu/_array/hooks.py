@@ -9,17 +9,18 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from anygpu._array import terms
 from anygpu._array.array import Array
+from anygpu._array.complexes import Complex, ComplexElement
 from anygpu._array.dtypes import ELEMENT, float32
 from anygpu._array.layout import Shape, merge_axes
 from anygpu._array.terms import Call, Input, Number, Output, Result, Term
 from anygpu.lang import Buffer, Const, Vector, bitcast, checked_index, helper, i32, struct, u32, u64
-from anygpu.lang._types import Element
+from anygpu.lang._types import ELEMENTS, Element
 
 WIDEST = 4  # elements that a hook moves at once
 
@@ -57,13 +58,28 @@ class Strided:
 
     def load(self, coordinates: Sequence[int], count: int) -> list[Any]:
         if not self.contiguous and self.strides[-1] is None:
-            return [self.data[self.index(coordinates)]] * count
+            return self._read(self.index(coordinates), 1) * count
         runs = self._runs(coordinates, count)
-        return [value for start, run in runs for value in self.data.load(start, run)]
+        return [value for start, run in runs for value in self._read(start, run)]
 
     def store(self, coordinates: Sequence[int], values: Sequence[Any]) -> None:
         for part, (start, run) in enumerate(self._runs(coordinates, len(values))):
-            self.data.store(start, values[part * run : (part + 1) * run])
+            self._write(start, values[part * run : (part + 1) * run])
+
+    def _read(self, start: int, count: int) -> list[Any]:
+        element: Any = self.data.element
+        if not isinstance(element, ComplexElement):
+            return list(self.data.load(start, count))
+        parts = self.data.view(cast(Any, element.part)).load(2 * start, 2 * count)
+        return [Complex(parts[2 * i], parts[2 * i + 1]) for i in range(count)]
+
+    def _write(self, start: int, values: Sequence[Any]) -> None:
+        element: Any = self.data.element
+        if isinstance(element, ComplexElement):
+            parts = [part for value in values for part in element(value)]
+            self.data.view(cast(Any, element.part)).store(2 * start, parts)
+        else:
+            self.data.store(start, values)
 
 
 def as_buffer(array: Array | None) -> Any:
@@ -133,7 +149,10 @@ class Formula:
         arrays: Any = [_Loaded(self._input(*step, rows, column, count)) for step in inputs]
         return replace(self, arrays=arrays)
 
-    def _number(self, first: int, element: Element) -> Any:
+    def _number(self, first: int, element: Element | ComplexElement) -> Any:
+        if isinstance(element, ComplexElement):
+            second = first + element.stored.size // 4
+            return Complex(self._number(first, element.part), self._number(second, element.part))
         word: Any = self.words[first]
         if element.loaded.size == 8:
             word = u64(word) | u64(self.words[first + 1]) << 32
@@ -143,8 +162,8 @@ class Formula:
 
 
 _LOADED: dict[Element, Any] = {
-    element: next(e for e in ELEMENT.values() if e.stored is element.loaded)
-    for element in ELEMENT.values()
+    element: next(e for e in ELEMENTS.values() if e.stored is element.loaded)
+    for element in ELEMENTS.values()
     if element.name != "boolean"
 }
 

@@ -16,6 +16,8 @@ from anygpu._graph.plan import Plan
 from anygpu._runtime.backend import Span
 from anygpu._runtime.storage import Storage
 
+__all__ = ["jit"]
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Arrays up to this size are copied in and out, so that one recording serves any address.

@@ -17,6 +17,8 @@ from anygpu._array.rows import check_arrays
 from anygpu._array.views import broadcast_to
 from anygpu._runtime.launcher import device_of
 
+__all__ = ["concat", "repeat", "stack", "tile"]
+
 
 def _listed(name: str, arrays: Iterable[Array]) -> list[Array]:
     parts = list(arrays)

@@ -12,6 +12,8 @@ from anygpu._graph.operator import Operator, apply
 from anygpu._runtime.launcher import Command, Extent, Kernel
 from anygpu._runtime.storage import Storage
 
+__all__ = ["kernel"]
+
 
 @dataclass(eq=False)
 class Prepared(Operator):

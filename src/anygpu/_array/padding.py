@@ -18,6 +18,8 @@ from anygpu._array.terms import Output
 from anygpu._graph.operator import apply
 from anygpu.lang import Const, Vector, clamp, helper, i32, select, struct
 
+__all__ = ["pad", "roll"]
+
 Mode = Literal["constant", "wrap", "edge", "reflect"]
 
 
@@ -105,7 +107,7 @@ def pad(
     if mode not in get_args(Mode):
         raise ValueError(f"pad: mode is one of {', '.join(get_args(Mode))}, not {mode!r}")
     fill = constant_values.item() if isinstance(constant_values, np.generic) else constant_values
-    if not isinstance(fill, int | float):
+    if not isinstance(fill, int | float | complex):
         raise TypeError(f"pad: constant_values is one number, not {constant_values!r}")
     try:
         widths = np.broadcast_to(pad_width, (x.ndim, 2))

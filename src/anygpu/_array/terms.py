@@ -24,7 +24,7 @@ class Input:
 class Number:
     """A launch parameter, so that a new value compiles nothing."""
 
-    value: bool | int | float
+    value: complex
     dtype: DType
 
 
@@ -57,8 +57,19 @@ def dtype_of(term: Term) -> DType:
     return term.array.dtype if isinstance(term, Input) else term.dtype
 
 
+def _is_nonzero(value: Any) -> Any:
+    return value != 0.0
+
+
 def converted(term: Term, dtype: DType) -> Term:
-    return term if dtype_of(term) == dtype else Call(identity, (term,), dtype)
+    own = dtype_of(term)
+    if own == dtype:
+        return term
+    if own.kind != "c" or dtype.kind == "c":
+        return Call(identity, (term,), dtype)
+    if dtype.kind != "b":
+        raise TypeError(f"{own} would lose its imaginary part as {dtype}; take `.real` first")
+    return Call(_is_nonzero, (term,), dtype)
 
 
 def nodes(term: Term) -> list[Term]:

@@ -8,13 +8,16 @@ from typing import Any
 
 from anygpu._array import dtypes
 from anygpu._array.array import Array, allocate
+from anygpu._array.complexes import choose
 from anygpu._array.hooks import Reader
 from anygpu._array.producing import Operand, Produced, Run, Source
 from anygpu._array.rows import batches, check_arrays
 from anygpu._array.terms import Output
 from anygpu._array.views import broadcast_to
 from anygpu._graph.operator import apply
-from anygpu.lang import Const, Vector, helper, i32, select, struct
+from anygpu.lang import Const, Vector, helper, i32, struct
+
+__all__ = ["diag_embed", "tril", "triu"]
 
 
 @struct
@@ -32,7 +35,7 @@ class _Band(Source):
             return [Vector([zero] * run.width)]
         diagonals = Vector([first + run.lane + i for i in range(run.width)])
         kept = (diagonals >= self.lowest) & (diagonals <= self.highest)
-        return [select(kept, self.source.load(row, run.column, run.width), zero)]
+        return [choose(kept, self.source.load(row, run.column, run.width), zero)]
 
 
 def _band(name: str, x: Array, lowest: int | None, highest: int | None) -> Array:

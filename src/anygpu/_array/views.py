@@ -4,8 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from anygpu._array import dtypes
 from anygpu._array.array import Array
-from anygpu._array.layout import as_shape, axis_index
+from anygpu._array.layout import Layout, as_shape, axis_index
+
+__all__ = ["broadcast_to", "imag", "moveaxis", "permute_dims", "real", "reshape"]
+
+
+def as_pairs(z: Array) -> Array:
+    """A view of a complex array as reals, with a new last axis for the two parts."""
+    shape, strides, offset = z._layout
+    layout = Layout((*shape, 2), (*(2 * stride for stride in strides), 1), 2 * offset)
+    return Array(z._storage, dtypes.real_of(z.dtype), layout)
+
+
+def from_pairs(x: Array) -> Array:
+    """Floats with a last axis of 2, as complex numbers: a view where strides allow, else a copy."""
+    dtype = dtypes.complex_of(x.dtype)
+    shape, (*strides, last), offset = x._layout
+    odd = offset % 2 or any(stride % 2 and n > 1 for n, stride in zip(shape, strides, strict=False))
+    if x.dtype != dtypes.real_of(dtype) or last != 1 or odd:
+        return from_pairs(x.astype(dtypes.real_of(dtype)))
+    layout = Layout(shape[:-1], tuple(stride // 2 for stride in strides), offset // 2)
+    return Array(x._storage, dtype, layout)
+
+
+def real(x: Array, /) -> Array:
+    """A view of the real parts."""
+    return as_pairs(x)[..., 0] if dtypes.is_complex(x.dtype) else x[...]
+
+
+def imag(x: Array, /) -> Array:
+    """A view of the imaginary parts; zeros if the array is real."""
+    return as_pairs(x)[..., 1] if dtypes.is_complex(x.dtype) else x._filled(0)
 
 
 def reshape(x: Array, /, shape: int | Iterable[int]) -> Array:

@@ -1,0 +1,110 @@
+"""From a function of single values to one of arrays, with broadcasting and dtype promotion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from anygpu._array import dtypes, elementwise
+from anygpu._array.array import Array
+from anygpu._array.creation import as_term, asarray
+from anygpu._array.dtypes import KINDS, DType, kind_of
+from anygpu._array.layout import Shape, broadcast_shapes
+from anygpu._array.terms import Call, Output
+from anygpu._runtime.device import Device
+
+Operand: TypeAlias = Array | complex
+Gives: TypeAlias = DType | Callable[[DType], DType] | None
+
+
+class Unary(Protocol):
+    def __call__(self, x: Array, /, *, out: Array | None = None) -> Array: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array: ...
+
+
+def operands_of(name: str, values: Sequence[Any]) -> tuple[list[Any], Device]:
+    """Arrays and Python numbers, and the device that they are for."""
+    device = next((value.device for value in values if isinstance(value, Array)), None)
+    if device is None:
+        raise TypeError(f"{name} takes anygpu arrays, not {type(values[0]).__name__}")
+    numbers = [value.item() if isinstance(value, np.generic) else value for value in values]
+    return [
+        value if isinstance(value, Array | int | float | complex) else asarray(value, device=device)
+        for value in numbers
+    ], device
+
+
+def result_dtype(values: Sequence[Any], device: Device) -> DType:
+    dtype = dtypes.bool_
+    for value in sorted(values, key=lambda value: not isinstance(value, Array)):
+        if isinstance(value, Array):
+            dtype = dtypes.promote(dtype, value.dtype)
+        else:
+            dtype = dtypes.promote_with_number(dtype, value, device)
+    return dtypes.check(dtype, device)
+
+
+def compute(
+    name: str,
+    function: Callable[..., Any],
+    *values: Any,
+    takes: str = "bif",
+    gives: Gives = None,
+    out: Array | None = None,
+) -> Array:
+    """Apply a function of the kernel language to operands promoted to one dtype.
+
+    `takes` lists the kinds allowed: bool, integer, float, and complex, which the function gets as
+    `Complex`. "F" is float, and makes floats of bools and integers. `gives` is the result's dtype,
+    or a function from the operands' dtype to it.
+    """
+    operands, device = operands_of(name, values)
+    dtype = result_dtype(operands, device)
+    if "F" in takes and not dtypes.is_inexact(dtype):
+        dtype = dtypes.float32
+    if kind_of(dtype) not in takes.lower():
+        raise TypeError(f"{name} does not take {dtype}")
+    shape = broadcast_shapes(name, [value.shape for value in operands if isinstance(value, Array)])
+    parts = tuple(as_term(value, shape, dtype, device) for value in operands)
+    given = dtype if gives is None else gives(dtype) if callable(gives) else gives
+    return finish(name, Call(function, parts, given), shape, device, out)
+
+
+def finish(name: str, term: Call, shape: Shape, device: Device, out: Array | None) -> Array:
+    if out is None:
+        return elementwise.evaluate(name, term, shape, device)
+    if not isinstance(out, Array):
+        raise TypeError(f"{name}: out is an anygpu array, not {type(out).__name__}")
+    if out.shape != shape:
+        raise ValueError(f"{name}: a result of shape {shape} does not fit in {out.shape}")
+    if KINDS.index(kind_of(term.dtype)) > KINDS.index(kind_of(out.dtype)):
+        raise TypeError(f"{name}: a result of {term.dtype} does not fit in {out.dtype}")
+    elementwise.write(name, Output(out, term))
+    return out
+
+
+def unary(
+    name: str, function: Callable[[Any], Any], takes: str, doc: str, gives: Gives = None
+) -> Unary:
+    def apply(x: Array, /, *, out: Array | None = None) -> Array:
+        return compute(name, function, x, takes=takes, gives=gives, out=out)
+
+    apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
+    apply.__module__ = "anygpu"  # where pickle finds it
+    return apply
+
+
+def binary(
+    name: str, function: Callable[..., Any], takes: str, doc: str, gives: Gives = None
+) -> Binary:
+    def apply(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
+        return compute(name, function, x1, x2, takes=takes, gives=gives, out=out)
+
+    apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
+    apply.__module__ = "anygpu"
+    return apply
