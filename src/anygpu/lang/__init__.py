@@ -1,6 +1,21 @@
 """The kernel language: all that the body of an `anygpu.kernel` can use."""
 
 from anygpu.lang._arguments import struct
+from anygpu.lang._floats import (
+    ceil,
+    clamp,
+    copysign,
+    floor,
+    fma,
+    isinf,
+    isnan,
+    polynomial,
+    rint,
+    rsqrt,
+    select,
+    sqrt,
+    trunc,
+)
 from anygpu.lang._groups import (
     barrier,
     global_id,
@@ -22,27 +37,7 @@ from anygpu.lang._groups import (
 )
 from anygpu.lang._images import Image
 from anygpu.lang._interpreter import helper
-from anygpu.lang._math import (
-    ceil,
-    clamp,
-    cos,
-    exp,
-    exp2,
-    floor,
-    fma,
-    isinf,
-    isnan,
-    log,
-    log2,
-    polynomial,
-    rint,
-    rsqrt,
-    select,
-    sin,
-    sqrt,
-    tanh,
-    trunc,
-)
+from anygpu.lang._math import cos, exp, exp2, expm1, log, log1p, log2, power, sin, tanh
 from anygpu.lang._memory import (
     Buffer,
     atomic_add,
@@ -116,11 +111,13 @@ __all__ = [
     "ceil",
     "checked_index",
     "clamp",
+    "copysign",
     "cos",
     "count_ones",
     "dot_bytes",
     "exp",
     "exp2",
+    "expm1",
     "f16",
     "f32",
     "f32x2",
@@ -144,6 +141,7 @@ __all__ = [
     "leading_zeros",
     "local_id",
     "log",
+    "log1p",
     "log2",
     "matrix_fill",
     "matrix_load",
@@ -152,6 +150,7 @@ __all__ = [
     "mul_high",
     "pack_halves",
     "polynomial",
+    "power",
     "private",
     "rint",
     "rsqrt",
