@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,12 @@ def _published(name: str) -> Any:
 def _codebook(name: str) -> NDArray[np.uint32]:
     source = _published(name)
     source.init_grid()
-    # IQ1 adds or takes an eighth, so its entries count eighths, from -9.
-    entries = 8 * (source.grid + 1) if name.startswith("IQ1") else source.grid
+    entries = source.grid
+    if name.startswith("IQ1"):
+        # It adds or takes an eighth, so its entries count eighths, from -9. They take two bits,
+        # and two share a byte, since a smaller table is quicker to gather from.
+        levels = entries.reshape(-1, 2, 4) + 1
+        entries = 8 * levels[:, 0] + 32 * levels[:, 1]
     words: NDArray[np.uint32] = entries.astype(np.uint8).reshape(-1).view(np.uint32)
     return words
 
@@ -66,18 +70,19 @@ def _decode_nvfp4(block: Block, group: int) -> list[Segment]:
     return segments
 
 
-def _signed(block: Block, indices: Sequence[int], signs: Sequence[int]) -> list[int]:
-    """A group's codebook entries, with a bit of `signs` for each weight, eight in each."""
+def _signed(block: Block, indices: Sequence[int], negative: Sequence[int]) -> list[int]:
+    """A group's codebook entries, negated where the eight words `negative` have a byte of 1."""
     sizes = [word for index in indices for word in block.entry(index, 8 // len(indices))]
-    negative = [spread(u32(eight), first) for eight in signs for first in (0, 4)]
     # No entry is zero, so negating one never carries into the next.
     return [(size ^ one * 0xFF) + one for size, one in zip(sizes, negative, strict=True)]
 
 
-def _with_parity(seven: int) -> int:
-    """The eighth sign makes the number of minuses even."""
-    signs = u32(seven) & 0x7F
-    return signs | count_ones(signs) << 7
+def _with_parity(sevens: Iterable[int]) -> list[int]:
+    """A byte for each of seven signs, and for an eighth that makes the number of minuses even."""
+    # One product puts sign i at bit 8 i, and sign 4 + i at bit 8 i + 4.
+    signs = (u32(seven) & 0x7F for seven in sevens)
+    copies = [seven * 0x00204081 + (count_ones(seven) << 28) for seven in signs]
+    return [word >> shift & EVERY_BYTE for word in copies for shift in (0, 4)]
 
 
 def _odd(block: Block, factor: int, unit: float) -> float:
@@ -92,13 +97,13 @@ def _iq2_halves(block: Block, group: int, words: list[int]) -> list[Segment]:
 def _decode_iq2_xxs(block: Block, group: int) -> list[Segment]:
     indices = [block.byte("codes", 8 * group + i) for i in range(4)]
     rest = block.words("codes")[2 * group + 1]
-    words = _signed(block, indices, [_with_parity(rest >> 7 * i) for i in range(4)])
+    words = _signed(block, indices, _with_parity(rest >> 7 * i for i in range(4)))
     return [Codes(words, _odd(block, rest >> 28, 1 / 8))]
 
 
 def _decode_iq2_xs(block: Block, group: int) -> list[Segment]:
     codes = [block.field("codes", 4 * group + i, 16) for i in range(4)]
-    words = _signed(block, [c & 511 for c in codes], [_with_parity(c >> 9) for c in codes])
+    words = _signed(block, [c & 511 for c in codes], _with_parity(c >> 9 for c in codes))
     return _iq2_halves(block, group, words)
 
 
@@ -106,7 +111,7 @@ def _indexed_and_signed(block: Block, group: int, count: int) -> list[int]:
     """The group's `count` indices share a byte for their high bits."""
     own = range(count * group, count * (group + 1))
     indices = [block.byte("codes", i) | block.field("high", i, 8 // count) << 8 for i in own]
-    return _signed(block, indices, [block.byte("signs", 4 * group + i) for i in range(4)])
+    return _signed(block, indices, [spread(block.words("signs")[group], 4 * i) for i in range(8)])
 
 
 def _decode_iq2_s(block: Block, group: int) -> list[Segment]:
@@ -116,7 +121,7 @@ def _decode_iq2_s(block: Block, group: int) -> list[Segment]:
 def _decode_iq3_xxs(block: Block, group: int) -> list[Segment]:
     indices = [block.byte("codes", 8 * group + i) for i in range(8)]
     rest = block.words("signs")[group]
-    words = _signed(block, indices, [_with_parity(rest >> 7 * i) for i in range(4)])
+    words = _signed(block, indices, _with_parity(rest >> 7 * i for i in range(4)))
     return [Codes(words, _odd(block, rest >> 28, 1 / 4))]
 
 
@@ -127,7 +132,8 @@ def _decode_iq3_s(block: Block, group: int) -> list[Segment]:
 
 def _iq1_run(block: Block, run: int, high: int, lowered: bool) -> list[int]:
     shift = select(lowered, u32(0), u32(2 * EVERY_BYTE))
-    return [word + shift for word in block.entry(block.byte("codes", run) | (high & 7) << 8, 2)]
+    (both,) = block.entry(block.byte("codes", run) | (high & 7) << 8, 1)
+    return [word & 0x18 * EVERY_BYTE | shift for word in (both, both >> 2)]
 
 
 def _decode_iq1_s(block: Block, group: int) -> list[Segment]:

@@ -46,11 +46,10 @@ def _slots(pages: Any, positions: Any) -> Any:
 
 
 def _paged(q: Any, k: Any, v: Any, slots: Any, *rest: Any, stored: Any, **options: Any) -> Any:
-    slot_count, heads, size = k.shape
-    cache = nn.KVCache(
-        slot_count // _PAGE, _PAGE, heads, size, dtype=stored or k.dtype, device=k.device
-    )
-    cache.write(slots, k, v)
+    (slot_count, heads, size), latent = k.shape, options.pop("latent", None)
+    sizes = slot_count // _PAGE, _PAGE, heads, size
+    cache = nn.KVCache(*sizes, latent=latent, dtype=stored or k.dtype, device=k.device)
+    cache.write(slots, k, None if latent else v)
     return nn.paged_attention(q, cache, *rest[:3], sinks=(*rest, None)[3], **options)
 
 
@@ -72,12 +71,14 @@ def paged(
     sinks: Any = None,
     window: int | None = None,
     stored: str | None = None,
+    latent: int | None = None,
     **options: Any,
 ) -> Any:
     rows = []
     for query, sequence, position in zip(q, sequences, positions, strict=True):
         slots = _slots(table[sequence], np.arange(position + 1)[-(window or 0) :])
         keys, values = (_requantized(a[slots], stored) for a in (k, v))
+        values = keys[..., :latent] if latent else values
         rows.append(attention(query, keys, values, sinks=sinks, **options))
     return np.stack(rows)
 
@@ -144,6 +145,9 @@ _BATCHES = {
 _OPTIONS: list[tuple[Any, dict[str, Any]]] = [
     ((4, 2, 32), {"sinks": True, "softcap": 2.5, "scale": 0.3}),
     ((4, 2, 64), {"stored": "Q8_0"}),
+    ((4, 1, 96), {"latent": 64, "stored": "Q8_0"}),
+    ((16, 1, 576), {"latent": 512}),
+    ((4, 1, 48), {"latent": 32}),
 ]
 
 CASES = [

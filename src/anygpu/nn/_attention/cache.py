@@ -10,6 +10,7 @@ from anygpu._array.creation import DeviceLike, empty
 from anygpu._array.hooks import Strided
 from anygpu._array.indexing import check_indices
 from anygpu._array.kernel import launch
+from anygpu._array.layout import Shape
 from anygpu._array.terms import Input, Output
 from anygpu._array.views import moveaxis
 from anygpu._runtime.device import Device
@@ -52,6 +53,7 @@ class KVCache:
 
     A slot is `page * page_size + offset`. Slots hold nothing until they are written. `dtype` is a
     float type, or "Q8_0", which takes 8.5 bits a number and heads of a multiple of 32 channels.
+    With `latent`, the values are the first so many channels of the keys, and take no memory.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class KVCache:
         heads: int,
         head_size: int,
         *,
+        latent: int | None = None,
         dtype: Any = dtypes.float16,
         device: DeviceLike = None,
     ) -> None:
@@ -76,17 +79,22 @@ class KVCache:
                 f"{unit} channels, not {pages} pages of {page_size} "
                 f"and {heads} heads of {head_size}"
             )
+        if latent is not None and (not 0 < latent <= head_size or latent % 8):
+            raise ValueError(
+                f"KVCache: latent is a multiple of 8, up to the heads' {head_size}, not {latent}"
+            )
         place = get_device(device)
         self.pages, self.page_size, self.heads, self.head_size = pages, page_size, heads, head_size
-        self._run = key_run(place)
+        self.latent, self._run = latent, key_run(place)
+        keys: Shape = (pages, heads, head_size // self._run, page_size, self._run)
+        values: Shape = (pages, heads, page_size, head_size)
         if self._quantized:
-            shape = (pages, heads, page_size * FORMATS[QUANTIZED].row_bytes(head_size))
-            self._keys, self._values = (empty(shape, dtype="int8", device=place) for _ in "kv")
-            return
-        key_shape = (pages, heads, head_size // self._run, page_size, self._run)
-        self._keys = empty(key_shape, dtype=dtype, device=place)
-        self._values = empty((pages, heads, page_size, head_size), dtype=dtype, device=place)
-        check_floats("KVCache", dtype=self._keys)
+            keys = values = (pages, heads, page_size * FORMATS[QUANTIZED].row_bytes(head_size))
+            dtype = dtypes.int8
+        self._keys = empty(keys, dtype=dtype, device=place)
+        self._values = self._keys if latent else empty(values, dtype=dtype, device=place)
+        if not self._quantized:
+            check_floats("KVCache", dtype=self._keys)
 
     @property
     def dtype(self) -> Any:
@@ -99,11 +107,14 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        return self._keys.nbytes + self._values.nbytes
+        return self._keys.nbytes + (0 if self.latent else self._values.nbytes)
 
-    def write(self, slots: Array, keys: Array, values: Array) -> None:
+    def write(self, slots: Array, keys: Array, values: Array | None = None) -> None:
         """Put each token's keys and values, of shape (tokens, heads, head_size), in its slot."""
         name, capacity = "KVCache.write", self.pages * self.page_size
+        if (values is None) != bool(self.latent):
+            raise ValueError(f"{name}: a latent cache takes keys alone, and any other values too")
+        values = keys if values is None else values
         check_indices(name, slots, capacity)
         check_floats(name, keys=keys, values=values)
         wanted = (slots.size, self.heads, self.head_size)
@@ -119,18 +130,18 @@ class KVCache:
             launch(_write_codes(self._view(), *inputs, slots.size, capacity, threads=grid))
             return
         by_slot = moveaxis(self._keys, 3, 1)
-        for target, source in (
-            (by_slot[..., 0] if self._run == 1 else by_slot, keys),
-            (moveaxis(self._values, 2, 1), values),
-        ):
+        writes = [(by_slot[..., 0] if self._run == 1 else by_slot, keys)]
+        if not self.latent:
+            writes.append((moveaxis(self._values, 2, 1), values))
+        for target, source in writes:
             term = terms.converted(Input(source.reshape(slots.size, *target.shape[2:])), self.dtype)
             elementwise.write(name, Output(target, term, slots, row_axes=2))
 
     def _view(self) -> Pages:
         arrays = hooks.as_buffer(self._keys), hooks.as_buffer(self._values)
         layout = CodePages if self._quantized else Pages
-        size = self.head_size
-        return layout(size, size, *arrays, self.heads, self.page_size, self._run)
+        sizes = self.head_size, self.latent or self.head_size
+        return layout(*sizes, *arrays, self.heads, self.page_size, self._run, bool(self.latent))
 
 
 @struct
@@ -140,6 +151,7 @@ class Pages(Source):
     heads: i32
     page_size: Const[int]
     run: Const[int]
+    latent: Const[bool]  # whether `values` are the keys, in their layout
 
     def start(self, page: int, head: int, size: int) -> int:
         return (page * self.heads + head) * (self.page_size * size)
@@ -149,6 +161,9 @@ class Pages(Source):
         return self.start(page, head, self.key_size) + slot * self.run + channel * self.page_size
 
     def value_index(self, page: int, head: int, slot: int, channel: int) -> int:
+        if self.latent:
+            within = channel & self.run - 1
+            return self.key_index(page, head, slot, channel - within) + within
         return self.start(page, head, self.value_size) + slot * self.value_size + channel
 
     def key(self, page: int, head: int, slot: int, channel: int) -> Vector[float]:
@@ -164,6 +179,8 @@ class Pages(Source):
         return self.keys.view(u32).load(start + (channel // 8 * self.page_size + slot) * 4, 4)
 
     def value_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+        if self.latent:
+            return self.key_halves(page, head, slot, channel)
         start = self.value_index(page, head, 0, 0) // 2
         return self.values.view(u32).load(start + slot * (self.value_size // 2) + channel // 2, 4)
 
@@ -226,6 +243,8 @@ def _write_codes(
         index = pages.key_index(*place) + first * pages.page_size
         pages.keys.store(index, codes[first : first + pages.run])
     pages.keys.view(f16)[pages.scale_index(*place)] = scale
+    if pages.latent:
+        return
     codes, scale = _encoded(values.load([token, head, channel], GROUP))
     pages.values.store(pages.value_index(*place), codes)
     pages.values.view(f16)[pages.scale_index(*place)] = scale

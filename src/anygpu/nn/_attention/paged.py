@@ -121,19 +121,25 @@ class PagedAttention(Attention):
         tiling: Tiling | None = None
         gives_halves = cache._quantized or cache.dtype == dtypes.float16
         if many and self.fast and gives_halves and cache._run == 8:
-            tiling = matrix.choose_tiling(device, sharing, size, size, longest)
+            tiling = matrix.choose_tiling(device, sharing, size, cache.latent or size, longest)
         tiling = tiling or flash.choose_tiling(device, many, sharing, size)
         return self.flash(cache._view(), batch, tiling, heads, sharing, longest)
 
 
 @fast_path("paged_attention", limit=1e-4)  # the plain kernels do not round to float16
 def _probe(
-    device: Device, sharing: int, size: int, dtype: Any, tokens: str, precision: Precision
+    device: Device,
+    sharing: int,
+    size: int,
+    latent: int | None,
+    dtype: Any,
+    tokens: str,
+    precision: Precision,
 ) -> Array:
     length, count = 100, 20 if tokens == "many" else 1
-    cache = KVCache(2, PAGE_MULTIPLE, 1, size, dtype=dtype, device=device)
+    cache = KVCache(2, PAGE_MULTIPLE, 1, size, latent=latent, dtype=dtype, device=device)
     slots = arange(length, dtype=dtypes.int32, device=device)
-    cache.write(slots, *drawn(device, 2, length, 1, size))
+    cache.write(slots, *drawn(device, 1 if latent else 2, length, 1, size))
     pages, sequences = slots[None, :2], upload(np.zeros(count, np.int32), device)
     q = drawn(device, count, sharing, size)
     return paged_attention(q, cache, pages, sequences, slots[-count:], precision=precision)
@@ -182,10 +188,10 @@ def paged_attention(
     )
     arrays = q, cache._keys, page_table, sequences, positions, sinks
     device_of(name, [array._storage for array in arrays if array is not None])
-    result = allocate(q.shape, q.dtype, q.device)
+    result = allocate((*q.shape[:2], cache.latent or cache.head_size), q.dtype, q.device)
     factor = q.shape[2] ** -0.5 if scale is None else scale
     fast, tokens = is_fast(name, precision), "many" if q.shape[0] > FEW_TOKENS else "few"
-    heads = q.shape[1] // cache.heads, cache.head_size
+    heads = q.shape[1] // cache.heads, cache.head_size, cache.latent
     common = Output.plain(result), factor, softcap, sinks
     with _probe.verified(q.device, *heads, cache.dtype, tokens, precision):
         attention = PagedAttention(

@@ -44,6 +44,7 @@ TOKEN_TILES = 8  # neighbouring workgroups that reuse a tile of weights while it
 class Tiling(NamedTuple):
     tokens: int
     slices: int
+    tiles: int = 1  # of rows. With two, each load of activations serves twice as many weights.
 
 
 def choose_tiling(device: Device, tokens: int, tiles: int, chunks: int, weights: int) -> Tiling:
@@ -184,9 +185,12 @@ def matvec(
     first_row: i32,
     tokens: i32,
     together: Const[int],
+    tiles: Const[int],
 ) -> None:
     """With a `source`, each workgroup stages its own tokens, in `room` shared words each."""
-    tile, lane, slices = group_id(1), local_id() % TILE_ROWS, workgroup_size() // TILE_ROWS
+    tile, lane, slices = group_id(1) * tiles, local_id() % TILE_ROWS, workgroup_size() // TILE_ROWS
+    later = [min(tile + i, (weights[0].rows - 1) // TILE_ROWS) for i in unroll(1, tiles)]
+    strips = [(w, own_tile) for own_tile in [tile, *later] for w in weights]
     format, chunks, chunk = weights[0].format, weights[0].chunks, local_id() // TILE_ROWS
     first_token = 0 if together == 1 else (group_id(2) * group_count(0) + group_id(0)) * together
     if together > 1 and first_token >= tokens:
@@ -195,9 +199,9 @@ def matvec(
     # Loads return in order. The activations come first, and are staged while the weights travel.
     fetched = [source.fetch(token) for token in own] if source is not None else []
     if slices > 1:
-        words = [all_words(w, tile, lane, min(chunk, chunks - 1)) for w in weights]
+        words = [all_words(*strip, lane, min(chunk, chunks - 1)) for strip in strips]
     top, rows = (first_row // TILE_ROWS + tile) * TILE_ROWS, weights[0].rows - tile * TILE_ROWS
-    if slices > 1 and together == 1:
+    if slices > 1 and together == tiles == 1:
         out = out.preloaded(0, top + min(lane, rows - 1))
     if source is not None:
         x = Staged(shared(u32, room * together), room, source.rounded, source.eps is not None)
@@ -208,17 +212,20 @@ def matvec(
     else:
         assert staged is not None
         x, starts = staged, [token * staged.stride for token in own]
-    sums = [[0.0] * together for _ in weights]
+    sums = [[0.0] * together for _ in strips]
     while chunk < chunks:
         readers: list[Callable[[int], int]]
         if slices > 1:
             readers = [row.__getitem__ for row in words]
         else:
-            readers = [w.reader(tile, lane, chunk) for w in weights]
+            readers = [w.reader(own_tile, lane, chunk) for w, own_tile in strips]
         sums = add_chunk(sums, format, readers, x, starts, chunk)
         chunk += slices
         if slices > 1:
             if chunk >= chunks:
                 break
-            words = [all_words(w, tile, lane, chunk) for w in weights]
-    finish(out, normed(sums, x, starts), first_token, tokens, top, rows)
+            words = [all_words(*strip, lane, chunk) for strip in strips]
+    sums = normed(sums, x, starts)
+    for i in unroll(tiles):
+        own_sums = sums[i * len(weights) : (i + 1) * len(weights)]
+        finish(out, own_sums, first_token, tokens, top + i * TILE_ROWS, rows - i * TILE_ROWS)

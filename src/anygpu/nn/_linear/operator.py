@@ -161,8 +161,12 @@ class MatVec(Product):
         inputs = (None, source, room) if staged is None else (staged, None, 0)
         for first_row, parts, work in self._parts():
             yield matvec.matvec(
-                *(self.writer(), parts, *inputs, first_row, tokens, tiling.tokens),
-                groups=(near, -(-parts[0].rows // TILE_ROWS), -(-token_tiles // near)),
+                *(self.writer(), parts, *inputs, first_row, tokens, tiling.tokens, tiling.tiles),
+                groups=(
+                    near,
+                    -(-parts[0].rows // (TILE_ROWS * tiling.tiles)),
+                    -(-token_tiles // near),
+                ),
                 workgroup=threads,
                 work=work,
             )
