@@ -11,16 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu._array import dtypes
+from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate, upload
 from anygpu._array.creation import DeviceLike
+from anygpu._array.hooks import Strided
+from anygpu._array.indexing import check_indices
 from anygpu._array.kernel import launch
 from anygpu._array.layout import Shape, as_shape
 from anygpu._graph.operator import tracing
 from anygpu._runtime.device import Device
 from anygpu._runtime.discovery import get_device
-from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, binding_limit
-from anygpu.lang import Buffer, Const, clamp, f32, global_id, i32, select, u32
+from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, binding_limit, device_of
+from anygpu.lang import Buffer, Const, checked_index, clamp, f32, global_id, i32, select, u32
 from anygpu.quant._format import TILE_ROWS, Format, Tiles
 from anygpu.quant._formats import FORMATS
 from anygpu.quant._packed import PackedArray, Part, decode_rows, pieces
@@ -88,20 +90,37 @@ def _relay(
     tiles.write(row // TILE_ROWS, row % TILE_ROWS, chunk, kept)
 
 
-@Kernel
-def _encode(tiles: Tiles, values: Buffer[f32], width: i32) -> None:
-    row, chunk, format = global_id(0), global_id(1), tiles.format
-    if row >= tiles.rows + -tiles.rows % TILE_ROWS or chunk >= tiles.chunks:
-        return
+def _encoded(format: Format, values: Buffer[f32], width: int, row: int, chunk: int) -> list[int]:
     assert format.encode is not None
     blocks = []
     for first in [chunk * format.chunk + i * format.block for i in range(format.blocks_per_chunk)]:
-        start = min(row, tiles.rows - 1) * width + min(first, width - format.block)
-        inside = (row < tiles.rows) & (first < width)
-        weights = select(inside, values.load(start, format.block), 0.0)
+        start = row * width + select(first < width, first, 0)
+        weights = select(first < width, values.load(start, format.block), 0.0)
         blocks.append(format.encode(list(weights)))  # type: ignore[call-overload]
-    words = _assemble(format, lambda block, field, i: (blocks[block][field][i // 4], i % 4))
-    tiles.write(row // TILE_ROWS, row % TILE_ROWS, chunk, words)
+    return _assemble(format, lambda block, field, i: (blocks[block][field][i // 4], i % 4))
+
+
+@Kernel
+def _encode(tiles: Tiles, values: Buffer[f32], width: i32) -> None:
+    row, chunk = global_id(0), global_id(1)
+    if row >= tiles.rows + -tiles.rows % TILE_ROWS or chunk >= tiles.chunks:
+        return
+    words = _encoded(tiles.format, values, width, min(row, tiles.rows - 1), chunk)
+    kept = [select(row < tiles.rows, word, 0) for word in words]
+    tiles.write(row // TILE_ROWS, row % TILE_ROWS, chunk, kept)
+
+
+@Kernel
+def _encode_at(
+    tiles: Tiles, values: Buffer[f32], width: i32, indices: Strided, first_row: i32, all_rows: i32
+) -> None:
+    chunk, place = global_id(0), global_id(1)
+    if chunk >= tiles.chunks or place >= values.size // width:
+        return
+    row = checked_index(indices.load([place], 1)[0], all_rows, -1) - first_row
+    if 0 <= row < tiles.rows:
+        words = _encoded(tiles.format, values, width, place, chunk)
+        tiles.write(row // TILE_ROWS, row % TILE_ROWS, chunk, words)
 
 
 def _format_named(type: str, shape: Shape) -> Format:
@@ -192,20 +211,45 @@ def from_rows(
     return weight
 
 
-def quantize(x: Array, type: str) -> PackedArray:
-    """`x` rounded to "Q8_0", "Q8_1", "Q5_0", "Q5_1", "Q4_0" or "Q4_1", on its own device."""
+def _check_floats(name: str, x: Array) -> None:
     if not isinstance(x, Array) or not dtypes.is_float(x.dtype):
         found = x.dtype if isinstance(x, Array) else x.__class__.__name__
-        raise TypeError(f"quantize takes an anygpu array of floats, not {found}")
+        raise TypeError(f"{name} takes an anygpu array of floats, not {found}")
+
+
+def _as_aligned_floats(x: Array) -> Array:
+    return x.astype(dtypes.float32, copy=not x._layout.is_dense or x._layout.offset % 4 != 0)
+
+
+def quantize(x: Array, type: str) -> PackedArray:
+    """`x` rounded to "Q8_0", "Q8_1", "Q5_0", "Q5_1", "Q4_0" or "Q4_1", on its own device."""
+    _check_floats("quantize", x)
     format = _format_named(type, x.shape)
     _check_encodes(format)
     weight, rows = _empty(format, x.shape, x.device), x.reshape(-1, x.shape[-1])
     for piece in pieces(weight, binding_limit(x.device) // (4 * x.shape[-1])):
         values, tiles = rows[piece.first_row :][: piece.rows], weight._tiles(piece)
-        usable = values._layout.is_dense and values._layout.offset % 4 == 0
-        values = values.astype(dtypes.float32, copy=not usable)
-        launch(_encode(tiles, values, x.shape[-1], **_grid(tiles)))
+        launch(_encode(tiles, _as_aligned_floats(values), x.shape[-1], **_grid(tiles)))
     return weight
+
+
+def set_rows(weight: PackedArray, indices: Array, rows: Array) -> None:
+    """Quantize `rows` into `weight[indices]`, in place. The rows of a stack are counted through."""
+    _check_floats("set_rows", rows)
+    _check_encodes(weight._format)
+    count, width = math.prod(weight.shape[:-1]), weight.shape[-1]
+    check_indices("set_rows", indices, count)
+    if rows.shape != (*indices.shape, width):
+        raise ValueError(
+            f"set_rows: rows of shape {rows.shape} do not go with indices of shape "
+            f"{indices.shape} and weights of {weight.shape}"
+        )
+    device_of("set_rows", [a._storage for a in (weight._parts[0].data, indices, rows)])
+    if rows.size:
+        inputs = _as_aligned_floats(rows), width, hooks.strided(indices.reshape(-1))
+        for part in weight._parts:
+            grid = weight._chunks, indices.size
+            launch(_encode_at(weight._tiles(part), *inputs, part.first_row, count, threads=grid))
 
 
 def _decoded(format: Format, raw: NDArray[np.uint8], shape: Shape, device: Device) -> Array:
