@@ -18,6 +18,7 @@ from anygpu._array.applying import unary as unary
 from anygpu._array.array import Array
 from anygpu._array.complexes import Complex, by_kind, choose
 from anygpu._array.creation import as_term
+from anygpu._array.formulas import analytic
 from anygpu._array.layout import broadcast_shapes
 from anygpu._array.terms import Call, Term, identity
 from anygpu.lang import helper, isinf, isnan, select
@@ -92,18 +93,10 @@ def _power(base: Any, exponent: Any) -> Any:
             result *= select(exponent & 1 != 0, base, 1)
             base, exponent = base * base, exponent >> 1
         return result
-    magnitude = builtins.abs(base)
-    size = lang.exp2(exponent * lang.log2(magnitude))
-    # Drivers promise nothing of exp2 and log2 at zero and infinity.
-    extreme = (base == 0.0) | isinf(base) | isinf(exponent)
-    size = select(extreme, select((magnitude > 1.0) == (exponent > 0.0), math.inf, 0.0), size)
-    size = select(isnan(base) | isnan(exponent), math.nan, select(magnitude == 1.0, 1.0, size))
-    whole = lang.floor(exponent) == exponent
-    odd = whole & (lang.floor(exponent * 0.5) != exponent * 0.5)
-    negative = select(whole | isinf(base), select(odd, -size, size), math.nan)
-    return select((exponent == 0.0) | (base == 1.0), 1.0, select(base < 0.0, negative, size))
+    return lang.power(base, exponent)
 
 
+_POWER = by_kind(_power, analytic.power)
 _SMALL_POWERS = {n: (lambda x, n=n: x**n) for n in range(5)}
 
 
@@ -114,7 +107,7 @@ def pow(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
         return compute("pow", _SMALL_POWERS[int(x2)], x1, takes="ifc", out=out)
     if isinstance(x1, Array) and isinstance(x2, int) and x2 < 0 and not dtypes.is_inexact(x1.dtype):
         raise ValueError(f"pow: integers have no negative power, such as {x2}")
-    return compute("pow", _power, x1, x2, takes="if", out=out)
+    return compute("pow", _POWER, x1, x2, takes="ifc", out=out)
 
 
 def where(condition: Array, x1: Operand, x2: Operand, /) -> Array:
@@ -125,13 +118,6 @@ def where(condition: Array, x1: Operand, x2: Operand, /) -> Array:
     parts: list[Term] = [as_term(test, shape, dtypes.bool_, device)]
     parts += [as_term(choice, shape, dtype, device) for choice in choices]
     return finish("where", Call(choose, tuple(parts), dtype), shape, device, None)
-
-
-def _magnitude(z: Complex) -> Any:
-    a, b = builtins.abs(z.real), builtins.abs(z.imag)
-    large, small = greater_of(a, b), lesser_of(a, b)
-    ratio = select(large == 0.0, 0.0, small / large)
-    return select(isinf(a) | isinf(b), math.inf, large * lang.sqrt(1.0 + ratio * ratio))
 
 
 _BOOL = dtypes.bool_
@@ -155,12 +141,8 @@ greater = binary("greater", operator.gt, "bif", "`x1 > x2`.", _BOOL)
 greater_equal = binary("greater_equal", operator.ge, "bif", "`x1 >= x2`.", _BOOL)
 
 negative = unary("negative", operator.neg, "ifc", "`-x`.")
-abs = unary("abs", by_kind(builtins.abs, _magnitude), "bifc", "The absolute value.", dtypes.real_of)
+abs = unary(
+    "abs", by_kind(builtins.abs, analytic.magnitude), "bifc", "The absolute value.", dtypes.real_of
+)
 conj = unary("conj", by_kind(identity, Complex.conjugate), "bifc", "The complex conjugate.")
 bitwise_invert = unary("bitwise_invert", operator.invert, "bi", "`~x`.")
-sqrt = unary("sqrt", lang.sqrt, "F", "The square root.")
-exp = unary("exp", lang.exp, "F", "e to the power `x`.")
-log = unary("log", lang.log, "F", "The natural logarithm.")
-sin = unary("sin", lang.sin, "F", "The sine.")
-cos = unary("cos", lang.cos, "F", "The cosine.")
-tanh = unary("tanh", lang.tanh, "F", "The hyperbolic tangent.")

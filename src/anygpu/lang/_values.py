@@ -423,7 +423,9 @@ _COMPARISONS = {
 
 def _install(name: str, function: Callable[[Any, Any], Any], reflects: bool) -> None:
     def forward(self: Scalar, other: Any) -> Any:
-        return NotImplemented if type(other) is Vector else function(self, other)
+        # A named tuple, such as a complex number, may have arithmetic of its own.
+        defers = type(other) is Vector or hasattr(other, "_fields")
+        return NotImplemented if defers else function(self, other)
 
     setattr(Scalar, f"__{name}__", forward)
     if reflects:

@@ -1,0 +1,1 @@
+"""Mathematical functions of single values, in the kernel language."""
