@@ -11,9 +11,10 @@ from typing import Any
 from anygpu._array import dtypes, hooks, terms
 from anygpu._array.arithmetic import operands_of
 from anygpu._array.array import Array, allocate
+from anygpu._array.complexes import Complex
 from anygpu._array.creation import assign
 from anygpu._array.dtypes import DType
-from anygpu._array.elementwise import Fusable, halves, inline_operand, widest_axis
+from anygpu._array.elementwise import Fusable, halves, inline_operand, widest_axis, write
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.layout import Shape, broadcast_shapes
 from anygpu._array.matmul_kernels import (
@@ -30,7 +31,7 @@ from anygpu._array.matmul_kernels import (
 from anygpu._array.reducing import Reduction, fold_of
 from anygpu._array.reduction import reduce_into
 from anygpu._array.terms import Call, Input, Output, Term
-from anygpu._array.views import broadcast_to
+from anygpu._array.views import as_pairs, broadcast_to
 from anygpu._graph.operator import apply
 from anygpu._graph.rewrite import Graph, Stage, rule
 from anygpu._runtime.device import Device
@@ -246,6 +247,37 @@ def _multiply(out: Array, left: Array, right: Array, dtype: DType) -> None:
         reduce_into(out[None], fold_of("sum", wide), Input(both), both.shape, (0,))
 
 
+def _times_i(z: Complex) -> Complex:
+    return Complex(-z.imag, z.real)
+
+
+def _multiply_complex(out: Array, left: Array, right: Array) -> None:
+    """As one real product, which doubles either the result or the right factor: the smaller."""
+
+    def rotated(z: Array) -> Term:
+        return Call(_times_i, (Input(z),), z.dtype)
+
+    def reals(z: Array) -> Array:
+        return as_pairs(z).reshape(*z.shape[:-1], -1)
+
+    part = dtypes.real_of(out.dtype)
+    if out.size < right.size:
+        both = allocate((*out.shape[:-1], 2, out.shape[-1]), out.dtype, out.device)
+        rows = as_pairs(left).mT.reshape(*left.shape[:-2], -1, left.shape[-1])
+        _multiply(
+            *_batched(reals(both.reshape(*out.shape[:-2], -1, out.shape[-1])), rows, reals(right)),
+            part,
+        )
+        whole = Call(operator.add, (Input(both[..., 0, :]), rotated(both[..., 1, :])), out.dtype)
+        write("matmul", Output(out, whole))
+    else:
+        both = allocate((*right.shape[:-1], 2, right.shape[-1]), out.dtype, out.device)
+        write("matmul", Output(both[..., 0, :], Input(right)))
+        write("matmul", Output(both[..., 1, :], rotated(right)))
+        rows = reals(both.reshape(*right.shape[:-2], -1, right.shape[-1]))
+        _multiply(*_batched(reals(out), reals(left), rows), part)
+
+
 def matmul(x1: Array, x2: Array, /) -> Array:
     """The matrix product, as in NumPy. Narrow floats are summed in float32."""
     operands, device = operands_of("matmul", [x1, x2])
@@ -260,7 +292,9 @@ def matmul(x1: Array, x2: Array, /) -> Array:
     batch = broadcast_shapes("matmul", [left.shape[:-2], right.shape[:-2]])
     dtype = dtypes.check(dtypes.promote(x1.dtype, x2.dtype), device)
     out = allocate((*batch, m, n), dtype, device)
-    if out.size and k:
+    if out.size and k and dtypes.is_complex(dtype):
+        _multiply_complex(out, *(x.astype(dtype, copy=False) for x in (left, right)))
+    elif out.size and k:
         _multiply(*_batched(out, left, right), dtype)
     elif out.size:
         assign(out, 0)

@@ -79,10 +79,14 @@ def _gelu_quick(x: float) -> float:
     return x * _sigmoid(1.702 * x)
 
 
+def soft_plus(x: float) -> float:
+    """`log(1 + exp(x))`, for any kernel. It keeps the digits of a small result."""
+    return _relu(x) + log_one_plus(exp(-abs(x)))  # type: ignore[no-any-return]
+
+
 def _softplus(x: float, beta: float, threshold: float) -> float:
     scaled = x * beta
-    smooth = _relu(scaled) + log_one_plus(exp(-abs(scaled)))
-    return select(scaled > threshold, x, smooth / beta)
+    return select(scaled > threshold, x, soft_plus(scaled) / beta)
 
 
 def _hardsigmoid(x: float) -> float:

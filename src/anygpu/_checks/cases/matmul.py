@@ -1,11 +1,13 @@
 """The dense matrix product."""
 
 import operator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 import anygpu as ag
+from anygpu._array.views import as_pairs, from_pairs
 from anygpu._checks.case import Case, Large, Tier
 
 Shape = tuple[int, ...]
@@ -19,6 +21,20 @@ def _case(variant: str, left: Shape, right: Shape, dtype: Any = "f4", **options:
 
     options = {"limit": 1e-11, "dtype": dtype} | options
     return Case("matmul", variant, inputs, operator.matmul, operator.matmul, **options)
+
+
+def _complex(variant: str, left: Shape, right: Shape, dtype: str = "f4", **options: Any) -> Case:
+    """Inputs and results are pairs of reals."""
+
+    def reference(a: Any, b: Any) -> Any:
+        product = (a @ [1, 1j]) @ (b @ [1, 1j])
+        return np.stack([product.real, product.imag], -1)
+
+    return replace(
+        _case(variant, (*left, 2), (*right, 2), dtype, tier=Tier.FULL, **options),
+        call=lambda a, b: as_pairs(from_pairs(a) @ from_pairs(b)),
+        reference=reference,
+    )
 
 
 def _large(m: int, n: int, k: int, dtype: str = "f4") -> Large:
@@ -41,7 +57,13 @@ CASES = [
     _case("bf16", (20, 52), (52, 24), ag.bfloat16, limit=1e-6, tier=Tier.FULL),
     _case("f64", (37, 52), (52, 68), "f8", limit=1e-28, tier=Tier.FULL),
     _case("int32", (37, 52), (52, 68), "i4"),
-    _case("int8", (20, 52), (52, 24), "i1", tier=Tier.FULL),
+    *(
+        _case(dtype, (20, 52), (52, 24), dtype, tier=Tier.FULL)
+        for dtype in ("int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64")
+    ),
+    _complex("complex64", (2, 37, 20), (20, 34)),
+    _complex("complex64, deep", (2, 1, 9, 52), (3, 52, 12)),
+    _complex("complex128", (12, 20), (20, 9), "f8", limit=1e-28),
     _case("broadcast batches", (2, 1, 12, 20), (3, 20, 16), launches=1),
     _case("tiny batches", (50, 3, 3), (50, 3, 3), tier=Tier.FULL, launches=1),
     _case("matrix by vector", (37, 520), (520,), launches=1, large=_large(8192, 1, 8192)),

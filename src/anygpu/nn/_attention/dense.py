@@ -137,7 +137,8 @@ class DenseAttention(Attention):
             for a in (self.k, self.v)
         )
         run = 8 if halves else key_run(device)
-        return Pages(self.k.shape[3], self.v.shape[3], keys, values, heads, PAGE_MULTIPLE, run)
+        sizes = self.k.shape[3], self.v.shape[3]
+        return Pages(*sizes, keys, values, heads, PAGE_MULTIPLE, run, latent=False)
 
 
 @fast_path("attention", limit=1e-4)  # the plain kernels do not round to float16
