@@ -13,6 +13,8 @@ from anygpu._runtime.discovery import devices as devices
 from anygpu._runtime.discovery import synchronize as synchronize
 from anygpu._runtime.profiler import profile as profile
 
+__array_api_version__ = "2025.12"
+
 _SUBPACKAGES = ("fft", "lang", "linalg", "llm", "nn", "quant", "random", "special")
 _IMPORTED = [name for name in globals() if not name.startswith("_")]
 # The rest is the `__all__` of these modules. Each is loaded when a name is in none before it.
@@ -22,6 +24,9 @@ _SOURCES = (
     "_array.jit",
     "_array.kernel",
     "_array.arithmetic",
+    "_array.logic",
+    "_array.ranges",
+    "_array.inspection",
     "_array.numeric",
     "_array.elementary",
     "_array.joining",
@@ -29,12 +34,18 @@ _SOURCES = (
     "_array.triangles",
     "_routines",
     "_array.remaining",
+    "_array.aliases",
 )
 _FROM_LINALG = ("matrix_transpose", "tensordot", "vecdot")
 
 if _typing.TYPE_CHECKING:
+    from anygpu._array.aliases import *  # noqa: F403
+    from anygpu._array.elementary import *  # noqa: F403
     from anygpu._array.arithmetic import *  # noqa: F403
     from anygpu._array.creation import *  # noqa: F403
+    from anygpu._array.inspection import *  # noqa: F403
+    from anygpu._array.logic import *  # noqa: F403
+    from anygpu._array.ranges import *  # noqa: F403
     from anygpu._array.jit import *  # noqa: F403
     from anygpu._array.joining import *  # noqa: F403
     from anygpu._array.kernel import *  # noqa: F403
@@ -51,39 +62,16 @@ else:
         for source in _SOURCES:
             if find_spec(f"anygpu.{source}"):
                 module = _import_module(f"anygpu.{source}")
-                yield (
-                    module,
-                    getattr(
-                        module,
-                        "__all__",
-                        [
-                            "ceil",
-                            "clip",
-                            "expm1",
-                            "floor",
-                            "heaviside",
-                            "log1p",
-                            "round",
-                            "sign",
-                            "square",
-                            "trunc",
-                        ]
-                        * (source == "_array.numeric"),
-                    ),
-                )
+                yield module, module.__all__
         linalg = _import_module("anygpu.linalg")
         yield linalg, [name for name in _FROM_LINALG if hasattr(linalg, name)]
-        yield (
-            _import_module("anygpu._array.arithmetic"),
-            ["sqrt", "exp", "log", "sin", "cos", "tanh"],
-        )
 
     def __getattr__(name: str) -> _typing.Any:
         if name in _SUBPACKAGES:
             return _import_module(f"anygpu.{name}")
         if name == "__all__":
             return sorted({*_IMPORTED, *(name for _, names in _sources() for name in names)})
-        for module, names in () if name.startswith("_") else _sources():
+        for module, names in () if name.startswith("_") and name != "__array_namespace_info__" else _sources():
             if name in names:
                 return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'anygpu' has no attribute {name!r}")

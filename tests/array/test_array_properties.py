@@ -16,6 +16,11 @@ KINDS = {
 }
 
 
+def floor_divide(a, b):
+    """NumPy's, but for infinities, where the Array API standard prefers `floor(a / b)`."""
+    return np.where(np.isinf(a) | np.isinf(b), np.floor(a / b), a // b) if is_float(a.dtype) else a // b
+
+
 def some_key(random, shape):
     key = []
     for extent in shape[: random.integers(len(shape) + 1)]:
@@ -62,7 +67,8 @@ def test_arithmetic(device, seed):
     (a, x), (b, y) = (
         twins(random, s, d, device, True) for s, d in ((shape, first), (other, second))
     )
-    wanted = getattr(np, name)(exact(a.astype(dtype)), exact(b.astype(dtype)))
+    reference = floor_divide if name == "floor_divide" else getattr(np, name)
+    wanted = reference(exact(a.astype(dtype)), exact(b.astype(dtype)))
     function = getattr(ag, name)
     for call in (function, ag.jit(function)):
         assert_same(call(x, y), wanted, ag.bool if name in ("less", "not_equal") else dtype)
@@ -73,7 +79,7 @@ def test_float_division_at_its_corners(device):
     a, b = corners[:, None], corners
     x, y = ag.asarray(a, device=device), ag.asarray(b, device=device)
     np.testing.assert_allclose(x % y, a % b, rtol=1e-6)
-    np.testing.assert_allclose(x // y, a // b, rtol=1e-6)
+    np.testing.assert_allclose(x // y, floor_divide(a, b), rtol=1e-6)
     powers = np.array([0, 1, 2, 3, -1, -2, 0.5, np.inf, -np.inf, np.nan], np.float32)
     np.testing.assert_allclose(x ** ag.asarray(powers, device=device), a**powers, rtol=2e-5)
 
@@ -159,7 +165,7 @@ def test_a_bad_index_writes_nothing(device):
         (lambda x: x @ x.T.to_device("cpu+floor"), ValueError, "matmul got arrays on"),
         (lambda x: x.astype(object), TypeError, "no dtype object"),
         (lambda x: bool(x), ValueError, "not one number"),
-        (lambda x: np.sin(x), TypeError, "does not support ufuncs"),
+        (lambda x: np.gcd(x, x), TypeError, "numpy.gcd is not supported"),
         (lambda x: x @ x, ValueError, r"\(2, 3\) and \(2, 3\) differ in depth"),
         (lambda x: x @ 2, ValueError, "one dimension or more"),
         (lambda x: x.sum(2), IndexError, "sum: axis 2 is out of range"),

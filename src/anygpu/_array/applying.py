@@ -10,6 +10,7 @@ import numpy as np
 from anygpu._array import dtypes, elementwise
 from anygpu._array.array import Array
 from anygpu._array.creation import as_term, asarray
+from anygpu._array.creation import result_dtype as result_dtype
 from anygpu._array.dtypes import KINDS, DType, kind_of
 from anygpu._array.layout import Shape, broadcast_shapes
 from anygpu._array.terms import Call, Output
@@ -37,16 +38,6 @@ def operands_of(name: str, values: Sequence[Any]) -> tuple[list[Any], Device]:
         value if isinstance(value, Array | int | float | complex) else asarray(value, device=device)
         for value in numbers
     ], device
-
-
-def result_dtype(values: Sequence[Any], device: Device) -> DType:
-    dtype = dtypes.bool_
-    for value in sorted(values, key=lambda value: not isinstance(value, Array)):
-        if isinstance(value, Array):
-            dtype = dtypes.promote(dtype, value.dtype)
-        else:
-            dtype = dtypes.promote_with_number(dtype, value, device)
-    return dtypes.check(dtype, device)
 
 
 def compute(

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 import operator
+from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 from anygpu import lang
@@ -12,7 +15,7 @@ from anygpu._array import dtypes
 from anygpu._array.applying import Operand as Operand
 from anygpu._array.applying import binary as binary
 from anygpu._array.applying import compute as compute
-from anygpu._array.applying import finish, result_dtype
+from anygpu._array.applying import Binary, finish, result_dtype
 from anygpu._array.applying import operands_of as operands_of
 from anygpu._array.applying import unary as unary
 from anygpu._array.array import Array
@@ -43,6 +46,7 @@ __all__ = [
     "multiply",
     "negative",
     "not_equal",
+    "positive",
     "pow",
     "remainder",
     "subtract",
@@ -72,9 +76,11 @@ def _float_divmod(a: Any, b: Any) -> tuple[Any, Any]:
         step *= 0.5
     rest = select(a < 0.0, -rest, rest)
     wraps = (rest != 0.0) & ((a < 0.0) != (b < 0.0))
-    quotient = lang.rint((a - rest) / b) - select(wraps, 1.0, 0.0)
-    quotient = select(b == 0.0, a / b, select(undefined, math.nan, quotient))
-    return quotient, select(undefined, math.nan, select(wraps, rest + b, rest))
+    plain = a / b
+    quotient = lang.copysign(lang.rint((a - rest) / b) - select(wraps, 1.0, 0.0), plain)
+    # With an infinity, the standard prefers `floor(a / b)` to Python's answers.
+    quotient = select(undefined | isinf(b), plain, quotient)
+    return quotient, select(undefined, math.nan, lang.copysign(select(wraps, rest + b, rest), b))
 
 
 def _floor_divide(a: Any, b: Any) -> Any:
@@ -120,7 +126,19 @@ def where(condition: Array, x1: Operand, x2: Operand, /) -> Array:
     return finish("where", Call(choose, tuple(parts), dtype), shape, device, None)
 
 
-_BOOL = dtypes.bool_
+def _comparison(name: str, function: Callable[..., Any], takes: str, doc: str) -> Binary:
+    within_range = binary(name, function, takes, doc, dtypes.bool_)
+
+    @functools.wraps(within_range)
+    def compare(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
+        try:
+            return within_range(x1, x2, out=out)
+        except OverflowError:  # an integer beyond the array's dtype compares as infinity does
+            far = [(math.inf if x > 0 else -math.inf) if isinstance(x, Integral) else x for x in (x1, x2)]
+            return within_range(*far, out=out)
+
+    return compare
+
 
 add = binary("add", operator.add, "bifc", "`x1 + x2`.")
 subtract = binary("subtract", operator.sub, "ifc", "`x1 - x2`.")
@@ -133,13 +151,14 @@ minimum = binary("minimum", lesser_of, "bif", "The lesser of each pair; NaN prop
 bitwise_and = binary("bitwise_and", operator.and_, "bi", "`x1 & x2`.")
 bitwise_or = binary("bitwise_or", operator.or_, "bi", "`x1 | x2`.")
 bitwise_xor = binary("bitwise_xor", operator.xor, "bi", "`x1 ^ x2`.")
-equal = binary("equal", operator.eq, "bifc", "`x1 == x2`.", _BOOL)
-not_equal = binary("not_equal", operator.ne, "bifc", "`x1 != x2`.", _BOOL)
-less = binary("less", operator.lt, "bif", "`x1 < x2`.", _BOOL)
-less_equal = binary("less_equal", operator.le, "bif", "`x1 <= x2`.", _BOOL)
-greater = binary("greater", operator.gt, "bif", "`x1 > x2`.", _BOOL)
-greater_equal = binary("greater_equal", operator.ge, "bif", "`x1 >= x2`.", _BOOL)
+equal = _comparison("equal", operator.eq, "bifc", "`x1 == x2`.")
+not_equal = _comparison("not_equal", operator.ne, "bifc", "`x1 != x2`.")
+less = _comparison("less", operator.lt, "bif", "`x1 < x2`.")
+less_equal = _comparison("less_equal", operator.le, "bif", "`x1 <= x2`.")
+greater = _comparison("greater", operator.gt, "bif", "`x1 > x2`.")
+greater_equal = _comparison("greater_equal", operator.ge, "bif", "`x1 >= x2`.")
 
+positive = unary("positive", identity, "ifc", "`+x`.")
 negative = unary("negative", operator.neg, "ifc", "`-x`.")
 abs = unary(
     "abs", by_kind(builtins.abs, analytic.magnitude), "bifc", "The absolute value.", dtypes.real_of

@@ -6,7 +6,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,41 +14,55 @@ from numpy.typing import NDArray
 from anygpu._array import dtypes
 from anygpu._array.dtypes import DType
 from anygpu._array.layout import Layout, Shape, as_shape, resolve_shape
+from anygpu._errors import DeviceError
 from anygpu._graph.operator import is_tracing, new_storage
 from anygpu._runtime.device import Device
+from anygpu._runtime.discovery import get_device
 from anygpu._runtime.storage import Storage
 from anygpu.lang._arguments import Binding
 
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_BASIC_INDICES = frozenset({int, slice, type(None), type(...)})
+
 
 @functools.cache
-def _function(path: str) -> Callable[..., Array]:
+def _function(path: str) -> Callable[..., Any]:
     """Operators are built on the array, so its methods find them late: by a public name, or by a
     module beside this one and a name in it."""
     module, _, name = path.rpartition(".")
     owner = importlib.import_module(f"anygpu._array.{module}" if module else "anygpu")
-    found: Callable[..., Array] = getattr(owner, name)
+    found: Callable[..., Any] = getattr(owner, name)
     return found
 
 
-def _operand_fits(other: object) -> bool:
-    return isinstance(other, Array | int | float | complex | np.generic | np.ndarray | list | tuple)
+def _is_basic(key: Any) -> bool:
+    if type(key) is tuple:
+        return _BASIC_INDICES.issuperset(map(type, key))
+    return type(key) in _BASIC_INDICES
 
 
-def _binary(path: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
-    def method(self: Array, other: Any) -> Any:
-        if not _operand_fits(other):
+def _binary(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
+    def method(self: Array, other: Any, /) -> Any:
+        if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return _function(path)(other, self) if reflected else _function(path)(self, other)
+        return _function(name)(other, self) if reflected else _function(name)(self, other)
 
     return method
 
 
 def _arithmetic(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
-    def in_place(self: Array, other: Any) -> Array:
-        _function(f"arithmetic.{name}")(self, other, out=self)
+    def in_place(self: Array, other: Any, /) -> Array:
+        _function(name)(self, other, out=self)
         return self
 
-    return _binary(f"arithmetic.{name}"), _binary(f"arithmetic.{name}", True), in_place
+    return _binary(name), _binary(name, True), in_place
+
+
+def _unary(name: str) -> Callable[[Array], Array]:
+    def method(self: Array, /) -> Any:
+        return _function(name)(self)
+
+    return method
 
 
 def _method(path: str) -> Callable[..., Array]:
@@ -63,8 +77,7 @@ def _method(path: str) -> Callable[..., Array]:
 class Array:
     """An n-dimensional array on a device. Make one with `asarray`; read it with `numpy.asarray`."""
 
-    __slots__ = ("_layout", "_storage", "dtype")
-    __array_ufunc__ = None  # NumPy must not copy it to the host unasked
+    __slots__ = ("_layout", "_storage", "dtype", "__weakref__")
 
     def __init__(self, storage: Storage, dtype: DType, layout: Layout) -> None:
         self._storage = storage
@@ -82,6 +95,15 @@ class Array:
     @property
     def size(self) -> int:
         return math.prod(self._layout.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def strides(self) -> Shape:
+        """In bytes, as in NumPy."""
+        return tuple(stride * self.dtype.itemsize for stride in self._layout.strides)
 
     @property
     def nbytes(self) -> int:
@@ -106,7 +128,7 @@ class Array:
     @property
     def real(self) -> Array:
         """A view of the real parts."""
-        return _function("real")(self)
+        return cast(Array, _function("real")(self))
 
     @real.setter
     def real(self, values: Any) -> None:
@@ -115,7 +137,7 @@ class Array:
     @property
     def imag(self) -> Array:
         """A view of the imaginary parts; zeros if the array is real."""
-        return _function("imag")(self)
+        return cast(Array, _function("imag")(self))
 
     @imag.setter
     def imag(self, values: Any) -> None:
@@ -124,7 +146,7 @@ class Array:
         self.imag[...] = values
 
     def _filled(self, value: complex) -> Array:
-        return _function("full")(self.shape, value, dtype=self.dtype, device=self.device)
+        return cast(Array, _function("full_like")(self, value))
 
     def _view(self, layout: Layout) -> Array:
         return Array(self._storage, self.dtype, layout)
@@ -150,38 +172,101 @@ class Array:
         return lambda: wait().view(self.dtype).reshape(self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False:
+        values = self._read_later()() if copy is not False else _function("sharing.host_view")(self)
+        if values is None:
             raise ValueError(f"an array on {self.device} reaches NumPy only as a copy")
-        values = self._read_later()()
-        return values if dtype is None else values.astype(dtype, copy=False)
+        return np.asarray(values, dtype, copy=False if copy is False else None)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *API_VERSIONS):
+            raise ValueError(f"the Array API's versions are {', '.join(API_VERSIONS)}, not {api_version!r}")
+        return importlib.import_module("anygpu")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if not all(isinstance(value, _OPERANDS) for value in inputs):
+            return NotImplemented
+        return _function("numpy_dispatch.call_ufunc")(self, ufunc, method, inputs, keywords)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        if not all(issubclass(kind, Array | np.ndarray) for kind in types):
+            return NotImplemented
+        return _function("numpy_dispatch.call_function")(self, function, arguments, keywords)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return _function("sharing.exported")(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return cast(tuple[int, int], _function("sharing.dlpack_device")(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (np.asarray(self), self.device.name)
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self.copy()
+
+    def _text(self, **options: Any) -> str:
+        """The values as NumPy prints them. Of a large array, only the corners are read."""
+        printing = np.get_printoptions()
+        edge, corners = printing["edgeitems"], self
+        if self.size <= printing["threshold"]:
+            return np.array2string(np.asarray(self), **options)
+        for axis, extent in enumerate(self.shape):
+            if extent > 2 * edge + 1:  # one entry more is kept, for NumPy to leave out
+                ends = [corners[(slice(None),) * axis + (part,)] for part in (slice(edge + 1), slice(extent - edge, None))]
+                corners = _function("concat")(ends, axis)
+        return np.array2string(np.asarray(corners), threshold=0, **options)
 
     def __repr__(self) -> str:
         if self._storage.placeholder or is_tracing():
             return f"<traced Array of shape {self.shape}, {self.dtype}>"
-        text = np.array2string(np.asarray(self), separator=", ", prefix="Array(")
-        return f"Array({text}, dtype={self.dtype}, device='{self.device}')"
+        hidden = self.size > np.get_printoptions()["threshold"] or (self.ndim > 1 and not self.size)
+        shape = f", shape={self.shape}" if hidden else ""
+        text = self._text(separator=", ", prefix="Array(")
+        return f"Array({text}{shape}, dtype={self.dtype}, device='{self.device}')"
+
+    def __str__(self) -> str:
+        return repr(self) if self._storage.placeholder or is_tracing() else self._text()
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item() if specification else str(self), specification)
 
     def item(self) -> Any:
         """The only element, as a Python number."""
         if self.size != 1:
             raise ValueError(f"an array of shape {self.shape} is not one number")
-        return np.asarray(self).item()
+        return self._read_later()().item()
 
     def tolist(self) -> Any:
         """The values as nested Python lists."""
         return np.asarray(self).tolist()
 
-    def __bool__(self) -> bool:
+    def __bool__(self, /) -> bool:
         return bool(self.item())
 
-    def __int__(self) -> int:
+    def __int__(self, /) -> int:
         return int(self.item())
 
-    def __float__(self) -> float:
+    def __float__(self, /) -> float:
         return float(self.item())
 
-    def __complex__(self) -> complex:
+    def __complex__(self, /) -> complex:
         return complex(self.item())
+
+    def __index__(self, /) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"an array of {self.dtype} and shape {self.shape} is not one integer")
+        return int(self.item())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -191,16 +276,19 @@ class Array:
     def __iter__(self) -> Iterator[Array]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, key: Any) -> Array:
-        if isinstance(key, Array | list | np.ndarray):
-            return _function("indexing.take")(self, key, axis=0)
-        return self._view(self._layout.indexed(key))
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
 
-    def __setitem__(self, key: Any, values: Any) -> None:
-        if isinstance(key, Array | list | np.ndarray):
-            _function("indexing.set_rows")(self, key, values)
+    def __getitem__(self, key: Any, /) -> Array:
+        if _is_basic(key):
+            return Array(self._storage, self.dtype, self._layout.indexed(key))
+        return cast(Array, _function("indexing.get_item")(self, key))
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        if _is_basic(key):
+            _function("creation.assign")(self if key is ... else self[key], value)
         else:
-            _function("creation.assign")(self if key is ... else self[key], values)
+            _function("indexing.set_item")(self, key, value)
 
     def reshape(self, *shape: Any) -> Array:
         """The same elements in another shape: a view where strides allow, else a copy."""
@@ -208,28 +296,57 @@ class Array:
         layout = self._layout.reshaped(wanted)
         return self.copy().reshape(wanted) if layout is None else self._view(layout)
 
+    def transpose(self, *axes: Any) -> Array:
+        """A view with the axes in another order; by default, reversed."""
+        order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None
+        return cast(Array, _function("transpose")(self, order))
+
+    def flatten(self) -> Array:
+        """A copy in one dimension."""
+        return self.copy().reshape(self.size)
+
+    def view(self, dtype: Any = None) -> Array:
+        """The same bytes as another dtype. If its size differs, so does the last axis."""
+        wanted = self.dtype if dtype is None else dtypes.check(dtype, self.device)
+        return cast(Array, _function("views.reinterpreted")(self, wanted))
+
     def astype(self, dtype: Any, *, copy: bool = True) -> Array:
         """The values converted to another dtype."""
-        return _function("creation.astype")(self, dtype, copy=copy)
+        return cast(Array, _function("astype")(self, dtype, copy=copy))
 
     def copy(self) -> Array:
         """The same values in new, contiguous memory."""
         return self.astype(self.dtype)
 
-    def to_device(self, device: Device | str, /) -> Array:
-        """The same values on another device."""
-        return _function("creation.asarray")(self, device=device)
+    def fill(self, value: Any) -> None:
+        """Set every element."""
+        self[...] = value
 
-    sum, prod = _method("sum"), _method("prod")
-    mean = _method("mean")
+    def sort(self, axis: int = -1) -> None:
+        """Sort in place."""
+        self[...] = _function("sort")(self, axis=axis)
+
+    def to_device(self, device: Device | str, /, *, stream: Any = None) -> Array:
+        """The same values on another device."""
+        if stream is not None:
+            raise ValueError("to_device: there are no streams, so stream must be None")
+        return cast(Array, _function("asarray")(self, device=device))
+
+    sum, prod, mean = _method("sum"), _method("prod"), _method("mean")
+    var, std = _method("var"), _method("std")
     max, min = _method("max"), _method("min")
     any, all = _method("any"), _method("all")
-    argmax, argmin = _method("argmax"), _method("argmin")
-
+    argmax, argmin, argsort = _method("argmax"), _method("argmin"), _method("argsort")
+    cumsum, cumprod = _method("cumsum"), _method("cumprod")
+    take, repeat, searchsorted = _method("take"), _method("repeat"), _method("searchsorted")
+    ravel, squeeze, swapaxes = _method("ravel"), _method("squeeze"), _method("swapaxes")
+    dot, diagonal, trace = _method("dot"), _method("diagonal"), _method("trace")
+    clip, round = _method("clip"), _method("round")
     conj = conjugate = _method("conj")
+    nonzero: Callable[..., Any] = _method("nonzero")
 
-    __neg__, __abs__ = _method("arithmetic.negative"), _method("arithmetic.abs")
-    __invert__ = _method("arithmetic.bitwise_invert")
+    __neg__, __pos__, __abs__ = _unary("negative"), _unary("positive"), _unary("abs")
+    __invert__ = _unary("bitwise_invert")
     __add__, __radd__, __iadd__ = _arithmetic("add")
     __sub__, __rsub__, __isub__ = _arithmetic("subtract")
     __mul__, __rmul__, __imul__ = _arithmetic("multiply")
@@ -240,12 +357,46 @@ class Array:
     __and__, __rand__, __iand__ = _arithmetic("bitwise_and")
     __or__, __ror__, __ior__ = _arithmetic("bitwise_or")
     __xor__, __rxor__, __ixor__ = _arithmetic("bitwise_xor")
-    __matmul__, __rmatmul__ = _binary("matmul"), _binary("matmul", True)
-    __lt__, __le__ = _binary("arithmetic.less"), _binary("arithmetic.less_equal")
-    __gt__, __ge__ = _binary("arithmetic.greater"), _binary("arithmetic.greater_equal")
-    __eq__ = _binary("arithmetic.equal")  # type: ignore[assignment]
-    __ne__ = _binary("arithmetic.not_equal")  # type: ignore[assignment]
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _arithmetic("bitwise_right_shift")
+    __matmul__, __rmatmul__ = _binary("matmul.matmul"), _binary("matmul.matmul", True)
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __eq__ = _binary("equal")  # type: ignore[assignment]
+    __ne__ = _binary("not_equal")  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
+
+    def __divmod__(self, other: Any, /) -> tuple[Array, Array]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any, /) -> tuple[Array, Array]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
+    def __imatmul__(self, other: Any, /) -> Array:
+        product = self @ other
+        if product.shape != self.shape or not np.can_cast(product.dtype, self.dtype, "same_kind"):
+            raise ValueError(f"@=: {product.dtype} of shape {product.shape} does not fit in {self.dtype} of shape {self.shape}")
+        self[...] = product
+        return self
+
+
+_OPERANDS = (Array, int, float, complex, np.generic, np.ndarray, list, tuple)
+
+
+def check_arrays(name: str, *arrays: object) -> None:
+    for array in arrays:
+        if not isinstance(array, Array):
+            raise TypeError(f"{name} takes anygpu arrays, not {type(array).__name__}")
+
+
+def _unpickled(values: NDArray[Any], name: str) -> Array:
+    """Pickles name this function, so it must stay here."""
+    try:
+        device = get_device(name)
+    except DeviceError:  # written on another machine
+        device = get_device()
+        device = device if values.dtype in dtypes.supported(device) else get_device("cpu")
+    return upload(values, device)
 
 
 def allocate(shape: Shape, dtype: DType, device: Device) -> Array:

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from anygpu._array import dtypes, elementwise, terms
+from anygpu._array import dtypes, elementwise, sharing, terms
 from anygpu._array.array import Array, allocate, upload
 from anygpu._array.dtypes import DType
 from anygpu._array.layout import Shape, as_shape
@@ -17,56 +18,135 @@ from anygpu._runtime.backend import Span
 from anygpu._runtime.device import Device
 from anygpu._runtime.discovery import get_device
 
-__all__ = ["arange", "array", "asarray", "astype", "empty", "full", "ones", "zeros"]
+__all__ = [
+    "array", "asarray", "ascontiguousarray", "astype", "copy", "empty", "empty_like", "from_dlpack", "full", "full_like",
+    "ones", "ones_like", "zeros", "zeros_like",
+]
 
 DeviceLike = Device | str | None
 
 
-def _host_values(data: Any, dtype: Any, device: Device) -> np.ndarray[Any, Any]:
-    if dtype is None and not hasattr(data, "dtype"):
-        # Python's numbers have no width of their own.
-        found = np.asarray(data).dtype
-        defaults = {
-            dtypes.float64: dtypes.float32,
-            dtypes.complex128: dtypes.complex64,
-            dtypes.int64: dtypes.index_dtype(device),
-        }
-        dtype = defaults.get(found, found)
-    values = np.asarray(data, dtype)
+def default_dtype(found: DType, device: Device) -> DType:
+    """What stands for the dtype that NumPy gives to Python's numbers, which have no width."""
+    if found == dtypes.int64:
+        return dtypes.index_dtype(device)
+    return {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}.get(found, found)
+
+
+def _first_item(data: Any) -> Any:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return data
+
+
+def _host_values(data: Any, dtype: Any, device: Device) -> NDArray[Any]:
+    first = _first_item(data)
+    if dtype is None and type(first) in (int, float, complex, bool, list, tuple, range):
+        dtype = default_dtype(np.asarray(data).dtype, device)
+    elif dtype is not None and np.dtype(dtype).kind in "iufV" and np.iscomplexobj(first):
+        raise TypeError(f"complex values would lose their imaginary parts as {np.dtype(dtype)}")
+    with np.errstate(over="ignore"):
+        values = np.asarray(data, dtype)
     return values.astype(dtypes.check(values.dtype.newbyteorder("="), device), copy=False)
 
 
+def _nested(items: Any, dtype: Any, device: Device) -> Array:
+    """Lists of arrays are joined where they are."""
+    parts = [
+        item if isinstance(item, int | float | complex) else asarray(item, dtype=dtype, device=device)
+        for item in items
+    ]
+    shapes = {getattr(part, "shape", ()) for part in parts}
+    if len(shapes) > 1:
+        raise ValueError(f"asarray: the items have different shapes, {sorted(shapes)}")
+    result = empty(
+        (len(parts), *shapes.pop()), dtype=dtype or result_dtype(parts, device), device=device
+    )
+    for index, part in enumerate(parts):
+        assign(result[index], part)
+    return result
+
+
+def result_dtype(values: Iterable[Any], device: Device) -> DType:
+    """Of arrays and Python numbers together."""
+    dtype = dtypes.bool_
+    for value in sorted(values, key=lambda value: not isinstance(value, Array)):
+        if isinstance(value, Array):
+            dtype = dtypes.promote(dtype, value.dtype)
+        else:
+            dtype = dtypes.promote_with_number(dtype, value, device)
+    return dtypes.check(dtype, device)
+
+
 def asarray(
-    obj: Any, /, *, dtype: Any = None, device: DeviceLike = None, copy: bool | None = None
+    obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: bool | None = None
 ) -> Array:
-    """`obj` as an array, copied only if it must be. Python floats become float32."""
+    """`obj` as an array. Python floats become float32.
+
+    Values from the host are copied, unless `copy=False` asks the CPU to share their memory.
+    """
     if isinstance(obj, Array) and (device is None or get_device(device) is obj.device):
         result = astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy))
         if copy is False and result is not obj:
             raise ValueError(f"asarray: {obj.dtype} cannot become {result.dtype} without a copy")
         return result
-    place = get_device(device)
+    first = _first_item(obj)
+    place = get_device(first.device if device is None and isinstance(first, Array) else device)
     if copy is False:
-        raise ValueError(f"asarray: values reach {place} only as a copy")
+        shared = sharing.adopted(np.asarray(obj, dtype, copy=False), place)
+        if shared is None:
+            raise ValueError(f"asarray: these values reach {place} only as a copy")
+        return shared
+    if first is not obj and isinstance(first, Array):
+        return _nested(obj, dtype, place)
     result = upload(_host_values(obj, dtype, place), place)
     # A traced function may change the array, and each call must start from the same values.
     return result.copy() if is_tracing() else result
 
 
-def array(obj: Any, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def array(
+    obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: bool | None = True
+) -> Array:
     """A new array with the values of `obj`."""
-    return asarray(obj, dtype=dtype, device=device, copy=True)
+    return asarray(obj, dtype=dtype, device=device, copy=copy)
 
 
-def astype(x: Array, dtype: Any, /, *, copy: bool = True) -> Array:
+def copy(x: Array, /) -> Array:
+    """The same values in new, contiguous memory."""
+    return array(x)
+
+
+def ascontiguousarray(obj: Any, /, dtype: Any = None) -> Array:
+    """`obj` as an array whose elements lie in order, copied only if they do not."""
+    x = asarray(obj, dtype)
+    return x if x._layout.is_dense else x.copy()
+
+
+def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Array:
+    """Another library's array. In host memory it stays on the CPU, shared rather than copied."""
+    if isinstance(x, Array):
+        return asarray(x[...], device=device, copy=copy)
+    place = get_device("cpu" if device is None else device)
+    values = sharing.imported(x, copy)
+    shared = None if copy else sharing.adopted(values, place)
+    if shared is None and copy is False:
+        raise BufferError(f"from_dlpack: these values reach {place} only as a copy")
+    return asarray(values, device=place) if shared is None else shared
+
+
+def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: DeviceLike = None) -> Array:
     """The values converted to another dtype; floats truncate to integers."""
+    if not isinstance(x, Array):
+        raise TypeError(f"astype takes an anygpu array, not {type(x).__name__}")
+    if device is not None and get_device(device) is not x.device:
+        return asarray(x, dtype=dtype, device=device)
     wanted = dtypes.check(dtype, x.device)
     if wanted == x.dtype and not copy:
         return x
     return elementwise.evaluate("astype", terms.converted(Input(x), wanted), x.shape, x.device)
 
 
-def empty(shape: int | Iterable[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
+def empty(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """An uninitialised array, of float32 by default."""
     place, extents = get_device(device), as_shape(shape)
     if any(extent < 0 for extent in extents):
@@ -75,42 +155,67 @@ def empty(shape: int | Iterable[int], *, dtype: Any = None, device: DeviceLike =
 
 
 def full(
-    shape: int | Iterable[int], fill_value: Any, *, dtype: Any = None, device: DeviceLike = None
+    shape: int | Iterable[int], fill_value: Any, dtype: Any = None, *, device: DeviceLike = None
 ) -> Array:
-    """An array of one value."""
-    value = _host_values(fill_value, dtype, get_device(device))
+    """An array of one value, or of an array broadcast to the shape."""
+    if isinstance(fill_value, Array):
+        value: Any = asarray(fill_value, dtype=dtype, device=device)
+        device = value.device
+    else:
+        value = _host_values(fill_value, dtype, get_device(device))
     result = empty(shape, dtype=value.dtype, device=device)
-    assign(result, value.item())
+    assign(result, value if isinstance(value, Array) or value.ndim else value.item())
     return result
 
 
-def zeros(shape: int | Iterable[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
+def zeros(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """An array of zeros, of float32 by default."""
     return full(shape, 0.0, dtype=dtype, device=device)
 
 
-def ones(shape: int | Iterable[int], *, dtype: Any = None, device: DeviceLike = None) -> Array:
+def ones(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """An array of ones, of float32 by default."""
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
-def arange(
-    start: float,
-    /,
-    stop: float | None = None,
-    step: float = 1,
-    *,
-    dtype: Any = None,
-    device: DeviceLike = None,
-) -> Array:
-    """Evenly spaced values from `start` up to, but without, `stop`."""
-    if dtype is None:
-        dtype = _host_values([start, stop or 0, step], None, get_device(device)).dtype
-    return asarray(np.arange(start, stop, step), dtype=dtype, device=device)
+def _like(x: Array, dtype: Any, device: DeviceLike) -> dict[str, Any]:
+    if not isinstance(x, Array):
+        raise TypeError(f"the model for a new array is an anygpu array, not {type(x).__name__}")
+    return {"shape": x.shape, "dtype": x.dtype if dtype is None else dtype, "device": device or x.device}
+
+
+def empty_like(x: Array, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """An uninitialised array with the shape of `x`, and by default its dtype and device."""
+    return empty(**_like(x, dtype, device))
+
+
+def full_like(x: Array, /, fill_value: Any, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """As `full`, with the shape of `x`, and by default its dtype and device."""
+    return full(fill_value=fill_value, **_like(x, dtype, device))
+
+
+def zeros_like(x: Array, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """Zeros with the shape of `x`, and by default its dtype and device."""
+    return zeros(**_like(x, dtype, device))
+
+
+def ones_like(x: Array, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """Ones with the shape of `x`, and by default its dtype and device."""
+    return ones(**_like(x, dtype, device))
+
+
+def __getattr__(name: str) -> Any:
+    if name != "arange":
+        raise AttributeError(name)
+    from anygpu._array.ranges import arange
+
+    return arange
 
 
 def as_term(value: Any, shape: Shape, dtype: DType, device: Device) -> Term:
     """A number or array as part of an expression of this shape and dtype."""
+    if isinstance(value, np.generic) and value.dtype in dtypes.ELEMENT:
+        value = value.item()
     if isinstance(value, complex):
         return terms.converted(Number(value, dtypes.complex_of(dtype)), dtype)
     if isinstance(value, int | float):
@@ -123,14 +228,17 @@ def assign(target: Array, values: Any) -> None:
     """`target[...] = values`."""
     if isinstance(values, Array) and values._identity() == target._identity():
         return  # the last step of `x[key] += y`
+    if isinstance(values, Array | np.ndarray) and values.ndim > target.ndim:
+        extra = values.ndim - target.ndim
+        if set(values.shape[:extra]) == {1}:  # NumPy lets these go
+            values = values[(0,) * extra]
     storage, offset, size, _ = target._binding()
     whole_words = target._layout.is_dense and offset % 4 == size % 4 == 0
     from_host = isinstance(values, np.ndarray) and values.shape == target.shape
     if from_host and whole_words and not is_tracing():
-        data = np.ascontiguousarray(values, target.dtype).reshape(-1).view(np.uint8)
-        target.device.upload(
-            Span(storage.span.allocation, storage.span.offset + offset, size), data
-        )
+        data = np.ascontiguousarray(_host_values(values, target.dtype, target.device))
+        span = Span(storage.span.allocation, storage.span.offset + offset, size)
+        target.device.upload(span, data.reshape(-1).view(np.uint8))
         return
     term = as_term(values, target.shape, target.dtype, target.device)
     elementwise.write("assignment", Output(target, term))

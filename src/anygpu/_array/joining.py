@@ -9,15 +9,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from anygpu._array import dtypes
-from anygpu._array.array import Array, allocate
+from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.creation import assign
 from anygpu._array.indexing import take
 from anygpu._array.layout import axis_index
-from anygpu._array.rows import check_arrays
-from anygpu._array.views import broadcast_to
+from anygpu._array.views import atleast_1d, atleast_2d, broadcast_to
 from anygpu._runtime.launcher import device_of
 
-__all__ = ["concat", "repeat", "stack", "tile"]
+__all__ = ["column_stack", "concat", "hstack", "repeat", "stack", "tile", "vstack"]
 
 
 def _listed(name: str, arrays: Iterable[Array]) -> list[Array]:
@@ -64,26 +63,42 @@ def stack(arrays: Iterable[Array], /, axis: int = 0) -> Array:
     return concat([part[(slice(None),) * axis + (None,)] for part in parts], axis)
 
 
-def _counts(name: str, given: int | Sequence[int]) -> list[int]:
-    if isinstance(given, Array):
-        raise TypeError(f"{name}: the counts decide a shape, so pass them as `.tolist()`")
-    counts = np.atleast_1d(given)
+def vstack(arrays: Iterable[Array], /) -> Array:
+    """The arrays joined along their first axis, vectors counting as rows."""
+    return concat(map(atleast_2d, _listed("vstack", arrays)))
+
+
+def hstack(arrays: Iterable[Array], /) -> Array:
+    """The arrays joined along their second axis, or vectors end to end."""
+    parts = [atleast_1d(part) for part in _listed("hstack", arrays)]
+    return concat(parts, int(parts[0].ndim > 1))
+
+
+def column_stack(arrays: Iterable[Array], /) -> Array:
+    """The arrays joined along their second axis, vectors counting as columns."""
+    parts = _listed("column_stack", arrays)
+    return concat([part if part.ndim > 1 else part.reshape(part.size, 1) for part in parts], 1)
+
+
+def _counts(name: str, given: int | Sequence[int] | Array) -> list[int]:
+    counts = np.atleast_1d(np.asarray(given))  # they decide a shape, so the host must read them
     if counts.ndim > 1 or (counts.size and (counts.dtype.kind not in "iu" or counts.min() < 0)):
         raise ValueError(f"{name}: counts are whole and not negative, unlike {given!r}")
     return [int(count) for count in counts]
 
 
-def tile(x: Array, /, reps: int | Sequence[int]) -> Array:
-    """The whole array repeated `reps` times along each axis: a b a b."""
+def tile(x: Array, /, repetitions: int | Sequence[int]) -> Array:
+    """The whole array repeated so many times along each axis: a b a b."""
     check_arrays("tile", x)
-    counts = _counts("tile", reps)
+    counts = _counts("tile", repetitions)
     x = x[(None,) * (len(counts) - x.ndim)]
     pairs = list(zip([1] * (x.ndim - len(counts)) + counts, x.shape, strict=True))
-    spread = broadcast_to(x[(None, slice(None)) * x.ndim], [n for pair in pairs for n in pair])
+    wide = tuple(n for pair in pairs for n in pair)
+    spread = x._view(x._layout.indexed((None, slice(None)) * x.ndim).broadcast(wide))
     return spread.copy().reshape([math.prod(pair) for pair in pairs])
 
 
-def repeat(x: Array, /, repeats: int | Sequence[int], axis: int | None = None) -> Array:
+def repeat(x: Array, /, repeats: int | Sequence[int] | Array, axis: int | None = None) -> Array:
     """Each entry along an axis repeated in place: a a b b. With no axis, `x` is flattened."""
     check_arrays("repeat", x)
     counts = _counts("repeat", repeats)

@@ -8,18 +8,30 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
+MAX_DIMENSIONS = 64  # NumPy's limit, through which values are read
 
 
 def as_shape(shape: int | Iterable[int]) -> Shape:
-    if isinstance(shape, Iterable):
-        return tuple(map(operator.index, shape))
-    return (operator.index(shape),)
+    if isinstance(shape, Iterable) and getattr(shape, "ndim", 1):
+        extents = tuple(map(operator.index, shape))
+        if len(extents) > MAX_DIMENSIONS:
+            raise ValueError(f"an array has at most {MAX_DIMENSIONS} axes, not {len(extents)}")
+        return extents
+    return (operator.index(shape),)  # type: ignore[arg-type]
 
 
 def axis_index(name: str, axis: int, ndim: int) -> int:
     if not -ndim <= operator.index(axis) < ndim:
         raise IndexError(f"{name}: axis {axis} is out of range for {ndim} dimensions")
-    return axis % ndim
+    return operator.index(axis) % ndim
+
+
+def axis_indices(name: str, axis: int | Iterable[int], ndim: int) -> list[int]:
+    """One axis or several, each named once."""
+    axes = [axis_index(name, each, ndim) for each in as_shape(axis)]
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{name}: axis {axis} names an axis twice")
+    return axes
 
 
 def broadcast_shapes(name: str, shapes: Sequence[Shape]) -> Shape:
@@ -95,7 +107,8 @@ class Layout(NamedTuple):
 
     @property
     def repeats(self) -> bool:
-        return any(n > 1 and not stride for n, stride in zip(self.shape, self.strides, strict=True))
+        pairs = zip(self.shape, self.strides, strict=True)
+        return any(n > 1 and not stride for n, stride in pairs) and 0 not in self.shape
 
     def permuted(self, axes: Sequence[int]) -> Layout:
         shape, strides = (tuple(values[axis] for axis in axes) for values in self[:2])
@@ -104,7 +117,7 @@ class Layout(NamedTuple):
     def broadcast(self, shape: Shape) -> Layout:
         extra = len(shape) - len(self.shape)
         pairs = list(zip(self.shape, shape[extra:], strict=False))
-        if extra < 0 or any(own not in (1, wanted) for own, wanted in pairs):
+        if extra < 0 or min(shape, default=0) < 0 or any(own not in (1, wanted) for own, wanted in pairs):
             raise ValueError(f"shape {self.shape} does not broadcast to {shape}")
         kept = (s if a == b else 0 for s, (a, b) in zip(self.strides, pairs, strict=True))
         return Layout(shape, (0,) * extra + tuple(kept), self.offset)

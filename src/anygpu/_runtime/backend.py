@@ -135,6 +135,16 @@ class ImageDriver(Driver, Protocol):
         """Uninitialised texels of four halves. It goes whole into launches, and to `free`."""
 
 
+class HostDriver(Driver, Protocol):
+    """What a driver adds if its memory is the host's, and each command has finished on return."""
+
+    def adopt(self, memory: Bytes) -> Any:
+        """An allocation that is this memory. It is dropped, never passed to `free`."""
+
+    def view(self, span: Span) -> Bytes:
+        """The memory itself."""
+
+
 @dataclass(frozen=True)
 class Adapter:
     """A device that could be opened."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from anygpu._errors import DeviceError, DeviceLostError
 from anygpu._runtime import cache, profiler
-from anygpu._runtime.backend import Adapter, Bytes, Capabilities, Driver, Kind, Launch, Span
+from anygpu._runtime.backend import Adapter, Bytes, Capabilities, Driver, HostDriver, Kind, Launch, Span
 from anygpu._runtime.fingerprint import fingerprint
 from anygpu._runtime.hazards import Hazards
 from anygpu._runtime.launcher import Command, Program
@@ -38,6 +38,12 @@ def _emitter_stamp(driver: Driver) -> str:
     """Of the package that holds the driver's class; of its file, if that is in no package."""
     file = Path(inspect.getfile(type(driver)))
     return cache.source_stamp(file.parent if file.with_name("__init__.py").exists() else file)
+
+
+def _by_name(name: str) -> Device:
+    from anygpu._runtime.discovery import get_device  # which is built on this module
+
+    return get_device(name)
 
 
 class Recording:
@@ -88,6 +94,9 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self.name}: {self.adapter.description}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _by_name, (self.name,)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -142,6 +151,12 @@ class Device:
     def pool(self) -> Pool:
         with self as driver:
             return Pool(self.name, driver, self.capabilities)
+
+    @functools.cached_property
+    def host(self) -> HostDriver | None:
+        """The driver, if the device's memory is the host's own."""
+        with self as driver:
+            return cast(HostDriver, driver) if hasattr(driver, "adopt") else None
 
     @functools.cached_property
     def error_word(self) -> Span:

@@ -8,6 +8,7 @@ from anygpu._runtime.backend import Span
 
 if TYPE_CHECKING:
     from anygpu._runtime.device import Device
+    from anygpu._runtime.pool import Allocator
 
 NO_VALUES = (
     "this array was made while `jit` traced a function, and has no values; "
@@ -32,10 +33,18 @@ class Storage:
         extent: tuple[int, int] | None = None,
     ) -> None:
         self._span: Span | None = None
+        self._allocator: Allocator | None = None
         self.device = device
         self.size = size
         self.placeholder = placeholder
         self.extent = extent
+
+    @staticmethod
+    def borrowed(device: Device, span: Span) -> Storage:
+        """Memory that is not the pool's, and lives as long as its allocation does."""
+        storage = Storage(device, span.size)
+        storage._span = span
+        return storage
 
     @property
     def span(self) -> Span:
@@ -51,5 +60,5 @@ class Storage:
         return self._span
 
     def __del__(self) -> None:
-        if self._span is not None:
+        if self._span is not None and self._allocator is not None:
             self._allocator.release(self._span)

@@ -83,6 +83,12 @@ class CpuDriver:
     def allocate(self, size: int) -> Allocation:
         return Allocation(size)
 
+    def adopt(self, memory: Bytes) -> Allocation:
+        return Allocation.around(memory)
+
+    def view(self, span: Span) -> Bytes:
+        return _view(span)
+
     def free(self, allocation: Allocation) -> None:
         allocation.release()
 

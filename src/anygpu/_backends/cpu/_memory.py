@@ -29,6 +29,12 @@ class Allocation:
         self.address: int = start + skipped
         self.array: Bytes = whole[skipped : skipped + size]
 
+    @classmethod
+    def around(cls, memory: Bytes) -> "Allocation":
+        allocation = cls.__new__(cls)
+        allocation.address, allocation.array = memory.__array_interface__["data"][0], memory
+        return allocation
+
     def release(self) -> None:
         self.array = np.empty(0, np.uint8)
 
