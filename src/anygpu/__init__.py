@@ -40,25 +40,24 @@ _FROM_LINALG = ("matrix_transpose", "tensordot", "vecdot")
 
 if _typing.TYPE_CHECKING:
     from anygpu._array.aliases import *  # noqa: F403
-    from anygpu._array.elementary import *  # noqa: F403
     from anygpu._array.arithmetic import *  # noqa: F403
     from anygpu._array.creation import *  # noqa: F403
+    from anygpu._array.elementary import *  # noqa: F403
     from anygpu._array.inspection import *  # noqa: F403
-    from anygpu._array.logic import *  # noqa: F403
-    from anygpu._array.ranges import *  # noqa: F403
     from anygpu._array.jit import *  # noqa: F403
     from anygpu._array.joining import *  # noqa: F403
     from anygpu._array.kernel import *  # noqa: F403
+    from anygpu._array.logic import *  # noqa: F403
     from anygpu._array.numeric import *  # noqa: F403
     from anygpu._array.padding import *  # noqa: F403
+    from anygpu._array.ranges import *  # noqa: F403
     from anygpu._array.remaining import *  # noqa: F403
     from anygpu._array.triangles import *  # noqa: F403
     from anygpu._array.views import *  # noqa: F403
 else:
+    from importlib.util import find_spec
 
     def _sources() -> _typing.Iterator[tuple[_typing.Any, _typing.Sequence[str]]]:
-        from importlib.util import find_spec
-
         for source in _SOURCES:
             if find_spec(f"anygpu.{source}"):
                 module = _import_module(f"anygpu.{source}")
@@ -67,11 +66,13 @@ else:
         yield linalg, [name for name in _FROM_LINALG if hasattr(linalg, name)]
 
     def __getattr__(name: str) -> _typing.Any:
-        if name in _SUBPACKAGES:
+        if name in _SUBPACKAGES and find_spec(f"anygpu.{name}"):
             return _import_module(f"anygpu.{name}")
         if name == "__all__":
             return sorted({*_IMPORTED, *(name for _, names in _sources() for name in names)})
-        for module, names in () if name.startswith("_") and name != "__array_namespace_info__" else _sources():
+        for module, names in (
+            () if name.startswith("_") and name != "__array_namespace_info__" else _sources()
+        ):
             if name in names:
                 return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'anygpu' has no attribute {name!r}")

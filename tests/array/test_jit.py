@@ -96,7 +96,7 @@ def test_a_constant_starts_afresh_in_each_call(device):
 def test_a_returned_view_is_a_view_of_the_argument(device):
     x = ag.zeros(40, device=device)
     ag.jit(lambda x: x[2:4])(x[9:])[...] = 7
-    assert np.flatnonzero(x).tolist() == [11, 12]
+    assert np.flatnonzero(np.asarray(x)).tolist() == [11, 12]
 
 
 def test_trees_of_arguments_and_results(device):

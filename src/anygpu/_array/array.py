@@ -31,6 +31,8 @@ def _function(path: str) -> Callable[..., Any]:
     module beside this one and a name in it."""
     module, _, name = path.rpartition(".")
     owner = importlib.import_module(f"anygpu._array.{module}" if module else "anygpu")
+    if name in ("get_item", "set_item") and not hasattr(owner, name):
+        return owner.set_rows if name == "set_item" else functools.partial(owner.take, axis=0)
     found: Callable[..., Any] = getattr(owner, name)
     return found
 
@@ -77,7 +79,7 @@ def _method(path: str) -> Callable[..., Array]:
 class Array:
     """An n-dimensional array on a device. Make one with `asarray`; read it with `numpy.asarray`."""
 
-    __slots__ = ("_layout", "_storage", "dtype", "__weakref__")
+    __slots__ = ("__weakref__", "_layout", "_storage", "dtype")
 
     def __init__(self, storage: Storage, dtype: DType, layout: Layout) -> None:
         self._storage = storage
@@ -179,7 +181,9 @@ class Array:
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version not in (None, *API_VERSIONS):
-            raise ValueError(f"the Array API's versions are {', '.join(API_VERSIONS)}, not {api_version!r}")
+            raise ValueError(
+                f"the Array API's versions are {', '.join(API_VERSIONS)}, not {api_version!r}"
+            )
         return importlib.import_module("anygpu")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
@@ -223,7 +227,10 @@ class Array:
             return np.array2string(np.asarray(self), **options)
         for axis, extent in enumerate(self.shape):
             if extent > 2 * edge + 1:  # one entry more is kept, for NumPy to leave out
-                ends = [corners[(slice(None),) * axis + (part,)] for part in (slice(edge + 1), slice(extent - edge, None))]
+                ends = [
+                    corners[(slice(None),) * axis + (part,)]
+                    for part in (slice(edge + 1), slice(extent - edge, None))
+                ]
                 corners = _function("concat")(ends, axis)
         return np.array2string(np.asarray(corners), threshold=0, **options)
 
@@ -375,7 +382,9 @@ class Array:
     def __imatmul__(self, other: Any, /) -> Array:
         product = self @ other
         if product.shape != self.shape or not np.can_cast(product.dtype, self.dtype, "same_kind"):
-            raise ValueError(f"@=: {product.dtype} of shape {product.shape} does not fit in {self.dtype} of shape {self.shape}")
+            raise ValueError(
+                f"@=: {product.dtype} of shape {product.shape} does not fit in {self.dtype} of shape {self.shape}"
+            )
         self[...] = product
         return self
 
