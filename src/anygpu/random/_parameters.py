@@ -1,0 +1,159 @@
+"""Checks the sizes, dtypes and parameters of a draw."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from anygpu._array import dtypes
+from anygpu._array.array import Array
+from anygpu._array.dtypes import DType
+from anygpu._array.kernel import Prepared
+from anygpu._array.layout import Shape, broadcast_shapes
+from anygpu._graph.operator import apply, is_tracing
+from anygpu._runtime.device import Device
+from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel
+from anygpu._runtime.storage import Storage
+from anygpu.lang import Buffer, boolean, global_id
+from anygpu.lang._builder import builder
+from anygpu.lang._ir import Store, Type
+
+Parameter: TypeAlias = Array | ArrayLike
+Size: TypeAlias = int | Sequence[int] | None
+
+_BAD_PARAMETER = 2  # in the device's error word
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    words: str
+
+    def within(self, dtype: DType) -> Range:
+        """Narrowed to what a float dtype can hold. Devices may flush subnormals to zero."""
+        limits = np.finfo(dtype)
+        least = 2 * float(limits.tiny) if self.low > 0 else max(self.low, float(limits.min))
+        words = f"{self.words} in {dtype}" if self.high == math.inf else self.words
+        return Range(least, min(self.high, float(limits.max)), words)
+
+
+FINITE = Range(-math.inf, math.inf, "finite")
+NOT_NEGATIVE = Range(0.0, math.inf, "0 or more, and finite")
+POSITIVE = Range(math.ulp(0.0), math.inf, "above 0, and finite")
+PROBABILITY = Range(0.0, 1.0, "from 0 to 1")
+
+
+@Kernel
+def _report(holds: Buffer[boolean]) -> None:
+    if global_id() == 0 and not holds[0]:
+        place, code = builder().constant(0, Type.I32), builder().constant(_BAD_PARAMETER, Type.U32)
+        builder().emit(Store(builder().buffer(("error", 0), "error"), Type.U32, place, (code,)))
+
+
+@dataclass(eq=False)
+class _Report(Prepared):
+    """It writes no array, so it names a lasting storage, or `jit` would drop it as dead."""
+
+    lasting: Storage
+
+    def writes(self) -> Iterable[Storage]:
+        return [self.lasting]
+
+
+def require(holds: Any, message: str) -> None:
+    """Raise ValueError unless all of `holds` is true; under `jit`, at the next read."""
+    if isinstance(holds, Array) and is_tracing():
+        apply(_Report(_report(holds.all(), threads=1), Storage(holds.device, 4)))
+    elif not (holds if isinstance(holds, bool) else holds.all()):
+        raise ValueError(message)
+
+
+def whole_number(name: str, what: str, value: Any, most: int = MAX_ELEMENTS) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name}: {what} must be an integer, not {value!r}")
+    if not 0 <= operator.index(value) <= most:
+        raise ValueError(f"{name}: {what} must be from 0 to {most:,}, not {value}")
+    return operator.index(value)
+
+
+def shape_of(name: str, size: Size, shapes: Sequence[Shape] = ()) -> Shape:
+    """The result's shape, given those of the parameters."""
+    shape = common = broadcast_shapes(name, list(shapes)) if any(shapes) else ()
+    if size is not None:
+        listed = isinstance(size, tuple | list) or getattr(size, "ndim", 0)
+        extents: Any = size if listed else [size]
+        shape = tuple(whole_number(name, "size", extent) for extent in extents)
+        pairs = zip(reversed(common), reversed(shape), strict=False)
+        if len(common) > len(shape) or any(own not in (1, wanted) for own, wanted in pairs):
+            raise ValueError(f"{name}: parameters of shape {common} do not fit size {shape}")
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise ValueError(f"{name}: one draw has at most 2**31 - 1 elements, not shape {shape}")
+    return shape
+
+
+def shapes_of(values: Iterable[Any]) -> list[Shape]:
+    return [getattr(value, "shape", ()) for value in values]
+
+
+def float_dtype(name: str, dtype: Any, device: Device, values: Iterable[Any] = ()) -> DType:
+    """float32, unless float64 is asked for or is the dtype of a parameter on the device."""
+    if dtype is None:
+        wide = any(isinstance(value, Array) and value.dtype == dtypes.float64 for value in values)
+        return dtypes.float64 if wide else dtypes.float32
+    if np.dtype(dtype) not in (dtypes.float32, dtypes.float64):
+        raise TypeError(f"{name} draws float32 or float64, not {np.dtype(dtype)}; use `astype`")
+    return dtypes.check(dtype, device)
+
+
+def numbers(name: str, what: str, value: Any, device: Device, whole: bool = False) -> Any:
+    """A Python number, a NumPy array, or an array on the device."""
+    if type(value) is int or (type(value) is float and not whole):
+        return value
+    if not isinstance(value, Array):
+        value = np.asarray(value)
+    elif value.device is not device:
+        raise ValueError(
+            f"{name}: {what} is on {value.device} and the generator on {device}; "
+            "move it with `.to_device()`"
+        )
+    real = value.dtype.kind in "biuf" or value.dtype == dtypes.bfloat16
+    if not (value.dtype.kind in "iu" if whole else real):
+        raise TypeError(
+            f"{name}: {what} takes {'integers' if whole else 'real numbers'}, not {value.dtype}"
+        )
+    return value if isinstance(value, Array) or value.ndim else value.item()
+
+
+def _check_range(name: str, what: str, value: Any, allowed: Range) -> None:
+    holds, found = (value >= allowed.low) & (value <= allowed.high), ""
+    if not isinstance(value, Array) and holds is not True and not np.all(holds):
+        found = f", not {np.asarray(value)[np.logical_not(holds)].flat[0]}"
+    require(holds, f"{name}: {what} must be {allowed.words}{found}")
+
+
+def real(name: str, what: str, value: Any, allowed: Range, dtype: DType, device: Device) -> Any:
+    """A checked parameter, which is to be used as `dtype` but has not yet been rounded to it."""
+    value = numbers(name, what, value, device)
+    if isinstance(value, Array) and value.dtype != dtypes.float64:
+        value = value.astype(dtype, copy=False)
+    elif isinstance(value, np.ndarray):
+        value = value.astype(np.float64)
+    _check_range(name, what, value, allowed.within(dtype))
+    return float(value) if isinstance(value, int) else value
+
+
+def check_whole(name: str, what: str, value: Any, low: int, high: int) -> None:
+    """For integers that `numbers` has passed."""
+    words = f"from {low:,} to {high:,}"
+    if not isinstance(value, int):  # a bound outside its dtype cannot be compared with it
+        limits = np.iinfo(value.dtype)
+        if low <= limits.min and limits.max <= high:
+            return
+        low, high = max(low, limits.min), min(high, limits.max)
+    _check_range(name, what, value, Range(low, high, words))
