@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from anygpu._array import hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.creation import asarray, full
+from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.hooks import Reader, Writer
-from anygpu._array.indexing import check_indices, on_device
+from anygpu._array.indexing import check_indices, check_writable, on_device, values_for
 from anygpu._array.kernel import launch
 from anygpu._array.layout import Shape, axis_index, broadcast_shapes
 from anygpu._array.producing import Operand, Produced, Run, Source
-from anygpu._array.rows import batches, check_arrays, simd_lanes
+from anygpu._array.rows import batches, simd_lanes
 from anygpu._array.terms import Input, Output, Result, converted
 from anygpu._array.views import broadcast_to
 from anygpu._graph.operator import apply
@@ -86,7 +85,8 @@ def _with_extent(shape: Shape, axis: int, extent: int) -> Shape:
 def _checked(name: str, x: Array, indices: Any, axis: int) -> tuple[Array, int, Shape]:
     """The indices, the axis, and the shape of the values that they name."""
     check_arrays(name, x)
-    indices, axis = on_device(indices, x), axis_index(name, axis, x.ndim)
+    axis = axis_index(name, axis, x.ndim)
+    indices = on_device(indices, x, x.shape[axis])
     check_indices(name, indices, x.shape[axis])
     device_of(name, [x._storage, indices._storage])
     if indices.ndim != x.ndim:
@@ -105,11 +105,14 @@ def _arranged(x: Array, indices: Array, axis: int) -> tuple[_Axis, int]:
     return _Axis(x.shape[axis], indices.shape[axis], not any(inner)), axis + 1
 
 
-def take_along_axis(x: Array, indices: Array, /, axis: int = -1) -> Array:
+def take_along_axis(x: Array, indices: Any, /, axis: int | None = -1) -> Array:
     """The entries of `x` that `indices` names along an axis. The other axes broadcast.
 
     So `take_along_axis(x, rows[..., None], -2)` reads whole rows, different ones from each matrix.
     """
+    if axis is None:
+        check_arrays("take_along_axis", x)
+        x, axis = x.reshape(-1), 0
     indices, axis, shape = _checked("take_along_axis", x, indices, axis)
     result = allocate(shape, x.dtype, x.device)
     arrays = broadcast_to(x, _with_extent(shape, axis, x.shape[axis])), broadcast_to(indices, shape)
@@ -121,7 +124,7 @@ def take_along_axis(x: Array, indices: Array, /, axis: int = -1) -> Array:
     return result
 
 
-def put_along_axis(x: Array, indices: Array, values: Any, /, axis: int) -> None:
+def put_along_axis(x: Array, indices: Any, values: Any, /, axis: int) -> None:
     """Write `values` into `x`, where `take_along_axis` would read.
 
     What a place holds is unspecified if several indices name it with different values.
@@ -130,13 +133,8 @@ def put_along_axis(x: Array, indices: Array, values: Any, /, axis: int) -> None:
     indices, axis, shape = _checked(name, x, indices, axis)
     if _with_extent(shape, axis, x.shape[axis]) != x.shape:
         raise ValueError(f"{name}: indices of shape {indices.shape} exceed shape {x.shape}")
-    if x._layout.repeats:
-        raise ValueError(f"{name}: a broadcast view is read-only")
-    if isinstance(values, int | float):
-        values = full((), values, dtype=x.dtype, device=x.device)
-    elif not isinstance(values, Array):
-        values = asarray(values, dtype=x.dtype, device=x.device)
-    device_of(name, [x._storage, values._storage])
+    check_writable(name, x)
+    values = values_for(name, x, values)
     if broadcast_shapes(name, [values.shape, shape]) != shape:
         raise ValueError(f"{name}: values of shape {values.shape} do not fit in {shape}")
     arrays = [

@@ -1,4 +1,4 @@
-"""Reading and writing the rows that an index array names."""
+"""Reading and writing through masks and arrays of indices."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from anygpu._array import elementwise, hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.creation import as_term, asarray
-from anygpu._array.hooks import Reader, Strided, Writer
-from anygpu._array.kernel import launch
-from anygpu._array.layout import axis_index
-from anygpu._array.terms import Input, Output
-from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, device_of
-from anygpu.lang import Const, checked_index, global_id, i32
+from anygpu._array import elementwise
+from anygpu._array.arithmetic import where
+from anygpu._array.array import Array, check_arrays, upload
+from anygpu._array.compaction import true_positions
+from anygpu._array.creation import as_term, asarray, assign, full
+from anygpu._array.index_keys import Index, Selection, selection
+from anygpu._array.layout import Shape, axis_index, broadcast_shapes
+from anygpu._array.slots import combined, read_slots, write_slots
+from anygpu._array.terms import Output
+from anygpu._graph.operator import is_tracing
+from anygpu._runtime.launcher import MAX_ELEMENTS, device_of
 
 
 def check_indices(name: str, indices: Array, length: int) -> None:
@@ -26,87 +29,137 @@ def check_indices(name: str, indices: Array, length: int) -> None:
         raise IndexError(f"{name}: an axis of extent 0 has no valid index")
 
 
-def on_device(indices: Any, beside: Array) -> Any:
-    if not isinstance(indices, list | np.ndarray):
+def _check_range(indices: NDArray[Any], length: int) -> None:
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not -length <= index < length:
+            raise IndexError(f"index {index} is out of range for an axis of {length}")
+
+
+def on_device(indices: Any, beside: Array, length: int = MAX_ELEMENTS) -> Any:
+    """Integers from the host as an array, having checked them against `length`."""
+    if not isinstance(indices, int | list | tuple | range | np.ndarray | np.integer):
         return indices
     values = np.asarray(indices)
     if values.dtype.kind not in "iu" and values.size:
         raise IndexError(f"indices are integers, not {values.dtype}")
-    if values.size and max(int(values.max()), -int(values.min())) > MAX_ELEMENTS:
-        raise IndexError("an index is out of range for any array")
-    return asarray(values, dtype=np.int32, device=beside.device)
+    _check_range(values, min(length, MAX_ELEMENTS))
+    return upload(values.astype(np.int32), beside.device)
 
 
-@Kernel
-def _take(
-    out: Writer,
-    source: Reader,
-    indices: Strided,
-    length: i32,
-    first: i32,  # `source` holds `held` entries of the axis, from this one on
-    held: i32,
-    count: i32,
-    rows: i32,
-    runs: i32,
-    width: Const[int],
-) -> None:
-    run, row = global_id(0), global_id(1)
-    if run < runs and row < rows:
-        chosen = checked_index(indices.load([row % count], 1)[0], length) - first
-        if 0 <= chosen < held:
-            values = source.load(row // count * held + chosen, run * width, width)
-            out.store(row, run * width, values)
-
-
-def _gather(out: Array, x: Array, indices: Array, axis: int, length: int, first: int = 0) -> None:
-    """`indices` is flat, and `x` the part of the source that begins at `first` along the axis."""
-    cut = elementwise.widest_axis([x])
-    if cut == axis:
-        for key in elementwise.halves(x.shape, axis):
-            _gather(out, x[key], indices, axis, length, first + (key[axis].start or 0))
-        return
-    cut = elementwise.widest_axis([out]) if cut is None else cut
-    if cut is not None:
-        for key in elementwise.halves(out.shape, cut):
-            source, chosen = (x, indices[key[axis]]) if cut == axis else (x[key], indices)
-            _gather(out[key], source, chosen, axis, length, first)
-        return
-    rows, columns = math.prod(out.shape[: axis + 1]), math.prod(out.shape[axis + 1 :])
-    width = 1 if x.device.capabilities.simd_registers else math.gcd(columns, hooks.WIDEST)
-    writer = hooks.writer(Output.plain(out), axis + 1)
-    arrays = writer, hooks.reader(Input(x), x.shape, axis + 1), hooks.strided(indices)
-    sizes = length, first, x.shape[axis], indices.size, rows, columns // width
-    launch(_take(*arrays, *sizes, width, threads=(columns // width, rows)))
-
-
-def take(x: Array, indices: Array, /, *, axis: int | None = None) -> Array:
+def take(x: Array, indices: Any, /, axis: int | None = None) -> Array:
     """The entries of `x` at `indices` along an axis; of the flattened array if there is none."""
-    indices = on_device(indices, x)
-    if axis is None:
-        x, axis = x.reshape(-1), 0
-    axis = axis_index("take", axis, x.ndim)
-    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    check_arrays("take", x)
+    first = 0 if axis is None else axis_index("take", axis, x.ndim)
+    if axis is None and not x.ndim:
+        x = x[None]
+    axes = x.ndim if axis is None else 1
+    length = math.prod(x.shape[first : first + axes])
+    indices = on_device(indices, x, length)
     check_indices("take", indices, length)
-    device = device_of("take", [x._storage, indices._storage])
-    result = allocate((*before, *indices.shape, *after), x.dtype, device)
-    if result.size:
-        flat = result.reshape(*before, indices.size, *after)
-        _gather(flat, x, indices.reshape(-1), axis, length)
-    return result
+    device_of("take", [x._storage, indices._storage])
+    return read_slots(x, indices, first, axes)
 
 
-def set_rows(target: Array, indices: Array, values: Any, *, row_axes: int = 1) -> None:
-    """`target[indices] = values`, the indices counting through the first `row_axes` axes."""
-    if target.ndim < row_axes:
-        raise IndexError(f"too many indices for shape {target.shape}")
-    indices = on_device(indices, target)
-    check_indices("assignment", indices, math.prod(target.shape[:row_axes]))
-    flat, row = indices.reshape(-1), target.shape[row_axes:]
-    if indices._storage is target._storage:
-        flat = flat.copy()
-    if indices.ndim != 1 and not isinstance(values, int | float):
-        term = as_term(values, indices.shape + row, target.dtype, target.device)
-        whole = elementwise.evaluate("assignment", term, indices.shape + row, target.device)
-        values = whole.reshape(flat.size, *row)
-    term = as_term(values, (flat.size, *row), target.dtype, target.device)
-    elementwise.write("assignment", Output(target, term, flat, row_axes))
+def _integers(index: Index) -> Array | NDArray[Any]:
+    if not index.is_mask:
+        return index.values
+    if isinstance(index.values, Array):
+        return true_positions("indexing with a mask", index.values)
+    return np.flatnonzero(index.values)
+
+
+def _slots(chosen: Selection) -> Array:
+    """One index for each selected place, counting through all the indexed axes."""
+    found, lengths = [_integers(index) for index in chosen.indices], chosen.lengths()
+    try:
+        shape = broadcast_shapes("index arrays", [index.shape for index in found])
+    except ValueError as error:
+        raise IndexError(str(error)) from None
+    if 0 in shape:
+        return upload(np.empty(shape, np.int32), chosen.view.device)
+    arrays = [on_device(index, chosen.view, n) for index, n in zip(found, lengths, strict=True)]
+    for array, length in zip(arrays, lengths, strict=True):
+        check_indices("indexing", array, length)
+    slots: Array = arrays[0] if len(arrays) == 1 else combined(arrays, lengths, shape)
+    return slots
+
+
+def get_item(x: Array, key: Any) -> Array:
+    """`x[key]`: a view if the key is basic, else a copy."""
+    chosen = selection(x, key)
+    if not chosen.indices:
+        return chosen.view
+    return read_slots(chosen.view, _slots(chosen), chosen.axis, chosen.axes)
+
+
+def check_writable(name: str, target: Array) -> None:
+    if target._layout.repeats:
+        raise ValueError(f"{name}: a broadcast view is read-only")
+
+
+def values_for(name: str, target: Array, values: Any) -> Array:
+    """Values that are to join those of `target`, as an array of any dtype on its device."""
+    if isinstance(values, int | float | complex):
+        return full((), values, dtype=target.dtype, device=target.device)
+    if not isinstance(values, Array):
+        return asarray(values, dtype=target.dtype, device=target.device)
+    device_of(name, [target._storage, values._storage])
+    return values
+
+
+def _fitted(values: Array, shape: Shape) -> Array:
+    """As in NumPy, surplus leading axes of extent 1 are dropped."""
+    while values.ndim > len(shape) and values.shape[0] == 1:
+        values = values[0]
+    pairs = zip(values.shape[::-1], shape[::-1], strict=False)
+    if values.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in pairs):
+        raise ValueError(f"assignment: values of shape {values.shape} do not fit in {shape}")
+    return values
+
+
+def _fill_masked(chosen: Selection, values: Array) -> bool:
+    """Where all places of one mask get the same values, nobody needs to know how many there are."""
+    view, axis, (index, *others) = chosen
+    after = view.shape[axis + index.axes :]
+    varies = values.ndim > len(after) and values.shape[-len(after) - 1] != 1
+    mask = index.values
+    if others or varies or not index.is_mask or not isinstance(mask, Array) or not mask.size:
+        return False
+    shape = (*view.shape[:axis], 1, *after)
+    values = _fitted(values, shape).astype(view.dtype, copy=False)
+    values = values[(None,) * (len(shape) - values.ndim)]
+    spread = values[(slice(None),) * axis + (None,) * (index.axes - 1)]
+    assign(view, where(mask[(..., *[None] * len(after))], spread, view))
+    return True
+
+
+def _is_row_write(chosen: Selection) -> bool:
+    """Whether `jit` can leave the write to the operator that computes the values."""
+    view, axis, (index, *others) = chosen
+    is_list = isinstance(index.values, Array) and not index.is_mask and index.values.ndim == 1
+    is_apart = isinstance(index.values, Array) and index.values._storage is not view._storage
+    has_rows = axis == 0 and view.ndim > 1
+    fits = elementwise.widest_axis([view]) is None
+    return is_tracing() and is_list and is_apart and not others and has_rows and fits
+
+
+def set_item(x: Array, key: Any, values: Any) -> None:
+    """`x[key] = values`."""
+    chosen = selection(x, key)
+    view, axis, indices = chosen
+    if not indices:
+        assign(view, values)
+        return
+    check_writable("assignment", view)
+    values = values_for("assignment", view, values)
+    if _fill_masked(chosen, values):
+        return
+    slots = _slots(chosen)
+    shape = (*view.shape[:axis], *slots.shape, *view.shape[axis + chosen.axes :])
+    values = _fitted(values, shape)
+    if _is_row_write(chosen):
+        term = as_term(values, shape, view.dtype, view.device)
+        elementwise.write("assignment", Output(view, term, slots))
+        return
+    distinct = any(index.is_mask for index in indices) and len(indices) == 1
+    write_slots(view, slots, values.astype(view.dtype, copy=False), axis, chosen.axes, distinct)

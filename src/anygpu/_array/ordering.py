@@ -10,9 +10,26 @@ import numpy as np
 
 from anygpu._array import dtypes
 from anygpu._array.dtypes import DType
-from anygpu.lang import bitcast, i32, isnan, select
+from anygpu.lang import bitcast, i32, i64, isnan, select
 
 BINS = 256  # a digit is a byte
+
+
+def ordered_bits(bits: Any) -> Any:
+    """Turns a float's bits, as a signed integer, into one of the float's order, and back again."""
+    width = 8 * bits.type.size
+    return bits ^ (bits >> (width - 1) & (1 << (width - 1)) - 1)
+
+
+def signed_bits(value: Any) -> Any:
+    return bitcast(value, i64 if value.type.size == 8 else i32)
+
+
+def float_key(value: Any) -> Any:
+    """A signed integer that sorts as the float does: both zeros are equal, and NaN is greatest."""
+    bits = signed_bits(value)
+    greatest = (1 << (8 * bits.type.size - 1)) - 1
+    return select(isnan(value), greatest, ordered_bits(select(bits << 1 == 0, 0, bits)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +39,7 @@ class Order:
     dtype: DType
     descending: bool
     nan_first: bool
+    known_digits: int | None  # of unsigned values that leave their higher bytes empty
 
     @property
     def key_dtype(self) -> DType:
@@ -34,7 +52,8 @@ class Order:
     @property
     def digits(self) -> int:
         """How many of a key's bytes, from the lowest, decide its place."""
-        return (self.key_dtype if dtypes.is_float(self.dtype) else self.dtype).itemsize
+        held = self.key_dtype if dtypes.is_float(self.dtype) else self.dtype
+        return self.known_digits or held.itemsize
 
     @property
     def last(self) -> Any:
@@ -48,8 +67,7 @@ class Order:
         if not dtypes.is_float(self.dtype):
             key = self.kind(value) + self._sign if self.dtype.kind == "i" else self.kind(value)
             return ~key if self.descending else key
-        bits = bitcast(value, self.kind)
-        key = select(bits >= self._sign, ~bits, bits | self._sign)
+        key = self.kind(ordered_bits(signed_bits(value))) ^ self._sign
         nan = self.kind(0) if self.nan_first else self.last
         return select(isnan(value), nan, ~key if self.descending else key)
 
@@ -58,7 +76,7 @@ class Order:
         if not dtypes.is_float(self.dtype):
             return key - self._sign if self.dtype.kind == "i" else key
         wide: Any = dtypes.ELEMENT[dtypes.widened(self.dtype)]
-        return bitcast(select(key >= self._sign, key ^ self._sign, ~key), wide)
+        return bitcast(ordered_bits(signed_bits(key ^ self._sign)), wide)
 
     def compared(self, key: Any) -> Any:
         """The key with both zeros made equal."""
@@ -71,6 +89,8 @@ class Order:
 
 
 @functools.cache
-def order_of(dtype: DType, descending: bool, nan_first: bool = False) -> Order:
+def order_of(
+    dtype: DType, descending: bool, nan_first: bool = False, digits: int | None = None
+) -> Order:
     """Always the same object, since kernels are compiled for its identity."""
-    return Order(dtype, descending, nan_first)
+    return Order(dtype, descending, nan_first, digits)

@@ -1,4 +1,4 @@
-"""Sums, products, extremes and their positions, over any axes."""
+"""Sums, products, means, extremes and their positions, over any axes."""
 
 from __future__ import annotations
 
@@ -6,32 +6,32 @@ import builtins
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from anygpu._array import dtypes, terms
 from anygpu._array.array import Array, allocate
-from anygpu._array.creation import assign
-from anygpu._array.dtypes import DType
+from anygpu._array.creation import assign, ones
+from anygpu._array.dtypes import DType, is_inexact
 from anygpu._array.elementwise import halves, widest_axis
-from anygpu._array.layout import Shape, axis_index
+from anygpu._array.layout import Shape, axis_indices
+from anygpu._array.parts import check_ordered, is_complex, parts_of
 from anygpu._array.reducing import Reduction, fold_of
 from anygpu._array.reduction_kernels import Fold, FoldKind
 from anygpu._array.terms import Call, Input, Number, Output, Term
 from anygpu._graph.operator import apply
+from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import MAX_ELEMENTS
 
 Axes = int | Sequence[int] | None
 
 
-def _axes(name: str, x: Array, axis: Axes) -> tuple[int, ...]:
+def axes_of(name: str, x: Array, axis: Axes) -> tuple[int, ...]:
     if not isinstance(x, Array):
         raise TypeError(f"{name} takes an anygpu array, not {type(x).__name__}")
     if axis is None:
         return tuple(range(x.ndim))
-    axes = [axis_index(name, a, x.ndim) for a in (axis if isinstance(axis, Sequence) else [axis])]
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"{name}: axis {axis} names an axis twice")
-    return tuple(sorted(axes))
+    return tuple(sorted(axis_indices(name, axis, x.ndim)))
 
 
 def reduce_into(
@@ -64,31 +64,94 @@ def reduce_into(
         reduce_into(out[None], fold, rest, both.shape, (0,))
 
 
-def _reduce(
-    name: str,
-    x: Array,
-    axes: tuple[int, ...],
-    keepdims: bool,
-    kind: FoldKind,
-    dtype: DType,
-    empty: float | None = None,
-) -> Array:
-    """Fold `x` as `dtype`. `empty` is the result for no values, if there is one."""
-    locates = name.startswith("arg")
-    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
-    if empty is None and builtins.any(x.shape[axis] == 0 for axis in axes):
-        raise ValueError(f"{name}: there is no value along axes {axes} of shape {x.shape}")
-    out = allocate(shape, dtypes.index_dtype(x.device) if locates else dtype, x.device)
-    if x.size:
-        term = terms.converted(Input(x), dtype)
-        reduce_into(out, fold_of(kind, dtype, locates), term, x.shape, axes, name == "mean")
-    elif out.size:
-        assign(out, empty)
-    return out if keepdims else out.reshape([n for axis, n in enumerate(shape) if axis not in axes])
+@dataclass(frozen=True)
+class Over:
+    """The axes that a function folds, and the shape of its result."""
+
+    name: str
+    shape: Shape
+    axes: tuple[int, ...]
+    keepdims: bool
+    device: Device
+
+    @staticmethod
+    def of(name: str, x: Array, axis: Axes, keepdims: bool) -> Over:
+        axes = axes_of(name, x, axis)
+        return Over(name, x.shape, axes, keepdims, x.device)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes)
+
+    @property
+    def kept(self) -> Shape:
+        return tuple(1 if axis in self.axes else n for axis, n in enumerate(self.shape))
+
+    @property
+    def result(self) -> Shape:
+        others = tuple(n for axis, n in enumerate(self.shape) if axis not in self.axes)
+        return self.kept if self.keepdims else others
+
+    def shaped(self, result: Array) -> Array:
+        """A result of the `kept` shape, as the caller asked for it."""
+        return result if self.keepdims else result.reshape(self.result)
+
+    def spread(self, x: Array) -> Term:
+        return Input(x._view(x._layout.broadcast(self.shape)))
+
+    def check_filled(self) -> None:
+        if not self.count:
+            raise ValueError(
+                f"{self.name}: there is no value along axes {self.axes} of shape {self.shape}"
+            )
+
+    def rows(self, x: Array) -> Array:
+        """`x` with the folded axes made into one, which comes last."""
+        others = [axis for axis in range(x.ndim) if axis not in self.axes]
+        moved = x._view(x._layout.permuted([*others, *self.axes]))
+        return moved.reshape((*moved.shape[: len(others)], self.count))
+
+    def fold(
+        self,
+        kind: FoldKind,
+        term: Term,
+        empty: float | None = None,
+        *,
+        locates: bool = False,
+        mean: bool = False,
+        out: Array | None = None,
+    ) -> Array:
+        """In the `kept` shape. `empty` is the result for no values, if there is one."""
+        dtype = terms.dtype_of(term)
+        if empty is None:
+            self.check_filled()
+        if out is None:
+            given = dtypes.index_dtype(self.device) if locates else dtype
+            out = allocate(self.kept, given, self.device)
+        if 0 not in self.shape:
+            reduce_into(out, fold_of(kind, dtype, locates), term, self.shape, self.axes, mean)
+        elif out.size:
+            assign(out, empty)
+        return out
+
+    def total(self, x: Array, dtype: DType, mean: bool = False) -> Array:
+        """The sum as `dtype`, in the `kept` shape."""
+        if is_complex(x) != (dtype.kind == "c"):
+            x = x.astype(dtype)
+        out = allocate(self.kept, dtype, self.device)
+        for part, source in zip(parts_of(out), parts_of(x), strict=True):
+            term = terms.converted(Input(source), part.dtype)
+            self.fold("sum", term, math.nan if mean else 0, mean=mean, out=part)
+        return out
 
 
-def _total_dtype(x: Array, dtype: Any) -> DType:
-    if dtype is not None or dtypes.is_float(x.dtype):
+def inexact_dtype(x: Array) -> DType:
+    """That of a mean."""
+    return x.dtype if is_inexact(x.dtype) else dtypes.float32
+
+
+def total_dtype(x: Array, dtype: Any) -> DType:
+    if dtype is not None or is_inexact(x.dtype):
         return dtypes.check(x.dtype if dtype is None else dtype, x.device)
     if x.dtype.kind == "u":
         return dtypes.uint64 if x.device.target.int64 else dtypes.uint32
@@ -97,46 +160,87 @@ def _total_dtype(x: Array, dtype: Any) -> DType:
 
 def sum(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     """The sum. Integers are summed in the device's widest kind, and narrow floats in float32."""
-    return _reduce("sum", x, _axes("sum", x, axis), keepdims, "sum", _total_dtype(x, dtype), 0)
+    over = Over.of("sum", x, axis, keepdims)
+    return over.shaped(over.total(x, total_dtype(x, dtype)))
+
+
+def _product_by_halves(rows: Array) -> Array:
+    """For complex numbers, which no fold takes."""
+    while (length := rows.shape[-1]) > 1:
+        half = length // 2
+        products = rows[..., :half] * rows[..., half : 2 * half]
+        if length % 2:
+            products[..., 0] *= rows[..., -1]
+        rows = products
+    return rows.copy()
 
 
 def prod(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     """The product, in the same dtype as `sum`."""
-    return _reduce("prod", x, _axes("prod", x, axis), keepdims, "prod", _total_dtype(x, dtype), 1)
+    over = Over.of("prod", x, axis, keepdims)
+    dtype = total_dtype(x, dtype)
+    if dtype.kind != "c":
+        return over.shaped(over.fold("prod", terms.converted(Input(x), dtype), 1))
+    if not over.count:
+        return over.shaped(ones(over.kept, dtype=dtype, device=x.device))
+    rows = over.rows(x.astype(dtype, copy=False))
+    return over.shaped(_product_by_halves(rows).reshape(over.kept))
 
 
-def mean(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def mean(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     """The mean; float32 for integers, and NaN for no values."""
-    axes = _axes("mean", x, axis)
-    dtype = x.dtype if dtypes.is_float(x.dtype) else dtypes.float32
-    return _reduce("mean", x, axes, keepdims, "sum", dtype, math.nan)
+    over = Over.of("mean", x, axis, keepdims)
+    dtype = inexact_dtype(x) if dtype is None else dtypes.check(dtype, x.device)
+    if not is_inexact(dtype):
+        raise TypeError(f"mean: dtype is a float or complex one, not {dtype}")
+    return over.shaped(over.total(x, dtype, mean=True))
+
+
+def _extreme(name: str, kind: FoldKind, x: Array, axis: Axes, keepdims: bool) -> Array:
+    over = Over.of(name, x, axis, keepdims)
+    check_ordered(name, x)
+    return over.shaped(over.fold(kind, Input(x), locates=name != kind))
 
 
 def max(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The greatest value, or NaN if there is one."""
-    return _reduce("max", x, _axes("max", x, axis), keepdims, "max", x.dtype)
+    return _extreme("max", "max", x, axis, keepdims)
 
 
 def min(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The least value, or NaN if there is one."""
-    return _reduce("min", x, _axes("min", x, axis), keepdims, "min", x.dtype)
-
-
-def any(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Whether some value is not zero."""
-    return _reduce("any", x, _axes("any", x, axis), keepdims, "max", dtypes.bool_, False)
-
-
-def all(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Whether no value is zero."""
-    return _reduce("all", x, _axes("all", x, axis), keepdims, "min", dtypes.bool_, True)
+    return _extreme("min", "min", x, axis, keepdims)
 
 
 def argmax(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The index of the first greatest value, or of the first NaN. Several axes count as one."""
-    return _reduce("argmax", x, _axes("argmax", x, axis), keepdims, "max", x.dtype)
+    return _extreme("argmax", "max", x, axis, keepdims)
 
 
 def argmin(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The index of the first least value, or of the first NaN. Several axes count as one."""
-    return _reduce("argmin", x, _axes("argmin", x, axis), keepdims, "min", x.dtype)
+    return _extreme("argmin", "min", x, axis, keepdims)
+
+
+def _truth(x: Array) -> Term:
+    return terms.converted(Input(x), dtypes.bool_)
+
+
+def any(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Whether some value is not zero."""
+    over = Over.of("any", x, axis, keepdims)
+    return over.shaped(over.fold("max", _truth(x), False))
+
+
+def all(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Whether no value is zero."""
+    over = Over.of("all", x, axis, keepdims)
+    return over.shaped(over.fold("min", _truth(x), True))
+
+
+def count_nonzero(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """How many values are not zero."""
+    over = Over.of("count_nonzero", x, axis, keepdims)
+    return over.shaped(
+        over.fold("sum", terms.converted(_truth(x), dtypes.index_dtype(x.device)), 0)
+    )

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from anygpu._array.hooks import Reader, Writer
+from anygpu._array.ordering import float_key, ordered_bits, signed_bits
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -59,10 +60,6 @@ class Fold:
             return self.element
         return i64 if self.element.loaded.size == 8 else i32
 
-    def _ordered(self, bits: Any) -> Any:
-        """Turns a float's bits into an integer of the same order, and back."""
-        return select(bits < 0, bits ^ np.iinfo(self._key.dtype).max, bits)
-
     def start(self, first: int) -> State:
         if not self.is_extreme:
             return (self.element(int(self.kind == "prod")),)
@@ -74,8 +71,7 @@ class Fold:
             return (value,)
         key = value
         if self.element.loaded.is_float:
-            bits = bitcast(value, self._key)
-            key = self._ordered(select(bits << 1 == 0, 0, bits) if self.locates else bits)
+            key = float_key(value) if self.locates else ordered_bits(signed_bits(value))
         if self.kind == "min":
             key = ~key
         if self.element.loaded.is_float:
@@ -109,7 +105,7 @@ class Fold:
     def value(self, state: State) -> Any:
         key = ~state[0] if self.kind == "min" else state[0]
         is_coded = self.is_extreme and self.element.loaded.is_float
-        return bitcast(self._ordered(key), self.element) if is_coded else key
+        return bitcast(ordered_bits(key), self.element) if is_coded else key
 
 
 @struct

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from anygpu._array import hooks
 from anygpu._array.array import Array
+from anygpu._array.array import check_arrays as check_arrays
 from anygpu._array.elementwise import halves, widest_axis
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.terms import Input, Output
@@ -25,12 +27,6 @@ from anygpu.lang import (
     unroll,
     workgroup_size,
 )
-
-
-def check_arrays(name: str, *arrays: object) -> None:
-    for array in arrays:
-        if not isinstance(array, Array):
-            raise TypeError(f"{name} takes anygpu arrays, not {type(array).__name__}")
 
 
 def simd_lanes(device: Device) -> int:
@@ -104,8 +100,6 @@ def store_run(out: Writer, row: int, column: int, values: Vector[Any], end: int)
 def prefix_sum(value: Any, kind: Any, team: int) -> tuple[Any, Any]:
     """The sum over the earlier invocations in each run of `team`, and over the whole run."""
     lanes, own, zero = target().subgroup_size, local_id(), kind(0)
-    if team == 1:
-        return zero, value
     if lanes and kind.loaded.size == 4 and team % lanes == 0:
         through = subgroup_prefix_sum(value)
         if kind.loaded.is_float:  # subtracting would lose digits, and make NaN of infinity
@@ -122,15 +116,25 @@ def prefix_sum(value: Any, kind: Any, team: int) -> tuple[Any, Any]:
         barrier()
         earlier = [select(i < own % team // lanes, part, zero) for i, part in enumerate(parts)]
         return sum(earlier) + before, sum(parts)
-    sums = shared(kind, workgroup_size())
-    sums[own] = value
+    return prefix_fold(value, kind, team, operator.add, zero)
+
+
+@helper
+def prefix_fold(
+    value: Any, kind: Any, team: int, combine: Callable[[Any, Any], Any], neutral: Any
+) -> tuple[Any, Any]:
+    """As `prefix_sum`, with any function that is associative."""
+    if team == 1:
+        return neutral, value
+    own, folds = local_id(), shared(kind, workgroup_size())
+    folds[own] = value
     barrier()
     for step in range(team.bit_length() - 1):
         if own % team >= 1 << step:
-            value += sums[own - (1 << step)]
+            value = combine(folds[own - (1 << step)], value)
         barrier()
-        sums[own] = value
+        folds[own] = value
         barrier()
-    before, total = sums[own - 1] if own % team > 0 else zero, sums[own | (team - 1)]
+    before, total = folds[own - 1] if own % team > 0 else neutral, folds[own | (team - 1)]
     barrier()
     return before, total

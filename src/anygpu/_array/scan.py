@@ -1,4 +1,4 @@
-"""Running sums.
+"""Running sums and products.
 
 A long axis is cut into parts: one launch totals each, the totals are scanned, and another launch
 scans each part from its carry. So no workgroup ever waits for another.
@@ -6,31 +6,37 @@ scans each part from its carry. So no workgroup ever waits for another.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from typing import Any
 
 from anygpu._array import dtypes, hooks, terms
-from anygpu._array.array import Array, allocate
+from anygpu._array.arithmetic import add, multiply
+from anygpu._array.array import Array, allocate, check_arrays
+from anygpu._array.creation import assign
+from anygpu._array.elementwise import halves
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.kernel import launch
 from anygpu._array.layout import axis_index
-from anygpu._array.reduction import _total_dtype
+from anygpu._array.parts import is_complex
+from anygpu._array.reduction import total_dtype
 from anygpu._array.rows import (
     batches,
     busy_groups,
-    check_arrays,
     full_workgroup,
     load_run,
+    prefix_fold,
     prefix_sum,
     simd_lanes,
     store_run,
 )
 from anygpu._array.terms import Input, Output, Result, Term
-from anygpu._array.views import moveaxis
+from anygpu._array.views import as_pairs, moveaxis
 from anygpu._runtime.device import Device
-from anygpu._runtime.launcher import Kernel
+from anygpu._runtime.launcher import Kernel, binding_limit
 from anygpu.lang import (
     Buffer,
     Const,
@@ -44,6 +50,7 @@ from anygpu.lang import (
     workgroup_size,
     workgroup_sum,
 )
+from anygpu.lang._groups import workgroup_fold
 
 _MOST_TURNS = 512  # for one invocation: keeps sums accurate, and loops within any driver's limit
 _NARROWEST_COLUMNS = 16
@@ -54,6 +61,7 @@ class _Pass:
     """Over (outer, length, inner) values, `span` of the length to a part."""
 
     kind: Const[Any]
+    multiplies: Const[bool]
     source: Reader
     out: Writer | None  # None while the parts are only totalled
     totals: Buffer[Any] | None  # (outer, parts, inner): written then, and later read as scanned
@@ -63,29 +71,46 @@ class _Pass:
     parts: i32
     span: i32
 
+    @property
+    def neutral(self) -> Any:
+        return self.kind(int(self.multiplies))
+
+    def fold(self, *values: Any) -> Any:
+        return functools.reduce(operator.mul if self.multiplies else operator.add, values)
+
+    def prefix(self, value: Any, team: int) -> tuple[Any, Any]:
+        if self.multiplies:
+            return prefix_fold(value, self.kind, team, operator.mul, self.neutral)
+        return prefix_sum(value, self.kind, team)
+
+    def across(self, value: Any, team: int) -> Any:
+        if self.multiplies:
+            return workgroup_fold(value, operator.mul, team)
+        return workgroup_sum(value, team)
+
 
 @Kernel
 def _scan_rows(job: _Pass, team: Const[int], width: Const[int]) -> None:
-    lane, zero = local_id() % team, job.kind(0)
+    lane, neutral = local_id() % team, job.neutral
     slot = group_id() * (workgroup_size() // team) + local_id() // team
     row, first = slot // job.parts, slot % job.parts * job.span
     end = first + min(job.span, job.length - first) if row < job.outer else 0
     # Kept apart, so that a large base does not round each small addition to the carry.
-    base, carry = zero, zero
+    base, carry = neutral, neutral
     if job.out is not None and job.totals is not None:
-        base = job.totals[slot - 1] if 0 < first < end else zero
+        base = job.totals[slot - 1] if 0 < first < end else neutral
     for done in range(0, job.span, team * width):
         column = first + done + lane * width
-        values = load_run(job.source, row, column, width, end, zero)
+        values = load_run(job.source, row, column, width, end, neutral)
         if job.out is None:
-            carry += sum(values)
+            carry = job.fold(carry, job.fold(*values))
         else:
-            running = Vector(itertools.accumulate(values))
-            before, total = prefix_sum(running[width - 1], job.kind, team)
-            store_run(job.out, row, column, running + before + carry + base, end)
-            carry += total
+            running = Vector(itertools.accumulate(values, job.fold))
+            before, total = job.prefix(running[width - 1], team)
+            store_run(job.out, row, column, job.fold(running, before, carry, base), end)
+            carry = job.fold(carry, total)
     if job.out is None and job.totals is not None:
-        carry = workgroup_sum(carry, team)
+        carry = job.across(carry, team)
         if lane == 0 and row < job.outer:
             job.totals[slot] = carry
 
@@ -96,7 +121,7 @@ def _scan_columns(job: _Pass, width: Const[int], at_once: Const[int]) -> None:
     if column < job.inner and slot < job.outer * job.parts:
         first = slot % job.parts * job.span
         top, count = slot // job.parts * job.length + first, min(job.span, job.length - first)
-        base = carry = Vector([job.kind(0)] * width)
+        base = carry = Vector([job.neutral] * width)
         if job.out is not None and job.totals is not None and first > 0:
             base = job.totals.load((slot - 1) * job.inner + column, width)
         for done in range(0, count, at_once):
@@ -104,14 +129,14 @@ def _scan_columns(job: _Pass, width: Const[int], at_once: Const[int]) -> None:
             loaded = [job.source.load(place, column, width) for place in places]
             for i in unroll(at_once):
                 if done + i < count:
-                    carry += loaded[i]
+                    carry = job.fold(carry, loaded[i])
                     if job.out is not None:
-                        job.out.store(places[i], column, base + carry)
+                        job.out.store(places[i], column, job.fold(base, carry))
         if job.out is None and job.totals is not None:
             job.totals.store(slot * job.inner + column, carry)
 
 
-def _scan(out: Array, term: Term, axis: int) -> None:
+def _scan(out: Array, term: Term, axis: int, multiplies: bool) -> None:
     """Along the last axis, or down the columns that the axes after `axis` make up."""
     device, shape, wide = out.device, out.shape, dtypes.widened(out.dtype)
     outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
@@ -135,7 +160,9 @@ def _scan(out: Array, term: Term, axis: int) -> None:
 
     def run(writer: Writer | None, totals: Array | None) -> None:
         sizes = outer, length, inner, parts, turns * step
-        job = _Pass(dtypes.ELEMENT[wide], source, writer, hooks.as_buffer(totals), *sizes)
+        job = _Pass(
+            dtypes.ELEMENT[wide], multiplies, source, writer, hooks.as_buffer(totals), *sizes
+        )
         work = 16 * out.size
         if by_rows:
             groups = -(-outer * parts * team // workgroup)
@@ -148,7 +175,7 @@ def _scan(out: Array, term: Term, axis: int) -> None:
         extents = (outer, parts) if by_rows else (outer, parts, inner)
         totals, carries = (allocate(extents, wide, device) for _ in range(2))
         run(None, totals)
-        _scan(carries, Input(totals), 1)
+        _scan(carries, Input(totals), 1, multiplies)
     run(hooks.writer(Output(out, terms.converted(Result(0, wide), out.dtype)), split), carries)
 
 
@@ -157,17 +184,83 @@ def _probe(device: Device) -> Array:
     return cumsum(drawn(device, 3, 1000), 1)
 
 
-def cumsum(x: Array, /, axis: int | None = None, dtype: Any = None) -> Array:
-    """The running sum along an axis, or of the flattened array. Its dtype is that of `sum`."""
-    check_arrays("cumsum", x)
-    if axis is None:
-        x, axis = x.reshape(-1), 0
-    axis = axis_index("cumsum", axis, x.ndim)
-    result = out = allocate(x.shape, _total_dtype(x, dtype), x.device)
+def _scan_in_pieces(out: Array, x: Array, axis: int, multiplies: bool) -> None:
+    if max(a._binding().size for a in (out, x)) <= binding_limit(x.device):
+        _scan(out, terms.converted(Input(x), out.dtype), axis, multiplies)
+        return
+    first, second = halves(x.shape, axis)
+    for key in (first, second):
+        _scan_in_pieces(out[key], x[key], axis, multiplies)
+    carry = out[first][(*first[:-1], slice(-1, None))]
+    (multiply if multiplies else add)(out[second], carry.copy(), out=out[second])
+
+
+def _scan_real(out: Array, x: Array, axis: int, multiplies: bool) -> None:
     if math.prod(x.shape[axis + 1 :]) < _NARROWEST_COLUMNS:
         x, out, axis = moveaxis(x, axis, -1), moveaxis(out, axis, -1), x.ndim - 1
-    if x.size:
-        with _probe.verified(x.device):
-            for part, source in batches([out, x], [axis]):
-                _scan(part, terms.converted(Input(source), out.dtype), axis)
+    with _probe.verified(x.device):
+        for part, source in batches([out, x], [axis]):
+            _scan_in_pieces(part, source, axis, multiplies)
+
+
+def _multiply_by_pairs(out: Array, x: Array) -> None:
+    """Along the first axis, for complex numbers: the products of pairs give every second result."""
+    assign(out[0], x[0])
+    if len(x) > 1:
+        odd = allocate(x[1::2].shape, x.dtype, x.device)
+        _multiply_by_pairs(odd, x[:-1:2] * x[1::2])
+        assign(out[1::2], odd)
+        multiply(odd[: (len(x) - 1) // 2], x[2::2], out=out[2::2])
+
+
+def _running(
+    name: str, x: Array, axis: int | None, dtype: Any, include_initial: bool | None = None
+) -> Array:
+    """`include_initial` is None for NumPy's functions, which flatten where there is no axis."""
+    check_arrays(name, x)
+    if axis is None and include_initial is not None and x.ndim > 1:
+        raise ValueError(f"{name}: shape {x.shape} has several axes, so pass `axis`")
+    if axis is None or not x.ndim:
+        x, axis = x.reshape(-1), axis or 0
+    axis, dtype = axis_index(name, axis, x.ndim), total_dtype(x, dtype)
+    multiplies, before = name.endswith("prod"), (slice(None),) * axis
+    shape = (*x.shape[:axis], x.shape[axis] + bool(include_initial), *x.shape[axis + 1 :])
+    result = out = allocate(shape, dtype, x.device)
+    if include_initial:
+        assign(result[(*before, 0)], int(multiplies))
+        out = result[(*before, slice(1, None))]
+    if not x.size:
+        return result
+    if is_complex(x) or is_complex(out):
+        x = x.astype(dtype, copy=False)
+    if not is_complex(out):
+        _scan_real(out, x, axis, multiplies)
+    elif multiplies:
+        _multiply_by_pairs(moveaxis(out, axis, 0), moveaxis(x, axis, 0))
+    else:
+        _scan_real(as_pairs(out), as_pairs(x), axis, multiplies)
     return result
+
+
+def cumsum(x: Array, /, axis: int | None = None, dtype: Any = None) -> Array:
+    """The running sum along an axis, or of the flattened array. Its dtype is that of `sum`."""
+    return _running("cumsum", x, axis, dtype)
+
+
+def cumprod(x: Array, /, axis: int | None = None, dtype: Any = None) -> Array:
+    """The running product along an axis, or of the flattened array. Its dtype is that of `prod`."""
+    return _running("cumprod", x, axis, dtype)
+
+
+def cumulative_sum(
+    x: Array, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    """As `cumsum`, with a 0 in front if `include_initial`. Only one axis may go unnamed."""
+    return _running("cumulative_sum", x, axis, dtype, bool(include_initial))
+
+
+def cumulative_prod(
+    x: Array, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    """As `cumprod`, with a 1 in front if `include_initial`. Only one axis may go unnamed."""
+    return _running("cumulative_prod", x, axis, dtype, bool(include_initial))

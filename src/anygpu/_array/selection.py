@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 
 from anygpu._array import dtypes, hooks, terms
 from anygpu._array.along_axis import TakeAlong
-from anygpu._array.array import Array, allocate
+from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.creation import assign
 from anygpu._array.elementwise import inline_producer, widest_axis
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.layout import axis_index
 from anygpu._array.ordering import BINS, Order, order_of
+from anygpu._array.parts import check_ordered
 from anygpu._array.producing import Run, Source
 from anygpu._array.rows import (
     batches,
     busy_groups,
-    check_arrays,
     full_workgroup,
     load_run,
     prefix_sum,
@@ -269,6 +269,7 @@ def topk(x: Array, /, k: int, axis: int = -1, *, largest: bool = True, sorted: b
     NaN counts as greatest, as in PyTorch.
     """
     check_arrays("topk", x)
+    check_ordered("topk", x)
     axis = axis_index("topk", axis, x.ndim)
     if not hasattr(k, "__index__") or not 0 <= k <= x.shape[axis]:
         raise ValueError(f"topk: k is {k!r}, but axis {axis} of shape {x.shape} has no such count")

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from anygpu._array import dtypes, hooks, terms
+from collections.abc import Sequence
+
+from anygpu._array import dtypes, elementwise, hooks, terms
 from anygpu._array import sort_kernels as kernels
-from anygpu._array.array import Array, allocate
+from anygpu._array.along_axis import take_along_axis
+from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.hooks import Writer
 from anygpu._array.kernel import launch
 from anygpu._array.layout import axis_index
 from anygpu._array.ordering import BINS, Order, order_of
+from anygpu._array.parts import is_complex, parts_of
 from anygpu._array.rows import (
     batches,
     busy_groups,
-    check_arrays,
     full_workgroup,
     power_of_two,
     row_reader,
@@ -22,9 +25,10 @@ from anygpu._array.rows import (
 )
 from anygpu._array.scan import cumsum
 from anygpu._array.sort_kernels import Sorting
-from anygpu._array.terms import Call, Input, Output, Result
+from anygpu._array.terms import Call, Input, Number, Output, Result
 from anygpu._array.views import moveaxis
 from anygpu._runtime.device import Device
+from anygpu.lang import i32, isnan
 
 _MOST_TILES = 64  # for one workgroup, to keep its loops within any driver's limit
 _SPARE_SHARED = 1024  # bytes, for prefix sums
@@ -107,11 +111,38 @@ def _probe(device: Device) -> Array:
     return argsort(drawn(device, 5000))
 
 
+def order_by(keys: Sequence[Array], axis: int, descending: bool = False) -> Array:
+    """The indices that sort by the last key, then by the one before it, and so on."""
+    first, *others = (part for key in keys for part in _real_keys(key, descending))
+    order = argsort(first, axis, descending=descending)
+    for key in others:
+        step = argsort(take_along_axis(key, order, axis), axis, descending=descending)
+        order = take_along_axis(order, step, axis)
+    return order
+
+
+def _nan_rank(real: float, imaginary: float, weight: int) -> int:
+    return weight * (2 * i32(isnan(real)) + i32(isnan(imaginary)))
+
+
+def _real_keys(key: Array, descending: bool) -> list[Array]:
+    """As in NumPy, complex numbers sort by their real part first, and those with a NaN last."""
+    if not is_complex(key):
+        return [key]
+    real, imaginary = parts_of(key)
+    weight = Number(-1 if descending else 1, dtypes.int32)
+    rank = Call(_nan_rank, (Input(real), Input(imaginary), weight), dtypes.int8)
+    return [imaginary, real, elementwise.evaluate("sort", rank, key.shape, key.device)]
+
+
 def _sort(name: str, x: Array, axis: int | None, descending: bool) -> Array:
     check_arrays(name, x)
     if axis is None:
         x, axis = x.reshape(-1), 0
     axis, locates = axis_index(name, axis, x.ndim), name == "argsort"
+    if is_complex(x):
+        indices = order_by([x], axis, descending)
+        return indices if locates else take_along_axis(x, indices, axis)
     result = allocate(x.shape, dtypes.index_dtype(x.device) if locates else x.dtype, x.device)
     order, rows = order_of(x.dtype, bool(descending)), [moveaxis(a, axis, -1) for a in (x, result)]
     if x.size:

@@ -1,0 +1,143 @@
+"""Weighted means, covariances and correlations."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+from anygpu._array import dtypes, reduction
+from anygpu._array.arithmetic import conj, maximum
+from anygpu._array.array import Array, check_arrays
+from anygpu._array.complexes import Complex
+from anygpu._array.creation import full
+from anygpu._array.joining import concat
+from anygpu._array.layout import axis_indices
+from anygpu._array.parts import is_complex
+from anygpu._array.reduction import Axes, Over, inexact_dtype
+from anygpu._array.views import broadcast_to
+from anygpu._graph.operator import is_tracing
+from anygpu._routines.mapping import arrays_of, mapped
+from anygpu._routines.products import diagonal
+from anygpu.lang import clamp, isnan, select, sqrt
+
+
+def _spread_weights(x: Array, weights: Array, axis: Axes) -> Array:
+    if weights.shape == x.shape:
+        return weights
+    axes = [] if axis is None else axis_indices("average", axis, x.ndim)
+    if axis is None or weights.shape != tuple(x.shape[one] for one in axes):
+        raise ValueError(
+            f"average: weights of shape {weights.shape} fit neither shape {x.shape} nor axis {axis}"
+        )
+    ordered = weights._view(weights._layout.permuted([axes.index(one) for one in sorted(axes)]))
+    key = tuple(slice(None) if one in axes else None for one in range(x.ndim))
+    return broadcast_to(ordered[key], x.shape)
+
+
+def average(
+    x: Array,
+    /,
+    axis: Axes = None,
+    weights: Any = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    """The weighted mean, and if `returned` also the sum of the weights. Where that is 0, NaN or
+    infinity. The weights have the shape of `x`, or of its `axis`."""
+    over = Over.of("average", x, axis, keepdims)
+    if weights is None:
+        result = reduction.mean(x, axis, keepdims=keepdims)
+        if not returned:
+            return result
+        return result, full(result.shape, over.count, dtype=result.dtype, device=x.device)
+    weights = _spread_weights(x, arrays_of("average", x, weights)[1], axis)
+    dtype = dtypes.promote(inexact_dtype(x), weights.dtype)
+    wide = dtypes.widened(dtype)
+    total = over.total(weights, wide)
+    mean = over.total(x.astype(wide, copy=False) * weights, wide) / total
+    result, total = (over.shaped(part.astype(dtype, copy=False)) for part in (mean, total))
+    return (result, total) if returned else result
+
+
+def _variables(name: str, x: Array, y: Any, rowvar: bool) -> Array:
+    """One row for each."""
+    check_arrays(name, x)
+    arrays = [x] if y is None else arrays_of(name, x, y)
+    for array in arrays:
+        if array.ndim > 2:
+            raise ValueError(f"{name} takes one or two dimensions, not shape {array.shape}")
+    rows = [a[(None,) * (2 - a.ndim)] if rowvar or a.ndim < 2 else a.T for a in arrays]
+    if rows[0].shape[1] != rows[-1].shape[1]:
+        counts = f"{rows[0].shape[1]} and {rows[-1].shape[1]}"
+        raise ValueError(f"{name}: the variables have {counts} observations")
+    return rows[0] if y is None else concat(rows)
+
+
+def _observation_weights(rows: Array, weights: Any) -> Array:
+    found = arrays_of("cov", rows, weights)[1]
+    if found.shape != rows.shape[1:]:
+        raise ValueError(f"cov: weights of shape {found.shape} for {rows.shape[1]} observations")
+    if not is_tracing() and reduction.any(found < 0):
+        raise ValueError("cov: a weight is negative")
+    return found.astype(dtypes.real_of(rows.dtype), copy=False)
+
+
+def _covariance(rows: Array, ddof: float, fweights: Any = None, aweights: Any = None) -> Array:
+    """In 32 bits or more."""
+    rows = rows.astype(dtypes.widened(inexact_dtype(rows)), copy=False)
+    given = [_observation_weights(rows, w) for w in (fweights, aweights) if w is not None]
+    weights = functools.reduce(operator.mul, given) if given else None
+    centre, total = average(rows, 1, weights, returned=True, keepdims=True)
+    centred, total = rows - centre, total.real
+    weighted = centred if weights is None else centred * weights
+    if aweights is None:
+        freedom = total - ddof
+    else:
+        freedom = total - ddof * reduction.sum(weights * given[-1]) / total
+    adjoint = conj(weighted).T if is_complex(rows) else weighted.T
+    return (centred @ adjoint) / maximum(freedom, 0)
+
+
+def _squeezed(matrix: Array, rows: Array) -> Array:
+    result = matrix.astype(inexact_dtype(rows), copy=False)
+    return result.reshape(()) if result.size == 1 else result
+
+
+def cov(
+    m: Array,
+    /,
+    y: Any = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: Any = None,
+    aweights: Any = None,
+) -> Array:
+    """The covariance matrix of the rows of `m` and `y`, or of their columns, as in NumPy."""
+    rows = _variables("cov", m, y, rowvar)
+    return _squeezed(
+        _covariance(rows, int(not bias) if ddof is None else ddof, fweights, aweights), rows
+    )
+
+
+def _correlation(covariance: Any, first: Any, second: Any) -> Any:
+    value = covariance / sqrt(first) / sqrt(second)
+    if isinstance(value, Complex):
+        return Complex(*(_within_one(part) for part in value))
+    return _within_one(value)
+
+
+def _within_one(value: Any) -> Any:
+    return select(isnan(value), value, clamp(value, -1.0, 1.0))
+
+
+def corrcoef(x: Array, /, y: Any = None, rowvar: bool = True) -> Array:
+    """Pearson's correlation of each pair of the variables that `cov` takes."""
+    rows = _variables("corrcoef", x, y, rowvar)
+    matrix = _covariance(rows, 1)
+    own = diagonal(matrix).real
+    return _squeezed(
+        mapped("corrcoef", _correlation, matrix.dtype, matrix, own[:, None], own), rows
+    )

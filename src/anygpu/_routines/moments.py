@@ -1,0 +1,82 @@
+"""Variances and standard deviations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from anygpu._array import dtypes, terms
+from anygpu._array.array import Array
+from anygpu._array.complexes import Complex
+from anygpu._array.reduction import Axes, Over, inexact_dtype
+from anygpu._array.terms import Call, Input, Number
+from anygpu._routines.mapping import mapped
+from anygpu.lang import select, sqrt
+
+
+def squared_distance(value: Any, centre: Any) -> Any:
+    gap = value - centre
+    return gap.real * gap.real + gap.imag * gap.imag if isinstance(gap, Complex) else gap * gap
+
+
+def _variance(squares: Any, freedom: Any) -> Any:
+    return select(freedom > 0, squares / freedom, math.nan)
+
+
+def _deviation(squares: Any, freedom: Any) -> Any:
+    return sqrt(_variance(squares, freedom))
+
+
+def correction_of(name: str, correction: float, ddof: float) -> float:
+    if correction and ddof:
+        raise ValueError(f"{name}: `correction` and `ddof` mean the same, so pass only one")
+    return correction or ddof
+
+
+def dispersion(
+    over: Over, x: Array, centre: Array, freedom: Array | Number, square: Callable[..., Any]
+) -> Array:
+    """The variance, or for a name that ends in "std" its root. A second pass keeps it accurate."""
+    values = terms.converted(Input(x), centre.dtype)
+    squares = Call(square, (values, over.spread(centre)), dtypes.real_of(centre.dtype))
+    finish = _deviation if over.name.endswith("std") else _variance
+    dtype = dtypes.real_of(inexact_dtype(x))
+    return over.shaped(
+        mapped(over.name, finish, dtype, over.fold("sum", squares, math.nan), freedom)
+    )
+
+
+def _about_the_mean(over: Over, x: Array, correction: float, ddof: float) -> Array:
+    wide = dtypes.widened(inexact_dtype(x))
+    freedom = over.count - correction_of(over.name, correction, ddof)
+    centre = over.total(x, wide, mean=True)
+    return dispersion(
+        over, x, centre, Number(float(freedom), dtypes.real_of(wide)), squared_distance
+    )
+
+
+def var(
+    x: Array,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Array:
+    """The variance, over the count less `correction` (or `ddof`); NaN if that leaves nothing."""
+    return _about_the_mean(Over.of("var", x, axis, keepdims), x, correction, ddof)
+
+
+def std(
+    x: Array,
+    /,
+    axis: Axes = None,
+    *,
+    correction: float = 0,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Array:
+    """The standard deviation: the root of `var`."""
+    return _about_the_mean(Over.of("std", x, axis, keepdims), x, correction, ddof)
