@@ -38,7 +38,7 @@ def exact_pi() -> Fraction:
     return Fraction(16 * inverse_arctan(5) - 4 * inverse_arctan(239), one)
 
 
-def _sin_cos(angle: Any, quadrant: Any) -> tuple[Any, Any]:
+def sin_cos_in_quadrant(angle: Any, quadrant: Any) -> tuple[Any, Any]:
     """Of `angle`, at most π/4 in size, plus whole quarter turns."""
     square = angle * angle
     odd_terms = series(square, lambda n: -((-1) ** n) / math.factorial(2 * n + 3), _EIGHTH_SQUARED)
@@ -52,14 +52,14 @@ def _sin_cos(angle: Any, quadrant: Any) -> tuple[Any, Any]:
 def sin_cos_of_phase(phase: Any) -> tuple[float, float]:
     """The sine and cosine of a u32 that counts 2^-32 turns."""
     quadrant = (phase + (1 << 29)) >> 30
-    return _sin_cos(f32(i32(phase - (quadrant << 30))) * (math.tau / 2**32), quadrant)
+    return sin_cos_in_quadrant(f32(i32(phase - (quadrant << 30))) * (math.tau / 2**32), quadrant)
 
 
 def sin_cos_pi(x: Any) -> tuple[Any, Any]:
     """Of a finite `x` times π, which is never rounded."""
     within = x - 2.0 * rint(0.5 * x)
     quadrant = rint(2.0 * within)
-    return _sin_cos(fma(quadrant, -0.5, within) * math.pi, i32(quadrant))
+    return sin_cos_in_quadrant(fma(quadrant, -0.5, within) * math.pi, i32(quadrant))
 
 
 def _high_product(a: Any, b: Any) -> Any:
@@ -118,6 +118,6 @@ def _reduced(size: Any) -> tuple[Any, Any]:
 
 
 def sin_cos(x: Any) -> tuple[Any, Any]:
-    sine, cosine = _sin_cos(*_reduced(abs(x)))
+    sine, cosine = sin_cos_in_quadrant(*_reduced(abs(x)))
     finite = isfinite(x)
     return select(finite, negated_if(signbit(x), sine), math.nan), select(finite, cosine, math.nan)

@@ -1,0 +1,142 @@
+"""One pass: transforms that fit in a workgroup's memory.
+
+With a length factored as `size * later * earlier`, a pass reads each signal as shaped (size, later,
+earlier) and writes it as (later, size, earlier). As in Stockham's method, the last pass leaves the
+natural order. Within a pass the butterflies work in place, and the last stage undoes their order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from anygpu._array.complexes import Complex
+from anygpu._runtime.launcher import Kernel
+from anygpu.fft._butterflies import butterfly, twiddled
+from anygpu.fft._plan import Tile
+from anygpu.fft._signals import Line, Real, Sink, Source
+from anygpu.lang import (
+    Const,
+    barrier,
+    group_id,
+    helper,
+    i32,
+    local_id,
+    shared,
+    struct,
+    u32,
+    unroll,
+    workgroup_size,
+)
+from anygpu.lang._floats import lesser
+
+
+@struct
+class Pass:
+    transforms: i32
+    later: i32
+    earlier: i32
+    inner: i32
+    quarter: Real | None  # π / (2 * size * later); None in the last pass, which turns nothing
+
+    def place(self, transform: int) -> tuple[Line, int, int]:
+        """Its signal, and its indices among `later` and `earlier`. Those past the end repeat."""
+        rest, inner = divmod(u32(lesser(transform, self.transforms - 1)), u32(self.inner))
+        rest, early = divmod(rest, u32(self.earlier))
+        outer, late = (rest, 0) if self.quarter is None else divmod(rest, u32(self.later))
+        return Line(i32(outer), i32(inner)), i32(late), i32(early)
+
+
+class _Memory:
+    """A workgroup's transforms between stages."""
+
+    def __init__(self, tile: Tile, part: Any) -> None:
+        self.tile = tile
+        self.data = shared(part, 2 * tile.transforms * tile.pitch)
+
+    def _planes(self, which: int, slot: int) -> list[int]:
+        return [(2 * slot + part) * self.tile.transforms + which for part in range(2)]
+
+    def load(self, which: int, slot: int) -> Complex:
+        if self.tile.in_lanes:
+            return Complex(*(self.data[index] for index in self._planes(which, slot)))
+        return Complex(*self.data.load(2 * (which * self.tile.pitch + slot), 2))
+
+    def store(self, which: int, slot: int, value: Complex) -> None:
+        if self.tile.in_lanes:
+            for index, part in zip(self._planes(which, slot), value, strict=True):
+                self.data[index] = part
+        else:
+            self.data.store(2 * (which * self.tile.pitch + slot), value)
+
+
+def _slot(index: int, digits: list[tuple[int, int]]) -> Any:
+    """Of an index with these radices and pitches, the least significant first."""
+    total = 0
+    for radix, pitch in digits[:-1]:
+        index, digit = divmod(index, radix)
+        total += digit * pitch
+    return total + index * digits[-1][1] if digits else 0
+
+
+@helper
+def _share_out(tile: Tile, count: int, across: bool, work: Callable[[int, int], None]) -> None:
+    """`count` butterflies of each transform. `across` puts neighbours on different transforms."""
+    own, total = local_id(), count * tile.transforms
+
+    def take(item: int) -> None:
+        if item < total:
+            high, low = divmod(u32(item), tile.transforms if across else count)
+            work(i32(low if across else high), i32(high if across else low))
+
+    if tile.in_lanes:
+        for index in range(count):
+            work(own, index)
+    elif total <= 2 * workgroup_size():
+        for start in unroll(0, total, workgroup_size()):
+            take(start + own)
+    else:
+        for start in range(0, total, workgroup_size()):
+            take(start + own)
+
+
+@Kernel
+def fourier_pass(sink: Sink, source: Source, job: Pass, tile: Const[Tile]) -> None:
+    part, stages, first = sink.part, len(tile.radices), group_id() * tile.transforms
+    memory = _Memory(tile, part) if stages > 1 else None
+    digits = list(zip(tile.radices, tile.pitches, strict=True))
+
+    for stage, (radix, pitch) in enumerate(digits):
+        count, span = tile.size // radix, math.prod(tile.radices[stage + 1 :])
+        is_last = stage == stages - 1
+
+        def work(which: int, index: int) -> None:
+            line, late, early = job.place(first + which)
+            slot = _slot(index, digits[stage + 1 :][::-1] + digits[:stage])
+            if stage == 0:
+                step = job.later * job.earlier
+                start = index * step + late * job.earlier + early
+                values = [source.load(line, start + i * count * step) for i in range(radix)]
+            else:
+                values = [memory.load(which, slot + i * pitch) for i in range(radix)]
+            values = butterfly(values)
+            if not is_last:
+                quarter = part(math.pi / (2 * span * radix))
+                values = twiddled(values, None, index % span, span * radix, quarter)
+                for k, value in enumerate(values):
+                    memory.store(which, slot + k * pitch, value)
+            else:
+                if job.quarter is not None:
+                    order = tile.size * job.later
+                    values = twiddled(values, late * index, late * count, order, job.quarter.value)
+                if first + which < job.transforms:
+                    start = (late * tile.size + index) * job.earlier + early
+                    for k, value in enumerate(values):
+                        sink.store(line, start + k * count * job.earlier, value)
+
+        _share_out(
+            tile, count, tile.stores_across if is_last else tile.loads_across and stage == 0, work
+        )
+        if not is_last:
+            barrier()
