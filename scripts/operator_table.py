@@ -6,12 +6,13 @@ from collections import defaultdict
 from pathlib import Path
 
 import anygpu as ag
-from anygpu import linalg, nn, quant
+from anygpu import linalg, nn, quant, random
 from anygpu._checks import all_cases
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 HOMES = {"nn.": nn, "": ag, "linalg.": linalg, "quant.": quant, "array.": ag.Array}
 HOMES["packed."] = quant.PackedArray
+HOMES |= {"random.": random, "rng.": random.Generator}
 
 
 def cell(text):

@@ -9,7 +9,7 @@ import anygpu as ag
 from anygpu import random
 
 stats = pytest.importorskip("scipy.stats")
-pytestmark = pytest.mark.oracle
+pytestmark = [pytest.mark.oracle, pytest.mark.many_kernels]
 
 SAMPLES = 2_000_000 if os.environ.get("ANYGPU_TEST_FULL") else 100_000
 UNLIKELY = 1e-5
@@ -76,7 +76,6 @@ def test_float32(device, name, given):
     check_continuous(device, name, given, ag.float32)
 
 
-@pytest.mark.many_kernels
 @listed(CONTINUOUS)
 def test_float64(device, name, given):
     if not device.target.float64:
@@ -95,7 +94,6 @@ def test_counts(device, name, given):
         assert stats.chisquare(np.bincount(sample % 64, minlength=64)).pvalue > UNLIKELY
 
 
-@pytest.mark.many_kernels
 def test_multinomial_margins_are_binomial(device):
     p = np.array([0.3, 0, 0.001, 0.2, 0.499])
     counts = np.asarray(random.default_rng(1, device=device).multinomial(500, p, SAMPLES))

@@ -19,8 +19,10 @@ KNOWN = np.array(
     [
         [0] * 6 + [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8],
         [0xFFFFFFFF] * 6 + [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD],
-        [0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344, 0xA4093822, 0x299F31D0]
-        + [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1],
+        [
+            *(0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344, 0xA4093822, 0x299F31D0),
+            *(0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1),
+        ],
     ],
     np.uint32,
 )
@@ -110,6 +112,20 @@ def test_unlike_draws_fuse_and_composite_ones_replay(device):
     fast, (one, other) = ag.jit(step), (random.default_rng(3, device=device) for _ in range(2))
     for _ in range(2):
         assert [x.tolist() for x in fast(one)] == [x.tolist() for x in step(other)]
+
+
+@pytest.mark.many_kernels
+def test_a_draw_fuses_into_scattered_rows_and_reshaped_work(device):
+    def step(rng, x, rows):
+        x[rows] = rng.normal(x[0], 2, (2, 6))
+        return rng.normal(x[0], 1, (4, 6)).reshape(3, 8) * x.reshape(3, 8)[:1], x.copy()
+
+    rows, results = ag.asarray([3, 1], device=device), []
+    for one in (step, ag.jit(step)):
+        x = ag.arange(24.0, device=device).reshape(4, 6)
+        results.append(one(random.default_rng(3, device=device), x, rows))
+    for eager, fused in zip(*results, strict=True):
+        np.testing.assert_allclose(np.asarray(fused), np.asarray(eager), atol=1e-5)
 
 
 def test_copies_continue_from_the_same_place(device):

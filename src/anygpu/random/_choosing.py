@@ -9,19 +9,19 @@ from anygpu._array import dtypes
 from anygpu._array.along_axis import take_along_axis
 from anygpu._array.arithmetic import where
 from anygpu._array.array import Array
-from anygpu._array.creation import arange
 from anygpu._array.dtypes import float32, int32
 from anygpu._array.indexing import take
 from anygpu._array.joining import concat, stack
 from anygpu._array.layout import Shape
 from anygpu._array.padding import pad
+from anygpu._array.ranges import arange
 from anygpu._array.selection import topk
 from anygpu._array.sorting import argsort, sort
 from anygpu.lang import Buffer, f32, helper, log, select, unroll
 from anygpu.random import _discrete
 from anygpu.random._counter import Counter
 from anygpu.random._draw import Sampler, draw
-from anygpu.random._parameters import require
+from anygpu.random._parameters import require, shape_of
 from anygpu.random._philox import Bits
 from anygpu.random._variates import standard_exponential, unit_interval
 
@@ -44,9 +44,9 @@ def below(counter: Counter, shape: Shape, population: int) -> Array:
 def distinct(counter: Counter, count: int, population: int) -> Array:
     """`count` different numbers below `population`, in random order."""
     if population < _SPARSE * count:
-        return orders(counter, (population,))[:count]
+        return orders(counter, shape_of("choice", population))[:count]
     tries = 2 * count + 64  # too few of them differ with a chance below 2^-190
-    values = below(counter, (tries,), population)
+    values = below(counter, shape_of("choice", tries), population)
     order = argsort(values)
     ascending = take(values, order)
     first_seen = concat([order[:1], where(ascending[1:] == ascending[:-1], tries, order[1:])])
