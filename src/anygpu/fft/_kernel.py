@@ -101,42 +101,43 @@ def _share_out(tile: Tile, count: int, across: bool, work: Callable[[int, int], 
             take(start + own)
 
 
+@helper
+def _stage(sink: Sink, source: Source, job: Pass, tile: Tile, memory: Any, stage: int) -> None:
+    digits = list(zip(tile.radices, tile.pitches, strict=True))
+    (radix, pitch), span = digits[stage], math.prod(tile.radices[stage + 1 :])
+    first, count = group_id() * tile.transforms, tile.size // radix
+
+    def work(which: int, index: int) -> None:
+        line, late, early = job.place(first + which)
+        slot = _slot(index, digits[stage + 1 :][::-1] + digits[:stage])
+        if stage == 0:
+            step = job.later * job.earlier
+            start = index * step + late * job.earlier + early
+            values = [source.load(line, start + i * count * step) for i in range(radix)]
+        else:
+            values = [memory.load(which, slot + i * pitch) for i in range(radix)]
+        values = butterfly(values)
+        if span > 1:
+            quarter = sink.part(math.pi / (2 * span * radix))
+            for k, value in enumerate(twiddled(values, None, index % span, span * radix, quarter)):
+                memory.store(which, slot + k * pitch, value)
+            return
+        if job.quarter is not None:
+            order = tile.size * job.later
+            values = twiddled(values, late * index, late * count, order, job.quarter.value)
+        if first + which < job.transforms:
+            start = (late * tile.size + index) * job.earlier + early
+            for k, value in enumerate(values):
+                sink.store(line, start + k * count * job.earlier, value)
+
+    across = tile.stores_across if span == 1 else tile.loads_across and stage == 0
+    _share_out(tile, count, across, work)
+
+
 @Kernel
 def fourier_pass(sink: Sink, source: Source, job: Pass, tile: Const[Tile]) -> None:
-    part, stages, first = sink.part, len(tile.radices), group_id() * tile.transforms
-    memory = _Memory(tile, part) if stages > 1 else None
-    digits = list(zip(tile.radices, tile.pitches, strict=True))
-
-    for stage, (radix, pitch) in enumerate(digits):
-        count, span = tile.size // radix, math.prod(tile.radices[stage + 1 :])
-        is_last = stage == stages - 1
-
-        def work(which: int, index: int) -> None:
-            line, late, early = job.place(first + which)
-            slot = _slot(index, digits[stage + 1 :][::-1] + digits[:stage])
-            if stage == 0:
-                step = job.later * job.earlier
-                start = index * step + late * job.earlier + early
-                values = [source.load(line, start + i * count * step) for i in range(radix)]
-            else:
-                values = [memory.load(which, slot + i * pitch) for i in range(radix)]
-            values = butterfly(values)
-            if not is_last:
-                quarter = part(math.pi / (2 * span * radix))
-                values = twiddled(values, None, index % span, span * radix, quarter)
-                for k, value in enumerate(values):
-                    memory.store(which, slot + k * pitch, value)
-            else:
-                if job.quarter is not None:
-                    order = tile.size * job.later
-                    values = twiddled(values, late * index, late * count, order, job.quarter.value)
-                if first + which < job.transforms:
-                    start = (late * tile.size + index) * job.earlier + early
-                    for k, value in enumerate(values):
-                        sink.store(line, start + k * count * job.earlier, value)
-
-        _share_out(
-            tile, count, tile.stores_across if is_last else tile.loads_across and stage == 0, work
-        )
-        if not is_last:
+    memory = _Memory(tile, sink.part) if len(tile.radices) > 1 else None
+    for stage in unroll(len(tile.radices)):
+        if stage > 0:
             barrier()
+        _stage(sink, source, job, tile, memory, stage)

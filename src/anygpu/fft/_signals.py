@@ -1,4 +1,4 @@
-"""How a pass reads and writes: padding, cropping, symmetry and scaling cost no pass of their own."""
+"""How a pass reads and writes. Padding, symmetry and scaling take no pass of their own."""
 
 from __future__ import annotations
 
