@@ -1,5 +1,77 @@
-"""Linear algebra on stacks of matrices."""
+"""Linear algebra on stacks of matrices: the Array API's extension, with some of NumPy and SciPy."""
 
-from anygpu.linalg._triangular import solve_triangular
+from numpy.linalg import LinAlgError
 
-__all__ = ["solve_triangular"]
+from anygpu._array.matmul import matmul
+from anygpu.linalg._decompositions import (
+    eig,
+    eigh,
+    eigvals,
+    eigvalsh,
+    lstsq,
+    matrix_rank,
+    pinv,
+    qr,
+    svd,
+    svdvals,
+)
+from anygpu.linalg._norms import cond, matrix_norm, norm, vector_norm
+from anygpu.linalg._products import (
+    cross,
+    diagonal,
+    matrix_transpose,
+    multi_dot,
+    outer,
+    tensordot,
+    trace,
+    vecdot,
+)
+from anygpu.linalg._systems import (
+    cholesky,
+    det,
+    inv,
+    lu,
+    lu_factor,
+    lu_solve,
+    matrix_power,
+    slogdet,
+    solve,
+    solve_triangular,
+)
+
+__all__ = [
+    "LinAlgError",
+    "cholesky",
+    "cond",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "lstsq",
+    "lu",
+    "lu_factor",
+    "lu_solve",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "multi_dot",
+    "norm",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_triangular",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]

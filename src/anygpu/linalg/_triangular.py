@@ -2,105 +2,75 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
-from anygpu._array import dtypes
 from anygpu._array.array import Array
-from anygpu._array.hooks import Reader, Writer
 from anygpu._array.kernel import launch
-from anygpu._array.layout import broadcast_shapes
-from anygpu._array.rows import batches, check_arrays, row_reader, row_writer, simd_lanes
-from anygpu._array.views import broadcast_to
-from anygpu._runtime.launcher import Kernel, device_of
-from anygpu.lang import Const, Vector, barrier, group_id, i32, local_id, shared, workgroup_size
+from anygpu._runtime.launcher import Kernel
+from anygpu.lang import Const, barrier, group_id, local_id, workgroup_size
+from anygpu.linalg._stack import Stack, stack, subtract_product
+from anygpu.linalg._teams import (
+    block_of,
+    bucket,
+    own,
+    set_column,
+    team_grid,
+    team_index,
+    team_memory,
+    team_size,
+)
 
-_COLUMNS = 16  # right-hand sides that a workgroup takes
-_SPARE_SHARED = 1024  # bytes
+_COLUMNS = 16  # right-hand sides that a team takes
 
 
 @Kernel
 def _substitute(
-    x: Writer,
-    sides: Reader,  # may be the very array that `x` writes
-    a: Reader,
-    kind: Const[Any],
-    n: i32,
-    columns: i32,
-    block: Const[int],
-    unit: Const[bool],
+    x: Stack, a: Stack, inverses: Stack | None, block: Const[int], unit: Const[bool]
 ) -> None:
-    """As each row is solved, the whole workgroup takes it out of the rows below."""
-    across, down = workgroup_size(0), workgroup_size(1)
-    own, line, matrix = local_id(0), local_id(1), group_id(1)
-    column = group_id(0) * across + own
-    factors, rest = shared(kind, block * (block + 1)), shared(kind, block * across)
-    for start in range(0, n * block, workgroup_size()):
-        row, j = (start + local_id()) // block, (start + local_id()) % block
-        if row < n and j <= row:
-            factors[j * (block + 1) + row] = kind(a.load(matrix * n + row, j)[0])
-    for start in range(0, n, down):
-        if start + line < n:
-            given = sides.load(matrix * n + start + line, min(column, columns - 1))[0]
-            rest[(start + line) * across + own] = given
+    """As each row is solved, the whole team takes it out of the rows below."""
+    n, lane, sides, given = a.rows, local_id(0), own(x), own(a)
+    column = group_id(1) * workgroup_size(0) + lane
+    factors, rest = team_memory(a, block, block), team_memory(x, block, workgroup_size(0))
+    for place in range(local_id() % team_size(), n * block, team_size()):
+        row, j = place // block, place % block
+        if j < row:
+            factors[row, j] = given[row, j]
+        elif j == row and not unit:
+            factors[j, j] = given[j, j] if inverses is None else own(inverses)[j, 0]
+    set_column(rest, 0, lane, lambda i: sides[i, min(column, x.columns - 1)])
     for j in range(n):
         barrier()
-        solved = rest[j * across + own]
+        solved = rest[j, lane]
         if not unit:
-            solved /= factors[j * (block + 2)]
-        for start in range(j + 1, n, down):
-            if start + line < n:
-                rest[(start + line) * across + own] -= (
-                    factors[j * (block + 1) + start + line] * solved
-                )
-        if line == 0 and column < columns:
-            x.store(matrix * n + j, column, Vector([solved]))
+            solved = solved / factors[j, j] if inverses is None else solved * factors[j, j]
+        for row in range(j + 1 + local_id(1), n, workgroup_size(1)):
+            rest[row, lane] = rest[row, lane].plus(-factors[row, j], solved)
+        if local_id(1) == 0 and column < x.columns and team_index() < x.count:
+            sides[j, column] = solved
 
 
-def _solve_lower(a: Array, x: Array, unit: bool) -> None:
-    """`x` holds the right-hand sides, and gets the solution."""
-    device, (n, columns) = x.device, x.shape[-2:]
-    fits = 64 * (65 + _COLUMNS) * x.dtype.itemsize <= device.target.shared_bytes - _SPARE_SHARED
-    block = 64 if fits else 32
+def solve_lower(a: Array, x: Array, unit: bool = False, inverses: Array | None = None) -> None:
+    """`x` holds the right-hand sides, and gets the solution.
+
+    The diagonal is ones if `unit`, and one over `inverses` if those are given.
+    """
+    (_, n, columns), block = x.shape, block_of(x)
     if n > block:
         half = -(-n // (2 * block)) * block
-        top, bottom = x[..., :half, :], x[..., half:, :]
-        _solve_lower(a[..., :half, :half], top, unit)
-        bottom -= a[..., half:, :half].astype(x.dtype, copy=False) @ top
-        _solve_lower(a[..., half:, half:], bottom, unit)
-        return
-    count, across = math.prod(x.shape[:-2]), _COLUMNS if columns > 2 else 1
-    sizes = dtypes.ELEMENT[x.dtype], n, columns, block, unit
-    launch(
-        _substitute(
-            *(row_writer(x), row_reader(x), row_reader(a), *sizes),
-            groups=(-(-columns // across), count),
-            workgroup=(across, max(1, (simd_lanes(device) or min(128, across * block)) // across)),
-            work=8 * x.size * n,
+        first, second = (
+            (None, None) if inverses is None else (inverses[:, :half], inverses[:, half:])
         )
-    )
+        solve_lower(a[:, :half, :half], x[:, :half], unit, first)
+        subtract_product(x[:, half:], a[:, half:, :half], x[:, :half])
+        solve_lower(a[:, half:, half:], x[:, half:], unit, second)
+        return
+    block = bucket(n)
+    across = 1 if columns <= 2 else min(block, _COLUMNS)
+    down = block if across == 1 else block // 4
+    grid = team_grid(x, across, down, block * (block + across + 2))
+    grid["groups"] = grid["groups"], -(-columns // across)
+    diagonal = None if inverses is None else stack(inverses)
+    launch(_substitute(stack(x), stack(a), diagonal, block, unit, work=8 * x.size * n, **grid))
 
 
-def solve_triangular(a: Array, b: Array, /, *, upper: bool, unitriangular: bool = False) -> Array:
-    """The `x` with `a @ x == b`, for `a` of shape (..., n, n) and `b` of (..., n, k) or (n,).
-
-    Only the `upper` or lower triangle of `a` is read, and with `unitriangular` its diagonal counts
-    as ones. A zero on the diagonal gives infinities or NaN.
-    """
-    name = "solve_triangular"
-    check_arrays(name, a, b)
-    device_of(name, [a._storage, b._storage])
-    dtype = dtypes.promote(a.dtype, b.dtype)
-    if not dtypes.is_float(dtype):
-        raise TypeError(f"{name} takes floats, not {a.dtype} and {b.dtype}")
-    sides = b[:, None] if b.ndim == 1 else b
-    if min(a.ndim, sides.ndim) < 2 or a.shape[-2:] != (sides.shape[-2],) * 2:
-        raise ValueError(f"{name}: shapes {a.shape} and {b.shape} are not (n, n) and (n, k)")
-    outer = broadcast_shapes(name, [a.shape[:-2], sides.shape[:-2]])
-    result = x = broadcast_to(sides, outer + sides.shape[-2:]).astype(dtypes.widened(dtype))
-    a = broadcast_to(a, outer + a.shape[-2:])
-    if upper:  # which is a lower system, read from its far corner
-        a, x = a[..., ::-1, ::-1], x[..., ::-1, :]
-    for part, factors in batches([x, a], [x.ndim - 2, x.ndim - 1]) if x.size else ():
-        _solve_lower(factors, part, bool(unitriangular))
-    return (result[..., 0] if b.ndim == 1 else result).astype(dtype, copy=False)
+def solve_upper(a: Array, x: Array, unit: bool = False, inverses: Array | None = None) -> None:
+    """An upper system is a lower one, read from its far corner."""
+    solve_lower(a[:, ::-1, ::-1], x[:, ::-1], unit, None if inverses is None else inverses[:, ::-1])

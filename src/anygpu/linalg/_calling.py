@@ -1,0 +1,118 @@
+"""From a user's arrays to stacks of matrices, and to the kernels or the host's LAPACK."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from anygpu._array import dtypes
+from anygpu._array.array import Array, check_arrays, upload
+from anygpu._array.dtypes import DType
+from anygpu._array.jit import Jitted
+from anygpu._array.joining import concat
+from anygpu._array.layout import Shape
+from anygpu._array.views import broadcast_to
+from anygpu._graph.operator import is_tracing
+from anygpu._runtime.launcher import MAX_ELEMENTS, binding_limit, device_of
+from anygpu._runtime.lowering import currently_off
+
+Stage = Callable[..., Sequence[Array]]
+
+_SCRATCH = 5  # the largest temporary, in units of the input
+_RECORDED_BYTES = 64 << 20  # of inputs; each recording holds several times that as scratch
+_RECORDINGS_KEPT = 16
+_recordings: dict[Hashable, tuple[Jitted, int]] = {}
+_lock = threading.Lock()
+
+
+def check_matrices(name: str, x: Array, square: bool = False) -> None:
+    check_arrays(name, x)
+    if x.ndim < 2:
+        raise LinAlgError(f"{name} needs two dimensions or more, not shape {x.shape}")
+    if square and x.shape[-1] != x.shape[-2]:
+        raise LinAlgError(f"{name} needs square matrices, not shape {x.shape}")
+
+
+def float_dtype(name: str, *arrays: Array) -> DType:
+    """That of the results. Integers give float32, as in all of anygpu."""
+    check_arrays(name, *arrays)
+    device_of(name, [x._storage for x in arrays])
+    dtype = dtypes.promote(arrays[0].dtype, arrays[-1].dtype)
+    return dtype if dtypes.is_inexact(dtype) else dtypes.float32
+
+
+def narrowed(x: Array, dtype: DType) -> Array:
+    """Half floats are worked on in float32, and rounded once."""
+    return x.astype(dtype) if dtype.itemsize < 4 and dtypes.is_float(x.dtype) else x
+
+
+def _replayed(stage: Stage, arrays: Sequence[Array], options: tuple[Any, ...]) -> Sequence[Array]:
+    """A decomposition is up to thousands of short launches, which Python would hold back."""
+    size = sum(x.nbytes for x in arrays)
+    if is_tracing() or not 0 < size <= _RECORDED_BYTES or not all(x.size for x in arrays):
+        return stage(*arrays, *options)
+    views = tuple((x.device, x.dtype, *x._layout[:2]) for x in arrays)
+    key = stage, options, views, currently_off.get()
+    with _lock:
+        jitted, _ = _recordings[key] = _recordings.pop(key, None) or (Jitted(stage), size)
+        while (
+            len(_recordings) > _RECORDINGS_KEPT
+            or sum(held for _, held in _recordings.values()) > _RECORDED_BYTES
+        ):
+            del _recordings[next(iter(_recordings))]
+    results: Sequence[Array] = jitted(*arrays, *options)
+    return results
+
+
+def _in_parts(stage: Stage, arrays: Sequence[Array], options: tuple[Any, ...]) -> Sequence[Array]:
+    count, room = arrays[0].shape[0], min(binding_limit(arrays[0].device), 4 * MAX_ELEMENTS)
+    if count <= 1 or max(max(_SCRATCH * x.nbytes, x._binding().size) for x in arrays) <= room:
+        return _replayed(stage, arrays, options)
+    keys = slice(count // 2), slice(count // 2, None)
+    halves = [_in_parts(stage, [x[key] for x in arrays], options) for key in keys]
+    return [concat(pair) for pair in zip(*halves, strict=True)]
+
+
+def on_host(function: Callable[..., Any], *arrays: Array) -> list[Array]:
+    with np.errstate(all="ignore"):
+        found = function(*map(np.asarray, arrays))
+    results = found if isinstance(found, tuple) else (found,)
+    return [upload(np.asarray(values), arrays[0].device) for values in results]
+
+
+def run(
+    stage: Stage,
+    lapack: Callable[..., Any] | None,
+    arrays: Sequence[Array],
+    dtype: DType,
+    *options: Any,
+    batch: Shape | None = None,
+    pivots: Array | None = None,
+) -> list[Array]:
+    """Call `stage(*stacks, *options)`, or NumPy's `lapack(*stacks)` on a CPU.
+
+    Stacks and results have one axis of matrices, in place of the `batch`. `pivots` follow the
+    other arrays, and keep their dtype.
+    """
+    batch = arrays[0].shape[:-2] if batch is None else batch
+    count, device, wide = math.prod(batch), arrays[0].device, dtypes.widened(dtype)
+    given = [x.astype(wide, copy=False) for x in arrays]
+    given += [] if pivots is None else [pivots[..., None]]
+    stacks = [broadcast_to(x, batch + x.shape[-2:]).reshape(count, *x.shape[-2:]) for x in given]
+    if lapack is not None and device.capabilities.simd_registers and not is_tracing():
+        results: Sequence[Array] = on_host(lapack, *stacks)
+    else:
+        results = _in_parts(stage, stacks, options)
+    return [narrowed(x, dtype).reshape(batch + x.shape[1:]) for x in results]
+
+
+def refuse(name: str, failed: Array, problem: str) -> None:
+    """`failed` has a flag for each matrix. Under `jit` nothing can be read, and results show it."""
+    if not is_tracing() and (flags := np.asarray(failed)).any():
+        index = tuple(np.argwhere(flags)[0].tolist())
+        raise LinAlgError(f"{name}: {f'matrix {index}' if index else 'the matrix'} {problem}")
