@@ -18,7 +18,11 @@ KINDS = {
 
 def floor_divide(a, b):
     """NumPy's, but for infinities, where the Array API standard prefers `floor(a / b)`."""
-    return np.where(np.isinf(a) | np.isinf(b), np.floor(a / b), a // b) if is_float(a.dtype) else a // b
+    return (
+        np.where(np.isinf(a) | np.isinf(b), np.floor(a / b), a // b)
+        if is_float(a.dtype)
+        else a // b
+    )
 
 
 def some_key(random, shape):
@@ -135,7 +139,7 @@ def test_a_bad_index_raises_at_the_next_read_and_only_once(device):
     x = ag.arange(5.0, device=device)
     for index in (5, -6, 2**31 - 1):
         with pytest.raises(IndexError, match="out of range"):
-            x[[index]].tolist()
+            x[ag.asarray([index], device=device)].tolist()
     with pytest.raises(IndexError, match="out of range"):
         x[[2**32 + 1]]
     assert x[[-5, 4]].tolist() == [0, 4]
@@ -143,7 +147,7 @@ def test_a_bad_index_raises_at_the_next_read_and_only_once(device):
 
 def test_a_bad_index_writes_nothing(device):
     x = ag.zeros((3, 2), device=device)
-    x[[1, 7]] = 5.0
+    x[ag.asarray([1, 7], device=device)] = 5.0
     with pytest.raises(IndexError):
         x.tolist()
     assert x.tolist() == [[0, 0], [5, 5], [0, 0]]
@@ -156,7 +160,6 @@ def test_a_bad_index_writes_nothing(device):
         (lambda x: x[2], IndexError, "index 2 is out of range for an axis of 2"),
         (lambda x: x[0, 0, 0], IndexError, "too many indices"),
         (lambda x: x[[0.5]], IndexError, "integers, not float64"),
-        (lambda x: x[x > 0], IndexError, "integers as indices, not bool"),
         (lambda x: x.reshape(4, -1), ValueError, r"\(2, 3\) does not fit \(4, -1\)"),
         (lambda x: x & x, TypeError, "bitwise_and does not take float32"),
         (lambda x: ag.add(x, 1, out=x.astype(ag.int8)), TypeError, "does not fit in int8"),

@@ -95,8 +95,8 @@ def test_empty_arrays(device):
 def test_bad_indices_are_reported_and_write_nothing(device):
     x = ag.zeros((2, 4), device=device)
     with pytest.raises(IndexError):
-        np.asarray(ag.take_along_axis(x, [[4], [0]]))
-    ag.put_along_axis(x, [[4], [-1]], 7.0, 1)
+        np.asarray(ag.take_along_axis(x, ag.asarray([[4], [0]], device=device)))
+    ag.put_along_axis(x, ag.asarray([[4], [-1]], device=device), 7.0, 1)
     with pytest.raises(IndexError):
         np.asarray(x)
     assert_same(x, [[0, 0, 0, 0], [0, 0, 0, 7]])

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-import numpy as np
-
 from anygpu._array import dtypes, hooks, terms
 from anygpu._array.array import Array, allocate, check_arrays
-from anygpu._array.creation import asarray, assign
+from anygpu._array.creation import assign
 from anygpu._array.dtypes import DType
 from anygpu._array.elementwise import halves, widest_axis
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.indexing import take
 from anygpu._array.kernel import launch
+from anygpu._array.operands import comparable, compared_dtype
 from anygpu._array.ordering import Order, order_of
 from anygpu._array.parts import check_ordered
 from anygpu._array.rows import batches
 from anygpu._array.terms import Input, Output, Result
-from anygpu._runtime.launcher import Kernel, device_of
+from anygpu._runtime.launcher import Kernel
 from anygpu.lang import Const, Vector, boolean, global_id, i32, select
 
 
@@ -44,14 +43,6 @@ def _search(
         out.store(global_id(), 0, Vector([place]))
 
 
-def compared_dtype(a: Array, b: Array) -> DType:
-    """One that keeps the values of both apart, as far as the device allows."""
-    dtype = dtypes.promote(a.dtype, b.dtype)
-    if dtypes.is_inexact(a.dtype) != dtypes.is_inexact(b.dtype):
-        dtype = dtypes.promote(dtype, dtypes.float64 if a.device.target.float64 else dtypes.float32)
-    return dtypes.check(dtype, a.device)
-
-
 def places_in(table: Array, values: Array, right: bool, dtype: DType = dtypes.int32) -> Array:
     """How many entries of a sorted, flat table precede each value; with `right`, equal ones too."""
     if widest_axis([table]) is not None:
@@ -74,18 +65,6 @@ def places_in(table: Array, values: Array, right: bool, dtype: DType = dtypes.in
     return result
 
 
-def beside(name: str, x: Array, values: Any) -> Array:
-    """`values` as an array on the device of `x`. Python's floats get the precision of `x`."""
-    if isinstance(values, Array):
-        device_of(name, [x._storage, values._storage])
-        return values
-    found = asarray(values, device=x.device)
-    if not hasattr(values, "dtype") and dtypes.is_inexact(found.dtype):
-        precise = dtypes.promote(found.dtype, dtypes.real_of(x.dtype))
-        return found if precise == found.dtype else asarray(values, dtype=precise, device=x.device)
-    return found
-
-
 def searchsorted(
     x1: Array, x2: Any, /, side: Literal["left", "right"] = "left", sorter: Any = None
 ) -> Array:
@@ -104,14 +83,3 @@ def searchsorted(
     values = comparable("searchsorted", x1, x2)
     check_ordered("searchsorted", x1, values)
     return places_in(table, values, side == "right", dtypes.index_dtype(x1.device))
-
-
-def comparable(name: str, x: Array, values: Any) -> Array:
-    """As `beside`, but a Python number takes the dtype of `x` where it can, as in `x == number`."""
-    is_integer = type(values) is int and x.dtype.kind in "iu"
-    if is_integer and np.iinfo(x.dtype).min <= values <= np.iinfo(x.dtype).max:
-        return asarray(values, dtype=x.dtype, device=x.device)
-    if type(values) in (int, float) and dtypes.is_inexact(x.dtype):
-        with np.errstate(over="ignore"):
-            return asarray(float(values), dtype=x.dtype, device=x.device)
-    return beside(name, x, values)

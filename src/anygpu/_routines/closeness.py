@@ -6,9 +6,9 @@ from typing import Any
 
 from anygpu._array import dtypes, reduction
 from anygpu._array.array import Array
-from anygpu._array.searching import compared_dtype
+from anygpu._array.operands import arrays_of, compared_dtype, widest_float
 from anygpu._array.terms import Number
-from anygpu._routines.mapping import arrays_of, is_nan, mapped, widest_float
+from anygpu._routines.mapping import is_nan, mapped
 from anygpu.lang import isinf, isnan
 
 

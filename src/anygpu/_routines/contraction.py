@@ -14,8 +14,8 @@ from anygpu._array import dtypes, reduction
 from anygpu._array.array import Array
 from anygpu._array.layout import Layout, Shape
 from anygpu._array.matmul import matmul
+from anygpu._array.operands import arrays_of
 from anygpu._array.views import permute_dims
-from anygpu._routines.mapping import arrays_of
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of implicit results
 _MOST_SEARCHED = 5  # operands whose orders are all tried

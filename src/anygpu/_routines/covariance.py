@@ -13,11 +13,12 @@ from anygpu._array.complexes import Complex
 from anygpu._array.creation import full
 from anygpu._array.joining import concat
 from anygpu._array.layout import axis_indices
+from anygpu._array.operands import arrays_of
 from anygpu._array.parts import is_complex
 from anygpu._array.reduction import Axes, Over, inexact_dtype
 from anygpu._array.views import broadcast_to
 from anygpu._graph.operator import is_tracing
-from anygpu._routines.mapping import arrays_of, mapped
+from anygpu._routines.mapping import mapped
 from anygpu._routines.products import diagonal
 from anygpu.lang import clamp, isnan, select, sqrt
 

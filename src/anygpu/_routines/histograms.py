@@ -12,12 +12,13 @@ from anygpu._array import dtypes, reduction
 from anygpu._array.array import Array, check_arrays, upload
 from anygpu._array.compaction import refuse_while_tracing
 from anygpu._array.creation import zeros
+from anygpu._array.operands import beside, comparable, compared_dtype, widest_float
 from anygpu._array.parts import check_ordered
 from anygpu._array.reduction import total_dtype
-from anygpu._array.searching import beside, compared_dtype, places_in
+from anygpu._array.searching import places_in
 from anygpu._array.terms import Number
 from anygpu._graph.operator import is_tracing
-from anygpu._routines.mapping import mapped, widest_float
+from anygpu._routines.mapping import mapped
 from anygpu._routines.tallies import count_keys, fold_into
 from anygpu._runtime.launcher import MAX_ELEMENTS
 from anygpu.lang import select
@@ -81,7 +82,7 @@ def _edges(x: Array, bins: Any, bounds: tuple[float, float] | None) -> Array:
         raise ValueError(f"histogram: bins is a number or the edges, not a rule such as {bins!r}")
     if not (bins.ndim if isinstance(bins, Array) else np.ndim(bins)):
         return _even_edges(x, operator.index(bins), bounds)
-    edges = beside("histogram", x, bins)
+    edges = comparable("histogram", x, bins)
     check_ordered("histogram", edges)
     if edges.ndim != 1 or edges.size < 2:
         raise ValueError(f"histogram takes a row of two edges or more, not shape {edges.shape}")

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from anygpu._array import dtypes, elementwise
+from anygpu._array import elementwise
 from anygpu._array.array import Array
 from anygpu._array.complexes import Complex
 from anygpu._array.dtypes import DType
 from anygpu._array.layout import broadcast_shapes
-from anygpu._array.searching import beside
 from anygpu._array.terms import Call, Input, Number
 from anygpu._array.views import broadcast_to
-from anygpu._runtime.device import Device
 from anygpu.lang import isnan
 
 
@@ -25,18 +23,6 @@ def mapped(
     shape = broadcast_shapes(name, [array.shape for array in arrays])
     parts = tuple(Input(broadcast_to(x, shape)) if isinstance(x, Array) else x for x in operands)
     return elementwise.evaluate(name, Call(function, parts, dtype), shape, arrays[0].device)
-
-
-def arrays_of(name: str, *values: Any) -> list[Array]:
-    """All as arrays, on the device of the first that is one."""
-    first = next((value for value in values if isinstance(value, Array)), None)
-    if first is None:
-        raise TypeError(f"{name} takes anygpu arrays, not {type(values[0]).__name__}")
-    return [beside(name, first, value) for value in values]
-
-
-def widest_float(device: Device) -> DType:
-    return dtypes.float64 if device.target.float64 else dtypes.float32
 
 
 def is_nan(value: Any) -> Any:

@@ -12,9 +12,9 @@ from anygpu._array.array import Array, check_arrays
 from anygpu._array.creation import assign, zeros
 from anygpu._array.layout import Layout, axis_index
 from anygpu._array.matmul import matmul
+from anygpu._array.operands import arrays_of
 from anygpu._array.parts import is_complex
 from anygpu._array.views import moveaxis
-from anygpu._routines.mapping import arrays_of
 
 
 def _over_last_axes(name: str, x1: Any, x2: Any, second_axis: int) -> Array:

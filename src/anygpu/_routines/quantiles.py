@@ -12,13 +12,13 @@ from anygpu._array.along_axis import take_along_axis
 from anygpu._array.arithmetic import minimum
 from anygpu._array.array import Array, upload
 from anygpu._array.creation import full
+from anygpu._array.operands import beside, widest_float
 from anygpu._array.parts import check_ordered
 from anygpu._array.reduction import Axes, Over, inexact_dtype
-from anygpu._array.searching import beside
 from anygpu._array.sorting import sort
 from anygpu._array.terms import Number
 from anygpu._graph.operator import is_tracing
-from anygpu._routines.mapping import mapped, widest_float
+from anygpu._routines.mapping import mapped
 from anygpu._routines.nan import count_numbers
 from anygpu.lang import clamp, i32, isinf, isnan, select
 

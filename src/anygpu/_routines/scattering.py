@@ -13,10 +13,10 @@ from anygpu._array.compaction import true_positions
 from anygpu._array.creation import assign, full
 from anygpu._array.indexing import check_indices, on_device, take, values_for
 from anygpu._array.layout import Shape, axis_index, broadcast_shapes
+from anygpu._array.operands import beside
 from anygpu._array.parts import check_ordered
 from anygpu._array.ranges import arange
 from anygpu._array.reduction_kernels import FoldKind
-from anygpu._array.searching import beside
 from anygpu._array.slots import combined, read_slots
 from anygpu._array.views import broadcast_to, permute_dims
 from anygpu._routines.tallies import count_keys, fold_into, neutral_of

@@ -14,16 +14,17 @@ from anygpu._array.creation import assign, full
 from anygpu._array.indexing import take
 from anygpu._array.joining import concat
 from anygpu._array.layout import axis_index
+from anygpu._array.operands import arrays_of, comparable, compared_dtype
 from anygpu._array.ordering import float_key
 from anygpu._array.parts import is_complex
 from anygpu._array.ranges import arange
 from anygpu._array.scan import cumsum
-from anygpu._array.searching import comparable, compared_dtype, places_in
+from anygpu._array.searching import places_in
 from anygpu._array.slots import write_slots
 from anygpu._array.sorting import argsort, order_by, sort
 from anygpu._array.terms import Number
 from anygpu._array.views import moveaxis
-from anygpu._routines.mapping import arrays_of, is_nan, mapped
+from anygpu._routines.mapping import is_nan, mapped
 
 
 class UniqueAll(NamedTuple):

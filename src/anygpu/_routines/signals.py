@@ -15,15 +15,16 @@ from anygpu._array.dtypes import DType
 from anygpu._array.indexing import take
 from anygpu._array.joining import concat
 from anygpu._array.layout import Layout, axis_index
+from anygpu._array.operands import arrays_of, beside, comparable
 from anygpu._array.padding import pad
 from anygpu._array.parts import check_ordered, is_complex, parts_of
 from anygpu._array.reducing import fold_of
 from anygpu._array.reduction import reduce_into
-from anygpu._array.searching import beside, comparable, places_in
+from anygpu._array.searching import places_in
 from anygpu._array.sorting import argsort
 from anygpu._array.terms import Call, Input, Term
 from anygpu._array.views import broadcast_to
-from anygpu._routines.mapping import arrays_of, mapped
+from anygpu._routines.mapping import mapped
 from anygpu.lang import isnan, select
 
 Mode = Literal["full", "same", "valid"]
