@@ -13,6 +13,7 @@ from anygpu._array.creation import as_term, asarray
 from anygpu._array.creation import result_dtype as result_dtype
 from anygpu._array.dtypes import KINDS, DType, kind_of
 from anygpu._array.layout import Shape, broadcast_shapes
+from anygpu._array.shortcuts import shortened
 from anygpu._array.terms import Call, Output
 from anygpu._runtime.device import Device
 
@@ -54,6 +55,18 @@ def compute(
     `Complex`. "F" is float, and makes floats of bools and integers. `gives` is the result's dtype,
     or a function from the operands' dtype to it.
     """
+    call = name, function, values, takes, gives, out
+    return shortened((function, takes, gives), (*values, out), _compute, *call)
+
+
+def _compute(
+    name: str,
+    function: Callable[..., Any],
+    values: Sequence[Any],
+    takes: str,
+    gives: Gives,
+    out: Array | None,
+) -> Array:
     operands, device = operands_of(name, values)
     dtype = result_dtype(operands, device)
     if "F" in takes and not dtypes.is_inexact(dtype):
@@ -83,7 +96,7 @@ def unary(
     name: str, function: Callable[[Any], Any], takes: str, doc: str, gives: Gives = None
 ) -> Unary:
     def apply(x: Array, /, *, out: Array | None = None) -> Array:
-        return compute(name, function, x, takes=takes, gives=gives, out=out)
+        return shortened(apply, (x, out), _compute, name, function, (x,), takes, gives, out)
 
     apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
     apply.__module__ = "anygpu"  # where pickle finds it
@@ -94,7 +107,7 @@ def binary(
     name: str, function: Callable[..., Any], takes: str, doc: str, gives: Gives = None
 ) -> Binary:
     def apply(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
-        return compute(name, function, x1, x2, takes=takes, gives=gives, out=out)
+        return shortened(apply, (x1, x2, out), _compute, name, function, (x1, x2), takes, gives, out)
 
     apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
     apply.__module__ = "anygpu"

@@ -23,6 +23,7 @@ from anygpu._array.complexes import Complex, by_kind, choose
 from anygpu._array.creation import as_term
 from anygpu._array.formulas import analytic
 from anygpu._array.layout import broadcast_shapes
+from anygpu._array.shortcuts import shortened
 from anygpu._array.terms import Call, Term, identity
 from anygpu.lang import helper, isinf, isnan, select
 
@@ -118,6 +119,10 @@ def pow(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
 
 def where(condition: Array, x1: Operand, x2: Operand, /) -> Array:
     """`x1` where `condition` holds, and `x2` elsewhere."""
+    return shortened(where, (condition, x1, x2), _where, condition, x1, x2)
+
+
+def _where(condition: Array, x1: Operand, x2: Operand) -> Array:
     (test, *choices), device = operands_of("where", [condition, x1, x2])
     dtype = result_dtype(choices, device)
     shape = broadcast_shapes("where", [v.shape for v in (test, *choices) if isinstance(v, Array)])

@@ -12,6 +12,7 @@ from anygpu._array import dtypes, elementwise, sharing, terms
 from anygpu._array.array import Array, allocate, upload
 from anygpu._array.dtypes import DType
 from anygpu._array.layout import Shape, as_shape
+from anygpu._array.shortcuts import shortened
 from anygpu._array.terms import Input, Number, Output, Term
 from anygpu._graph.operator import is_tracing
 from anygpu._runtime.backend import Span
@@ -143,7 +144,11 @@ def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: DeviceLike = N
     wanted = dtypes.check(dtype, x.device)
     if wanted == x.dtype and not copy:
         return x
-    return elementwise.evaluate("astype", terms.converted(Input(x), wanted), x.shape, x.device)
+    return shortened((astype, wanted), (x,), _converted, x, wanted)
+
+
+def _converted(x: Array, dtype: DType) -> Array:
+    return elementwise.evaluate("astype", terms.converted(Input(x), dtype), x.shape, x.device)
 
 
 def empty(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
@@ -219,7 +224,7 @@ def as_term(value: Any, shape: Shape, dtype: DType, device: Device) -> Term:
     if isinstance(value, complex):
         return terms.converted(Number(value, dtypes.complex_of(dtype)), dtype)
     if isinstance(value, int | float):
-        return Number(np.array(value, dtype).item() if dtype.kind in "iub" else value, dtype)
+        return terms.number(value, dtype)
     source = value if isinstance(value, Array) else asarray(value, dtype=dtype, device=device)
     return terms.converted(Input(source._view(source._layout.broadcast(shape))), dtype)
 
@@ -232,13 +237,17 @@ def assign(target: Array, values: Any) -> None:
         extra = values.ndim - target.ndim
         if set(values.shape[:extra]) == {1}:  # NumPy lets these go
             values = values[(0,) * extra]
-    storage, offset, size, _ = target._binding()
-    whole_words = target._layout.is_dense and offset % 4 == size % 4 == 0
     from_host = isinstance(values, np.ndarray) and values.shape == target.shape
-    if from_host and whole_words and not is_tracing():
-        data = np.ascontiguousarray(_host_values(values, target.dtype, target.device))
-        span = Span(storage.span.allocation, storage.span.offset + offset, size)
-        target.device.upload(span, data.reshape(-1).view(np.uint8))
-        return
+    if from_host and target._layout.is_dense and not is_tracing():
+        storage, offset, size, _ = target._binding()
+        if offset % 4 == size % 4 == 0:
+            data = np.ascontiguousarray(_host_values(values, target.dtype, target.device))
+            span = Span(storage.span.allocation, storage.span.offset + offset, size)
+            target.device.upload(span, data.reshape(-1).view(np.uint8))
+            return
+    shortened(assign, (target, values), _write, target, values)
+
+
+def _write(target: Array, values: Any) -> None:
     term = as_term(values, target.shape, target.dtype, target.device)
     elementwise.write("assignment", Output(target, term))

@@ -23,6 +23,7 @@ from anygpu.lang import Const, global_id, group_id, i32, local_id, workgroup_siz
 from anygpu.lang._target import MAX_BUFFERS
 
 _LONGEST_TERM = 96
+_FEW_ELEMENTS = 256  # for so few, compiling a kernel that fits their layout never pays
 _TURNS_ON_CPU = 64  # keeps the cost of starting a workgroup small
 
 
@@ -42,6 +43,12 @@ def _elementwise(out: Writer, rows: i32, runs: i32, width: Const[int], turns: Co
                     out.store_run(row, (start + local_id(0)) * width, width, (), ())
 
 
+@Kernel
+def _few_elements(out: Writer, count: i32) -> None:
+    if global_id() < count:
+        out.store_run(global_id(), 0, 1, (), ())
+
+
 @dataclass(eq=False)
 class Elementwise(Operator):
     output: Output
@@ -54,6 +61,11 @@ class Elementwise(Operator):
 
     def commands(self) -> Iterable[Command]:
         return [_command(part) for part in _bindable(self.output) if 0 not in part.shape]
+
+    @staticmethod
+    def starts_with_numbers(command: Command) -> bool:
+        """Whether the term's numbers are the first words of one of its commands."""
+        return command.program.name in (_elementwise.function.name, _few_elements.function.name)
 
 
 def _arrays(output: Output) -> list[Array]:
@@ -90,6 +102,10 @@ def _command(output: Output) -> Command:
     if output.array.dtype.kind != "c" and (tiled := tiled_command(output)) is not None:
         return tiled
     shape, device = output.shape, output.array.device
+    count = math.prod(shape)
+    few = count <= _FEW_ELEMENTS and output.rows is None and not terms.has_swaps(output.term)
+    if few and (general := hooks.general_writer(output)) is not None:
+        return _few_elements(general, count, threads=count, workgroup=32)
     split = 1
     if output.rows is None:
         extents, _ = merge_axes(shape, [array._layout.strides for array in _arrays(output)])

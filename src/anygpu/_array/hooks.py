@@ -23,6 +23,7 @@ from anygpu.lang import Buffer, Const, Vector, bitcast, checked_index, helper, i
 from anygpu.lang._types import ELEMENTS, Element
 
 WIDEST = 4  # elements that a hook moves at once
+_GENERAL_AXES = 4
 
 
 def _unravel(index: int, inner_extents: Sequence[int]) -> list[int]:
@@ -110,9 +111,9 @@ class _Loaded(NamedTuple):
 class Formula:
     """A term, compiled: each step is a leaf, or a function of earlier steps."""
 
+    words: tuple[u32, ...]  # first, where a shortcut expects them
     steps: Const[tuple[tuple[Any, ...], ...]]
     arrays: tuple[Strided, ...]
-    words: tuple[u32, ...]
     row_extents: tuple[i32, ...]  # all but the outermost
     column_extents: Const[tuple[int, ...]]  # likewise; compiled in, to keep division cheap
     width: Const[int]  # this many neighbouring columns never straddle an axis
@@ -249,13 +250,14 @@ def row_axes(shape: Shape, rows: int) -> int | None:
     return next((k for k in range(len(shape) + 1) if math.prod(shape[:k]) == rows), None)
 
 
-def _words(number: Number) -> list[int]:
+def number_bytes(number: Number) -> bytes:
+    """As it goes among a kernel's parameters, in whole words."""
     element = ELEMENT[number.dtype]
     with np.errstate(over="ignore"):
         value = np.array([number.value], number.dtype)
     if element.stored.size < 4:
         value = value.astype(float32 if element.loaded.is_float else np.int32)
-    return [int(word) for word in value.view(np.uint32)]
+    return value.tobytes()
 
 
 def _merged(shape: Shape, strides: list[Shape]) -> tuple[list[int], list[list[int]]]:
@@ -263,10 +265,8 @@ def _merged(shape: Shape, strides: list[Shape]) -> tuple[list[int], list[list[in
     return (extents, merged) if extents else ([1], [[0] for _ in strides])
 
 
-def _compile(
-    term: Term, shape: Shape, split: int, extra: Sequence[Shape] = ()
-) -> tuple[Formula, list[tuple[list[int], list[int]]]]:
-    """The formula, and the row and column strides that `extra` arrays have in its axes."""
+def _steps(term: Term) -> tuple[tuple[int, ...], tuple[tuple[Any, ...], ...], list[Array]]:
+    """A formula's words and steps, and the arrays that it reads."""
     steps: dict[tuple[Any, ...], int] = {}
     numbered: dict[Term, int] = {}
     arrays: dict[Hashable, Array] = {}
@@ -283,16 +283,24 @@ def _compile(
             step = ("result", node.index, node.swapped, ELEMENT[node.dtype])
         else:
             step = ("number", len(words), None, ELEMENT[node.dtype])
-            words += _words(node)
+            words += memoryview(number_bytes(node)).cast("I")
         numbered[node] = steps.setdefault(step, len(steps))
-    strides = [array._layout.strides for array in arrays.values()] + list(extra)
+    return tuple(words), tuple(steps), list(arrays.values())
+
+
+def _compile(
+    term: Term, shape: Shape, split: int, extra: Sequence[Shape] = ()
+) -> tuple[Formula, list[tuple[list[int], list[int]]]]:
+    """The formula, and the row and column strides that `extra` arrays have in its axes."""
+    words, steps, arrays = _steps(term)
+    strides = [array._layout.strides for array in arrays] + list(extra)
     row_extents, by_row = _merged(shape[:split], [s[:split] for s in strides])
     column_extents, by_column = _merged(shape[split:], [s[split:] for s in strides])
     placed = list(zip(by_row, by_column, strict=True))
     formula = Formula(
-        tuple(steps),
-        tuple(strided(a, r + c) for a, (r, c) in zip(arrays.values(), placed, strict=False)),
-        tuple(words),
+        words,
+        steps,
+        tuple(strided(a, r + c) for a, (r, c) in zip(arrays, placed, strict=False)),
         tuple(row_extents[1:]),
         tuple(column_extents[1:]),
         math.gcd(WIDEST, *column_extents[1:][-1:]),
@@ -303,6 +311,25 @@ def _compile(
 def reader(term: Term, shape: Shape, split: int) -> Reader:
     """For a term of this shape, whose first `split` axes are the kernel's rows."""
     return Reader(_compile(term, shape, split)[0])
+
+
+def general_writer(output: Output) -> Writer | None:
+    """One whose kernel serves any shape and strides, if they merge to four axes or fewer.
+
+    Each element is a row of one column.
+    """
+    words, steps, arrays = _steps(output.term)
+    arrays.append(output.array)
+    extents, merged = merge_axes(output.shape, [array._layout.strides for array in arrays])
+    spare = _GENERAL_AXES - len(extents)
+    if spare < 0:
+        return None
+    *inputs, destination = (
+        Strided(as_buffer(a), a._layout.offset - a._layout.bounds[0], (*[0] * spare, *strides, None), False, 1)
+        for a, strides in zip(arrays, merged, strict=True)
+    )
+    formula = Formula(words, steps, tuple(inputs), (*[1] * spare, *extents)[1:], (), 1)
+    return Writer(formula, destination, None, ())
 
 
 def writer(output: Output, split: int) -> Writer:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from anygpu._array.array import Array
 from anygpu._array.dtypes import DType
 from anygpu._array.layout import Layout, Shape
@@ -55,6 +57,11 @@ def identity(value: Any) -> Any:
 
 def dtype_of(term: Term) -> DType:
     return term.array.dtype if isinstance(term, Input) else term.dtype
+
+
+def number(value: complex, dtype: DType) -> Number:
+    """An integer that `dtype` cannot hold raises OverflowError."""
+    return Number(np.array(value, dtype).item() if dtype.kind in "iub" else value, dtype)
 
 
 def _is_nonzero(value: Any) -> Any:

@@ -54,6 +54,7 @@ class Trace:
 
 
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
+current_trace = _trace.get
 
 
 def is_tracing() -> bool:

@@ -20,6 +20,7 @@ class Stage(enum.IntEnum):
     INLINE = 0  # elementwise operators merge with one another
     STORE = 1  # operators take over the elementwise work on their results
     LOAD = 2  # operators take over the work on their inputs
+    LAST = 3  # fusions that would stand in the way of better ones
 
 
 _rules: defaultdict[Stage, list[tuple[type, Rule[Any]]]] = defaultdict(list)
@@ -95,6 +96,14 @@ class Graph:
     def sole_producer(self, storage: Storage, reader: Operator) -> Operator | None:
         """As `producer`, where nothing else reads the temporary."""
         return self.producer(storage, reader) if self._readers[storage] == [reader] else None
+
+    def deferrable(self, storage: Storage, reader: Operator) -> Operator | None:
+        """As `producer`, for a result that is wanted elsewhere too, but not before `reader`."""
+        writers = self._writers[storage]
+        if len(writers) != 1 or min(self._readers[storage], key=self._places.__getitem__) is not reader:
+            return None
+        start, end = self._places[writers[0]], self._places[reader]
+        return writers[0] if start < end and self._unchanged(writers[0], start, end) else None
 
     def _unchanged(self, operator: Operator, start: int, end: int) -> bool:
         writers = (writer for storage in operator.reads() for writer in self._writers[storage])

@@ -120,7 +120,7 @@ class Device:
         return self._driver
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, DeviceLostError) and self._failure is None:
+        if error is not None and isinstance(error, DeviceLostError) and self._failure is None:
             self._failure = DeviceLostError(f"{self} was lost, and its arrays with it: {error}")
         self._lock.release()
 
@@ -223,6 +223,20 @@ class Device:
                     driver.flush()
                     self._queued_work = command.work / len(launches)
                 driver.dispatch(launch)
+
+    def dispatch_alone(self, driver: Driver, launch: Launch, work: float) -> None:
+        """Queue a launch between barriers, which cost less than looking for conflicts would."""
+        self._hazards.seen = None
+        self._queued_work += work
+        if self._queued_work > self.work_per_submission:
+            driver.flush()
+            self._queued_work = work
+        driver.dispatch(launch)
+
+    def expect_errors(self) -> Span:
+        """The error word, which the next read will now look at."""
+        self._error_possible = True
+        return self.error_word
 
     def record(self, commands: Sequence[Command], places: Mapping[Storage, Span]) -> Recording:
         with self as driver:

@@ -11,14 +11,14 @@ class Hazards:
     """The memory touched since the last barrier."""
 
     def __init__(self) -> None:
-        self._seen: list[Access] | None = None
+        self.seen: list[Access] | None = None  # None if that is not known
 
     def needs_barrier(self, accesses: Iterable[Access]) -> bool:
         new = list(accesses)
-        if self._seen is None or len(self._seen) > _MOST_REMEMBERED or _conflict(self._seen, new):
-            self._seen = new
+        if self.seen is None or len(self.seen) > _MOST_REMEMBERED or _conflict(self.seen, new):
+            self.seen = new
             return True
-        self._seen += new
+        self.seen += new
         return False
 
 

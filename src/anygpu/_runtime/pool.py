@@ -14,6 +14,8 @@ from anygpu._runtime.backend import Capabilities, Driver, ImageDriver, Span
 ALIGNMENT = 256
 _SMALLEST_CHUNK = 4 << 20
 _LARGEST_CHUNK = 256 << 20
+_LARGEST_SPARE = 16 << 10
+_MOST_SPARES = 8  # of each size
 _MOST_IDLE_IMAGE_BYTES = 256 << 20
 
 
@@ -65,6 +67,10 @@ class Pool:
         self.largest = capabilities.max_allocation // ALIGNMENT * ALIGNMENT
         self.reserved = 0
         self._released: deque[Span] = deque()
+        # Small blocks that wait, unmerged, for another array of their size.
+        self._spares: dict[int, list[Span]] = {
+            size: [] for size in range(ALIGNMENT, _LARGEST_SPARE + 1, ALIGNMENT)
+        }
         self._used = 0
         self._images: dict[tuple[int, int], _Images] = {}
         self._numbers = itertools.count()
@@ -73,12 +79,16 @@ class Pool:
 
     @property
     def used(self) -> int:
-        self._collect()
+        self._collect_all()
         return self._used
 
     def allocate(self, size: int) -> Span:
-        size = max(ALIGNMENT, size + -size % ALIGNMENT)
+        size = size + -size % ALIGNMENT or ALIGNMENT
+        if spares := self._spares.get(size):
+            return spares.pop()
         self._collect()
+        if not self._gaps or self._gaps[-1][0] < size:
+            self._collect_all()
         position = bisect.bisect_left(self._gaps, (size,))
         if position == len(self._gaps):
             self._grow(size)
@@ -92,7 +102,11 @@ class Pool:
 
     def release(self, span: Span) -> None:
         """Only makes a note, since finalizers call this from any thread at any moment."""
-        self._released.append(span)
+        spares = self._spares.get(span[2])
+        if spares is not None and len(spares) < _MOST_SPARES:
+            spares.append(span)
+        else:
+            self._released.append(span)
 
     def images(self, extent: tuple[int, int]) -> Allocator:
         return self._images.setdefault(extent, _Images(self, extent))
@@ -114,7 +128,7 @@ class Pool:
 
     def trim(self) -> None:
         """Give wholly unused allocations back to the driver."""
-        self._collect()
+        self._collect_all()
         idle = [chunk for chunk in self._chunks.values() if chunk.gap_ends.get(0) == chunk.size]
         images = [each.idle.pop() for each in self._images.values() for _ in range(len(each.idle))]
         if idle or images:
@@ -154,6 +168,12 @@ class Pool:
             f"{self.name} is out of memory: {size_text(size)} more is needed, "
             f"with {size_text(self._used)} of {size_text(self.limit)} in use"
         )
+
+    def _collect_all(self) -> None:
+        for spares in self._spares.values():
+            while spares:
+                self._released.append(spares.pop())
+        self._collect()
 
     def _collect(self) -> None:
         while self._released:

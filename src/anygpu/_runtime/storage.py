@@ -48,16 +48,20 @@ class Storage:
 
     @property
     def span(self) -> Span:
-        if self._span is None:
-            if self.placeholder:
-                raise RuntimeError(NO_VALUES)
-            with self.device:
-                if self._span is None:
-                    self._allocator = self.device.allocator or self.device.pool
-                    if self.extent is not None:
-                        self._allocator = self.device.pool.images(self.extent)
-                    self._span = self._allocator.allocate(self.size)
-        return self._span
+        if self._span is not None:
+            return self._span
+        with self.device:
+            return self._span or self.place()
+
+    def place(self) -> Span:
+        """Take the memory. The caller holds the device."""
+        if self.placeholder:
+            raise RuntimeError(NO_VALUES)
+        device = self.device
+        allocator = device.allocator or device.pool
+        self._allocator = allocator if self.extent is None else device.pool.images(self.extent)
+        self._span = span = self._allocator.allocate(self.size)
+        return span
 
     def __del__(self) -> None:
         if self._span is not None and self._allocator is not None:
