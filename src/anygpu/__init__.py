@@ -17,26 +17,27 @@ __array_api_version__ = "2025.12"
 
 _SUBPACKAGES = ("fft", "lang", "linalg", "llm", "nn", "quant", "random", "special")
 _IMPORTED = [name for name in globals() if not name.startswith("_")]
-# The rest is the `__all__` of these modules. Each is loaded when a name is in none before it.
-_SOURCES = (
-    "_array.creation",
-    "_array.views",
-    "_array.jit",
-    "_array.kernel",
-    "_array.arithmetic",
-    "_array.logic",
-    "_array.ranges",
-    "_array.inspection",
-    "_array.numeric",
-    "_array.elementary",
-    "_array.joining",
-    "_array.padding",
-    "_array.triangles",
-    "_routines",
-    "_array.remaining",
-    "_array.aliases",
-)
-_FROM_LINALG = ("matrix_transpose", "tensordot", "vecdot")
+# The rest is these modules' `__all__`, or the names given. Each module is loaded when a name is in
+# none before it.
+_SOURCES = {
+    "_array.creation": (),
+    "_array.views": (),
+    "_array.jit": (),
+    "_array.kernel": (),
+    "_array.arithmetic": (),
+    "_array.logic": (),
+    "_array.ranges": (),
+    "_array.inspection": (),
+    "_array.numeric": (),
+    "_array.elementary": (),
+    "_array.matmul": ("matmul",),
+    "_array.joining": (),
+    "_array.padding": (),
+    "_array.triangles": (),
+    "_routines": (),
+    "_array.aliases": (),
+    "linalg": ("matrix_transpose", "tensordot", "vecdot"),
+}
 
 if _typing.TYPE_CHECKING:
     from anygpu._array.aliases import *  # noqa: F403
@@ -48,25 +49,22 @@ if _typing.TYPE_CHECKING:
     from anygpu._array.joining import *  # noqa: F403
     from anygpu._array.kernel import *  # noqa: F403
     from anygpu._array.logic import *  # noqa: F403
+    from anygpu._array.matmul import matmul as matmul
     from anygpu._array.numeric import *  # noqa: F403
     from anygpu._array.padding import *  # noqa: F403
     from anygpu._array.ranges import *  # noqa: F403
-    from anygpu._array.remaining import *  # noqa: F403
     from anygpu._array.triangles import *  # noqa: F403
     from anygpu._array.views import *  # noqa: F403
+    from anygpu._routines import *  # noqa: F403
 else:
-    from importlib.util import find_spec
 
     def _sources() -> _typing.Iterator[tuple[_typing.Any, _typing.Sequence[str]]]:
-        for source in _SOURCES:
-            if find_spec(f"anygpu.{source}"):
-                module = _import_module(f"anygpu.{source}")
-                yield module, module.__all__
-        linalg = _import_module("anygpu.linalg")
-        yield linalg, [name for name in _FROM_LINALG if hasattr(linalg, name)]
+        for source, names in _SOURCES.items():
+            module = _import_module(f"anygpu.{source}")
+            yield module, [n for n in names if hasattr(module, n)] if names else module.__all__
 
     def __getattr__(name: str) -> _typing.Any:
-        if name in _SUBPACKAGES and find_spec(f"anygpu.{name}"):
+        if name in _SUBPACKAGES:
             return _import_module(f"anygpu.{name}")
         if name == "__all__":
             return sorted({*_IMPORTED, *(name for _, names in _sources() for name in names)})

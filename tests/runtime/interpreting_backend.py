@@ -12,6 +12,8 @@ DTYPES = {ir.Type.BOOL: "?", ir.Type.I32: "i4", ir.Type.U32: "u4", ir.Type.F32: 
 FUNCTIONS = {
     ir.Op.ADD: operator.add,
     ir.Op.MUL: operator.mul,
+    ir.Op.DIV: operator.floordiv,  # of unsigned integers
+    ir.Op.REM: operator.mod,
     ir.Op.AND: operator.and_,
     ir.Op.SHIFT_RIGHT: operator.rshift,
     ir.Op.LESS: operator.lt,

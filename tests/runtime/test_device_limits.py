@@ -73,10 +73,10 @@ def test_only_conflicting_launches_wait():
     device, driver = fake_gpu()
     x, y = (ag.asarray(np.ones(64, np.float32), device=device) for _ in "xy")
     x += 1
-    y += 1
+    y *= 2
     x[:32] += y[:32]
     x[32:] += y[32:]
-    y += 1
+    y -= 1
     barriers = [launch.barrier for launch in driver.arguments_of("dispatch")]
     assert barriers == [True, False, True, False, True]
 

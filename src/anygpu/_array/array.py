@@ -31,8 +31,6 @@ def _function(path: str) -> Callable[..., Any]:
     module beside this one and a name in it."""
     module, _, name = path.rpartition(".")
     owner = importlib.import_module(f"anygpu._array.{module}" if module else "anygpu")
-    if name in ("get_item", "set_item") and not hasattr(owner, name):
-        return owner.set_rows if name == "set_item" else functools.partial(owner.take, axis=0)
     found: Callable[..., Any] = getattr(owner, name)
     return found
 
@@ -383,7 +381,8 @@ class Array:
         product = self @ other
         if product.shape != self.shape or not np.can_cast(product.dtype, self.dtype, "same_kind"):
             raise ValueError(
-                f"@=: {product.dtype} of shape {product.shape} does not fit in {self.dtype} of shape {self.shape}"
+                f"@=: {product.dtype} of shape {product.shape} does not fit in "
+                f"{self.dtype} of shape {self.shape}"
             )
         self[...] = product
         return self

@@ -43,12 +43,6 @@ def _elementwise(out: Writer, rows: i32, runs: i32, width: Const[int], turns: Co
                     out.store_run(row, (start + local_id(0)) * width, width, (), ())
 
 
-@Kernel
-def _few_elements(out: Writer, count: i32) -> None:
-    if global_id() < count:
-        out.store_run(global_id(), 0, 1, (), ())
-
-
 @dataclass(eq=False)
 class Elementwise(Operator):
     output: Output
@@ -65,7 +59,7 @@ class Elementwise(Operator):
     @staticmethod
     def starts_with_numbers(command: Command) -> bool:
         """Whether the term's numbers are the first words of one of its commands."""
-        return command.program.name in (_elementwise.function.name, _few_elements.function.name)
+        return command.program.name == _elementwise.function.name
 
 
 def _arrays(output: Output) -> list[Array]:
@@ -105,7 +99,7 @@ def _command(output: Output) -> Command:
     count = math.prod(shape)
     few = count <= _FEW_ELEMENTS and output.rows is None and not terms.has_swaps(output.term)
     if few and (general := hooks.general_writer(output)) is not None:
-        return _few_elements(general, count, threads=count, workgroup=32)
+        return _elementwise(general, count, 1, 1, 1, threads=(1, count), workgroup=(1, 32))
     split = 1
     if output.rows is None:
         extents, _ = merge_axes(shape, [array._layout.strides for array in _arrays(output)])

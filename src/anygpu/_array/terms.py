@@ -82,15 +82,16 @@ def converted(term: Term, dtype: DType) -> Term:
 def nodes(term: Term) -> list[Term]:
     """Each distinct part once, operands before their calls."""
     order: dict[Term, None] = {}
-
-    def visit(node: Term) -> None:
-        if node not in order:
-            for operand in node.operands if isinstance(node, Call) else ():
-                visit(operand)
-            order[node] = None
-
-    visit(term)
+    _visit(term, order)
     return list(order)
+
+
+def _visit(node: Term, order: dict[Term, None]) -> None:
+    # A closure that called itself would hold the arrays' memory until the next garbage collection.
+    if node not in order:
+        for operand in node.operands if isinstance(node, Call) else ():
+            _visit(operand, order)
+        order[node] = None
 
 
 def inputs(term: Term) -> Iterator[Input]:

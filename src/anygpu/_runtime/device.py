@@ -17,7 +17,16 @@ import numpy as np
 
 from anygpu._errors import DeviceError, DeviceLostError
 from anygpu._runtime import cache, profiler
-from anygpu._runtime.backend import Adapter, Bytes, Capabilities, Driver, HostDriver, Kind, Launch, Span
+from anygpu._runtime.backend import (
+    Adapter,
+    Bytes,
+    Capabilities,
+    Driver,
+    HostDriver,
+    Kind,
+    Launch,
+    Span,
+)
 from anygpu._runtime.fingerprint import fingerprint
 from anygpu._runtime.hazards import Hazards
 from anygpu._runtime.launcher import Command, Program
@@ -309,6 +318,11 @@ class Device:
                 data, *error = wait()
                 if error and error[0][0]:
                     driver.upload(self.error_word, np.zeros(16, np.uint8))
+                    if error[0][0] == 2:  # as `random` writes it
+                        raise ValueError(
+                            f"a parameter was out of range in an earlier random draw on {self}; "
+                            "call it without `jit` to see which"
+                        )
                     raise IndexError(f"an index was out of range in an earlier operation on {self}")
             return data[lead : lead + size]
 
