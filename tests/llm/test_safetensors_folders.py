@@ -1,10 +1,9 @@
-import gguf
 import numpy as np
 import pytest
 from model_files import damaged_copies, write_folder, write_json
 
 from anygpu.llm._errors import ModelError
-from anygpu.llm._files import SamplingDefaults, names, open_checkpoint
+from anygpu.llm._files import SamplingDefaults, open_checkpoint
 from anygpu.llm._text import tokenizer_of
 
 GGUF_NAMES = ["token_embd.weight", "blk.0.attn_q.weight", "blk.0.attn_q.bias", "vision_tower.scale"]
@@ -21,19 +20,6 @@ def test_tensors_have_gguf_names(tmp_path, shards):
             assert tensor.type == f"F{8 * array.itemsize}"
             assert tensor.read_rows().tobytes() == array.tobytes()
         checkpoint.check_all_used()
-
-
-def test_names_agree_with_the_gguf_package():
-    layer = [f"model.layers.11.{module}" for module in names._LLAMA_LAYER_MODULES]
-    stored = [f"{module}.weight" for module in (*names._LLAMA_MODULES, *layer)]
-    theirs = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 12)
-    sparse = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3MOE, 12)
-    expected = {
-        n: theirs.get_name(n, [".weight"]) or sparse.get_name(n, [".weight"]) for n in stored
-    }
-    assert names.gguf_tensor_names("qwen3", stored) == expected
-    other = names.gguf_tensor_names("gpt2", ["h.3.attn.c_attn.bias", "odd"])
-    assert list(other.values()) == ["blk.3.attn_qkv.bias", "odd"]
 
 
 def test_interleaved_heads(tmp_path):

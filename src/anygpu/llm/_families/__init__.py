@@ -2,19 +2,33 @@
 
 import importlib
 from collections.abc import Callable
+from typing import Any
 
-from anygpu.llm._engine.network import Network, Precision
+from anygpu.llm._engine.network import Precision
 from anygpu.llm._errors import ModelError
 from anygpu.llm._files import Checkpoint
 from anygpu.llm._weights import Weights
 
-Family = Callable[[Checkpoint, Weights, Precision], Network]
+Family = Callable[[Checkpoint, Weights, Precision], Any]  # a `Network`, or else an `Encoder`
 
 # By GGUF's name for the architecture: the module, and the class in it.
 _FAMILIES = {
     "llama": ("llama", "Llama"),
+    "mistral3": ("llama", "Llama"),
+    "smollm3": ("llama", "SmolLM3"),
+    "phi3": ("phi3", "Phi3"),
+    "qwen2": ("qwen2", "Qwen2"),
     "qwen3": ("qwen3", "Qwen3"),
     "qwen3moe": ("qwen3", "Qwen3"),
+    "qwen35": ("qwen35", "Qwen35"),
+    "qwen35moe": ("qwen35", "Qwen35"),
+    "gemma3": ("gemma3", "Gemma3"),
+    "gemma4": ("gemma4", "Gemma4"),
+    "gpt-oss": ("gpt_oss", "GptOss"),
+    "deepseek2": ("deepseek", "DeepSeek"),
+    "mamba2": ("mamba2", "Mamba2"),
+    "gpt2": ("gpt2", "Gpt2"),
+    "bert": ("bert", "Bert"),
 }
 
 

@@ -1,130 +1,59 @@
-"""Llama 1 to 3, and the models built like it: Mistral, SmolLM2, TinyLlama."""
+"""Llama 1 to 3, and the models built like it: Mistral, Ministral, SmolLM and TinyLlama."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Protocol
-
+import anygpu as ag
 from anygpu import Array, nn
-from anygpu.llm._engine.network import Batch, PagedState, Precision
-from anygpu.llm._errors import ModelError
-from anygpu.llm._families.rotary import rotary_frequencies
-from anygpu.llm._files import Checkpoint, Settings
-from anygpu.llm._weights import Weights
+from anygpu.llm._engine.network import Batch
+from anygpu.llm._families.shared.attention import Attention, Heads, window_of
+from anygpu.llm._families.shared.decoder import Decoder, Layer
+from anygpu.llm._families.shared.feed_forward import Gated
+from anygpu.llm._families.shared.parts import Parts
+from anygpu.llm._families.shared.rotary import Rotary, RotarySettings
 
 
-@dataclass(frozen=True)
-class Config:
-    layers: int
-    width: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    eps: float
-    window: int | None
+class SharpeningAttention(Attention):
+    """Ministral 3 scales its queries up by how many first contexts lie before them."""
 
-    @classmethod
-    def read(cls, settings: Settings) -> Config:
-        size = settings.size
-        width = size("{arch}.embedding_length", "hidden_size")
-        heads = size("{arch}.attention.head_count", "num_attention_heads")
-        kv_heads = size("{arch}.attention.head_count_kv", "num_key_value_heads", default=heads)
-        if heads % kv_heads:
-            raise ModelError(f"{settings.origin}: {heads} heads cannot share {kv_heads} keys")
-        if (activation := settings.text("hidden_act", default="silu")) not in ("silu", "swish"):
-            raise ModelError(f"{settings.origin}: the activation '{activation}' is not supported")
-        if settings.get("llama.expert_count"):
-            raise ModelError(f"{settings.origin}: mixtures of experts are not supported")
-        windowed = settings.get("model_type") == "mistral" and "sliding_window" in settings
-        return cls(
-            layers=size("{arch}.block_count", "num_hidden_layers"),
-            width=width,
-            hidden=size("{arch}.feed_forward_length", "intermediate_size"),
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=size("{arch}.attention.key_length", "head_dim", default=width // heads),
-            eps=settings.number("{arch}.attention.layer_norm_rms_epsilon", "rms_norm_eps"),
-            window=size("sliding_window") if windowed else None,
-        )
+    strength: float
+    span: int
+
+    def project(
+        self, h: Array, batch: Batch, rotation: nn.Rotation | None
+    ) -> tuple[Array, Array, Array]:
+        spans = (batch.positions // self.span).astype(ag.float32)
+        factors = 1 + self.strength * ag.log(1 + spans)
+        q, k, v = super().project(h, batch, rotation)
+        return q * factors[:, None, None], k, v
 
 
-class Block(Protocol):
-    """What `Llama` asks of a layer. Families that differ only there subclass it."""
+class Llama(Decoder):
+    def prepare(self, parts: Parts) -> None:
+        if parts.settings.get("{arch}.expert_count"):
+            raise parts.refusal("a Llama with a mixture of experts")
+        self.heads, self.rope = Heads.read(parts), RotarySettings(parts)
+        self.rotary = self.rope.read(self.heads.size, halves=not parts.is_gguf)
 
-    def attention(
-        self, x: Array, batch: Batch, rotation: nn.Rotation, cache: nn.KVCache
-    ) -> Array: ...
+    def rotary_of(self, parts: Parts, index: int) -> Rotary | None:
+        return self.rotary
 
-    def feed_forward(self, x: Array) -> Array: ...
-
-
-class SwiGLU:
-    def __init__(self, name: str, config: Config, weights: Weights, precision: Precision) -> None:
-        width, hidden = config.width, config.hidden
-        self.gate = weights.linear(f"{name}.ffn_gate", (hidden, width), precision)
-        self.up = weights.linear(f"{name}.ffn_up", (hidden, width), precision)
-        self.down = weights.linear(f"{name}.ffn_down", (width, hidden), precision)
-
-    def __call__(self, h: Array) -> Array:
-        return self.down(nn.silu(self.gate(h)) * self.up(h))
-
-
-class Layer:
-    def __init__(self, name: str, config: Config, weights: Weights, precision: Precision) -> None:
-        self.config, self.precision = config, precision
-        width, size = config.width, config.head_size
-        queries, keys = config.heads * size, config.kv_heads * size
-        self.attention_norm = weights.vector(f"{name}.attn_norm.weight", width)
-        self.q = weights.linear(f"{name}.attn_q", (queries, width), precision, rotary_head=size)
-        self.k = weights.linear(f"{name}.attn_k", (keys, width), precision, rotary_head=size)
-        self.v = weights.linear(f"{name}.attn_v", (keys, width), precision)
-        self.output = weights.linear(f"{name}.attn_output", (width, queries), precision)
-        self.feed_forward_norm = weights.vector(f"{name}.ffn_norm.weight", width)
-        self.mlp = SwiGLU(name, config, weights, precision)
-
-    def attention(self, x: Array, batch: Batch, rotation: nn.Rotation, cache: nn.KVCache) -> Array:
-        h = nn.rms_norm(x, self.attention_norm, eps=self.config.eps)
-        by_head = (len(x), -1, self.config.head_size)
-        q, k, v = (project(h).reshape(by_head) for project in (self.q, self.k, self.v))
-        q, k = nn.rope(q, rotation), nn.rope(k, rotation)
-        heads = batch.attend(q, k, v, cache, self.precision, self.config.window)
-        return self.output(heads.reshape(len(x), -1))
-
-    def feed_forward(self, x: Array) -> Array:
-        return self.mlp(nn.rms_norm(x, self.feed_forward_norm, eps=self.config.eps))
+    def layer(self, parts: Parts, index: int) -> Layer:
+        rotary = self.rotary_of(parts, index)
+        keys = "{arch}.attention.temperature_scale", *self.rope.keys("llama_4_scaling_beta")
+        strength = parts.settings.number(*keys, default=0.0)
+        norm, kind = parts.norm("attn_norm"), SharpeningAttention if strength else Attention
+        attention = kind(parts, self.heads, rotary, window_of(parts, index))
+        if isinstance(attention, SharpeningAttention):
+            attention.strength, attention.span = strength, self.rope.first_context
+        return Layer(rotary, norm, attention, parts.norm("ffn_norm"), Gated(parts))
 
 
-class Llama:
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, precision: Precision) -> None:
-        settings = checkpoint.settings
-        self.config = config = Config.read(settings)
-        self.precision = precision
-        self.vocabulary = checkpoint.take("token_embd.weight").shape[0]
-        self.trained_context = settings.size("{arch}.context_length", "max_position_embeddings")
-        self.widest_row = max(config.width, config.hidden, config.heads * config.head_size)
+class SmolLM3(Llama):
+    """Some layers, usually every fourth, do not rotate."""
 
-        table = (self.vocabulary, config.width)
-        self.embedding = weights.matrix("token_embd.weight", table)
-        self.layers = [self._layer(f"blk.{i}", weights) for i in range(config.layers)]
-        self.norm = weights.vector("output_norm.weight", config.width)
-        tied = "output.weight" not in checkpoint.tensors and settings.flag(
-            "tie_word_embeddings", default=checkpoint.format == "gguf"
-        )
-        self.output = self.embedding if tied else weights.matrix("output.weight", table)
-        self.frequencies = rotary_frequencies(checkpoint, config.head_size)
-        self.states = [PagedState(config.kv_heads, config.head_size)] * config.layers
-
-    def _layer(self, name: str, weights: Weights) -> Block:
-        return Layer(name, self.config, weights, self.precision)
-
-    def __call__(self, batch: Batch, states: list[nn.KVCache]) -> Array:
-        x = nn.embedding(batch.ids, self.embedding)
-        rotation = nn.rotary(batch.positions, self.frequencies, interleaved=True)
-        for layer, cache in zip(self.layers, states, strict=True):
-            x = x + layer.attention(x, batch, rotation, cache)
-            if layer is self.layers[-1]:
-                x = batch.wanted_rows(x)
-            x = x + layer.feed_forward(x)
-        h = nn.rms_norm(x, self.norm, eps=self.config.eps)
-        return nn.linear(h, self.output, precision=self.precision)
+    def rotary_of(self, parts: Parts, index: int) -> Rotary | None:
+        settings, keys = parts.settings, ("{arch}.attention.rope_pattern", "no_rope_layers")
+        if settings.get(*keys) is not None:
+            return self.rotary if settings.entry(index, *keys) else None
+        period = settings.size("no_rope_layer_interval", default=4)
+        return self.rotary if (index + 1) % period else None

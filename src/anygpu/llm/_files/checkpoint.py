@@ -1,10 +1,12 @@
 """A model's files, whatever their format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
+
+import numpy as np
 
 from anygpu.llm._errors import ModelError, printable
 from anygpu.llm._files.settings import Settings
@@ -37,8 +39,9 @@ class Checkpoint:
     """A model's settings and lazy tensors.
 
     Tensors have their GGUF names in both formats ("blk.0.attn_q.weight"); one with no GGUF name
-    keeps its own. Their contents are as stored: see `Tensor.interleave_heads`. A loader calls
-    `take` for what it uses and `skip` for what it knows it can do without, then `check_all_used`.
+    keeps its own. They read as GGUF holds them, but for the order of rows within and among heads:
+    see `Tensor.interleave_heads`. A loader calls `take` for what it uses and `skip` for what it
+    knows it can do without, then `check_all_used`.
     """
 
     name: str  # safe to print, as is `architecture`
@@ -46,7 +49,7 @@ class Checkpoint:
     path: Path  # the first GGUF file, or the folder
     architecture: str  # GGUF's name for it where there is one: Mistral is "llama"
     settings: Settings
-    tensors: Mapping[str, Tensor]
+    tensors: dict[str, Tensor]
     end_ids: frozenset[int]  # all that the files declare; `Tokenizer.end_ids` may add more
     sampling: SamplingDefaults
     used: set[str] = field(default_factory=set)
@@ -78,6 +81,29 @@ class Checkpoint:
 
     def take_optional(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor | None:
         return self.take(name, shape) if name in self.tensors else None
+
+    def split(self, fused: str, parts: Mapping[str, int], repeats: int = 1) -> None:
+        """Replace a fused module's weight and bias, if there is one, by those of its parts.
+
+        `parts` gives each one's name and number of rows. That pattern comes `repeats` times.
+        """
+        total = sum(parts.values())
+        for kind in ("weight", "bias"):
+            if (tensor := self.tensors.get(f"{fused}.{kind}")) is None:
+                continue
+            if tensor.shape[-2:][:1] != (total * repeats,):
+                raise ModelError(
+                    f"{self.path}: tensor {tensor.name} is {tensor.shape}, but the settings imply"
+                    f" {total * repeats} rows"
+                )
+            if twice := [p for p in parts if p != fused and f"{p}.{kind}" in self.tensors]:
+                raise ModelError(f"{self.path} has both {tensor.name} and {twice[0]}.{kind}")
+            rows, first = np.arange(total * repeats).reshape(repeats, total), 0
+            del self.tensors[tensor.name]
+            for part, count in parts.items():
+                chosen = tensor.take(rows[:, first : first + count].reshape(-1))
+                self.tensors[f"{part}.{kind}"] = replace(chosen, name=f"{part}.{kind}")
+                first += count
 
     def skip(self, *patterns: str) -> None:
         """Count as knowingly unused the tensors that match a pattern such as "vision_tower.*"."""

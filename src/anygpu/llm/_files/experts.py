@@ -3,62 +3,67 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from anygpu.llm._errors import ModelError
+from anygpu.llm._files import views
 from anygpu.llm._files.tensor import Tensor
 
-_EXPERTS = r"model\.layers\.(\d{1,4})\.mlp\.experts\."
+_EXPERTS = r"model\.layers\.(\d{1,4})\.(?:mlp\.)?experts\."
 _SINGLE = re.compile(_EXPERTS + r"(\d{1,5})\.(gate|up|down)_proj\.weight")
-_MERGED = re.compile(_EXPERTS + r"(gate_up|down)_proj")
+_MERGED = re.compile(_EXPERTS + r"(gate_up|down)_proj(|\.weight|_bias|_blocks|_blocks_blocks)")
 
 
-@dataclass(frozen=True)
-class _Stack(Tensor):
-    """Equal matrices that lie apart, perhaps in several files."""
+def stack_experts(stored: Mapping[str, Tensor], alternating: bool) -> dict[str, Tensor]:
+    """The tensors, with each layer's experts gathered under their GGUF names.
 
-    matrices: tuple[Tensor, ...] = ()
-
-    def _read_stored(self, start: int, stop: int, out: NDArray[np.uint8]) -> None:
-        rows = self.shape[1]
-        for index in range(start // rows, -(-stop // rows)):
-            first, last = max(start, index * rows), min(stop, (index + 1) * rows)
-            own = first - index * rows, last - index * rows
-            self.matrices[index].read_rows(*own, out[first - start : last - start])
-
-
-def stack_experts(folder: Path, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors, with each layer's experts gathered under their GGUF names."""
-    tensors: dict[str, Tensor] = {}
+    `alternating` is gpt-oss's layout, in which the outputs of gate and up take turns.
+    """
+    tensors = dict(stored)
     stacks: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
-    for name, tensor in stored.items():
+    for name in stored:
         if match := _SINGLE.fullmatch(name):
-            stacks[f"blk.{match[1]}.ffn_{match[3]}_exps.weight"][int(match[2])] = tensor
-        elif (match := _MERGED.fullmatch(name)) and len(tensor.shape) == 3 and tensor.nbytes:
-            (experts, rows, columns), roles = tensor.shape, match[2].split("_")
-            size = rows // len(roles) * tensor.row_bytes
-            matrix = replace(tensor, shape=(rows // len(roles), columns))
-            for i, role in enumerate(roles):
-                first = tensor.offset + i * size
-                stacks[f"blk.{match[1]}.ffn_{role}_exps.weight"] = {
-                    expert: replace(matrix, offset=first + expert * rows * tensor.row_bytes)
-                    for expert in range(min(experts, 100_000))
-                }
-        else:
-            tensors[name] = tensor
-    for name, found in stacks.items():
-        matrices = tuple(found[expert] for expert in sorted(found))
-        one = matrices[0]
-        if max(found) >= len(found) or any(
-            (m.shape, m.type) != (one.shape, one.type) for m in matrices
-        ):
-            raise ModelError(f"{folder}: the experts of {name} are incomplete, or not all alike")
-        shape = (len(matrices), *one.shape)
-        tensors[name] = _Stack(
-            name, shape, one.type, one.row_bytes, one.file, one.offset, 0, matrices
-        )
-    return tensors
+            stacks[f"blk.{match[1]}.ffn_{match[3]}_exps.weight"][int(match[2])] = tensors.pop(name)
+        elif match := _MERGED.fullmatch(name):
+            tensor, prefix = tensors.pop(name), f"blk.{match[1]}.ffn"
+            kind = "bias" if match[3] == "_bias" else "weight"
+            if match[3].endswith("_blocks"):
+                scales = name.removesuffix("blocks") + "scales"
+                if scales not in tensors:
+                    raise ModelError(f"{tensor.file.path.parent} lacks the tensor {scales}")
+                tensor = views.from_mxfp4(tensor, tensors.pop(scales))
+            if not alternating:
+                tensors[f"{prefix}_{match[2]}_exps.{kind}"] = tensor
+                continue
+            roles = match[2].split("_")
+            for first, role in enumerate(roles):
+                outputs = slice(first, None, len(roles))
+                tensors[f"{prefix}_{role}_exps.{kind}"] = _some_outputs(tensor, kind, outputs)
+    return tensors | {name: _stacked(name, found) for name, found in stacks.items()}
+
+
+def _some_outputs(tensor: Tensor, kind: str, outputs: slice) -> Tensor:
+    if len(tensor.shape) != (2 if kind == "bias" else 3) or not tensor.nbytes:
+        raise views.unexpected_shape(tensor)
+    if kind == "bias":
+        shape = tensor.shape[0], len(range(tensor.shape[1])[outputs])
+        return views.mapped(tensor, lambda bias: bias[:, outputs], shape)
+    if tensor.type == "MXFP4":
+        return tensor.take(np.arange(tensor.shape[1])[outputs])
+    views.check_type(tensor, views.FLOATS)
+    return views.transposed(tensor, outputs)
+
+
+def _stacked(name: str, found: Mapping[int, Tensor]) -> Tensor:
+    one = next(iter(found.values()))
+    if (
+        max(found) >= len(found)
+        or len(one.shape) != 2
+        or any((matrix.shape, matrix.type) != (one.shape, one.type) for matrix in found.values())
+    ):
+        folder = one.file.path.parent
+        raise ModelError(f"{folder}: the experts of {name} are incomplete, or not all alike")
+    seen = replace(one, shape=(len(found), *one.shape))
+    return views.by_matrix(seen, lambda expert: found[expert].read_rows())

@@ -6,21 +6,19 @@ from pathlib import Path
 from anygpu.llm._errors import ModelError, ModelNotFoundError, printable
 from anygpu.llm._files import layout
 from anygpu.llm._files.checkpoint import Checkpoint, SamplingDefaults
-from anygpu.llm._files.experts import stack_experts
-from anygpu.llm._files.names import gguf_architecture, gguf_tensor_names
+from anygpu.llm._files.configs import read_config
+from anygpu.llm._files.conversion import as_in_gguf
+from anygpu.llm._files.names import gguf_architecture
 from anygpu.llm._files.safetensors import read_tensors
 from anygpu.llm._files.settings import Settings
 from anygpu.llm._files.tensor import Tensor
 
 
 def open_folder(folder: Path, name: str) -> Checkpoint:
-    config = Settings.from_json(folder / layout.CONFIG)
+    config = read_config(folder)
     generation = Settings.from_json(folder / "generation_config.json", optional=True)
     architecture = gguf_architecture(config.text("model_type"))
     stored = _read_weights(folder)
-    if architecture == "qwen3moe":
-        stored = stack_experts(folder, stored)
-    names = gguf_tensor_names(architecture, stored)
     sampling = SamplingDefaults.read(generation, "", "temperature", "repetition_penalty")
     if not generation.flag("do_sample", default=True):
         sampling = replace(sampling, temperature=0.0)
@@ -30,7 +28,7 @@ def open_folder(folder: Path, name: str) -> Checkpoint:
         path=folder,
         architecture=printable(architecture),
         settings=config,
-        tensors={new: replace(stored[old], name=new) for old, new in names.items()},
+        tensors=as_in_gguf(architecture, config, stored),
         end_ids=declared_end_ids(folder),
         sampling=sampling,
     )

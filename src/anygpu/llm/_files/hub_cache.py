@@ -53,8 +53,16 @@ def _complete_files(snapshot: Path, tag: str | None, weights: bool) -> list[str]
         listing = [*present]
         if layout.safetensors_weights(present):
             listing += [layout.CONFIG, layout.TOKENIZER]
+            if weights and _is_encoder(snapshot):  # whose pooling transformers does not fetch
+                listing += [layout.MODULES, layout.POOLING]
     try:
         files = layout.choose_files(listing, snapshot, tag, weights=weights)
     except ModelError:
         return []
     return files if present.issuperset(files) else []
+
+
+def _is_encoder(snapshot: Path) -> bool:
+    with suppress(ModelError):
+        return bool(Settings.from_json(snapshot / layout.CONFIG).get("model_type") == "bert")
+    return False

@@ -10,6 +10,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
+MODULES, POOLING = "modules.json", "1_Pooling/config.json"  # of sentence-transformers
 _SMALL_FILES = (
     CONFIG,
     "generation_config.json",
@@ -19,6 +20,8 @@ _SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    MODULES,
+    POOLING,
 )
 _USUAL_QUANTIZATION = "Q4_K_M"
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")

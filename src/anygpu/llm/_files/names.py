@@ -5,30 +5,27 @@ from collections.abc import Callable, Collection
 
 _ARCHITECTURES = {
     "mistral": "llama",
+    "ministral": "llama",
+    "ministral3": "mistral3",
     "qwen2_moe": "qwen2moe",
     "qwen3_moe": "qwen3moe",
-    "qwen3_5": "qwen35",
     "qwen3_5_text": "qwen35",
-    "qwen3_5_moe": "qwen35moe",
     "qwen3_5_moe_text": "qwen35moe",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "gpt_oss": "gpt-oss",
     "deepseek_v3": "deepseek2",
 }
-
-# The commonest layout is spelt out, so that it loads without importing the `gguf` package.
-_LLAMA_LAYOUT = {"llama", "smollm3", "qwen2", "qwen3", "qwen3moe"}
-_LLAMA_MODULES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
+# Each table names modules, or else whole tensors. Those of a layer go without its prefix.
+_LLAMA = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
     "lm_head": "output",
-}
-_LLAMA_LAYER_MODULES = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
     "self_attn.v_proj": "attn_v",
+    "self_attn.qkv_proj": "attn_qkv",
     "self_attn.o_proj": "attn_output",
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
@@ -36,40 +33,145 @@ _LLAMA_LAYER_MODULES = {
     "mlp.gate": "ffn_gate_inp",
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
+    "mlp.gate_up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
-_LLAMA_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
-_LAYER_NUMBER = re.compile(r"\.(\d{1,3})\.")
+_POST_NORM = {"post_attention_layernorm": "post_attention_norm"}
+_QWEN35 = {
+    **_LLAMA,
+    **_POST_NORM,
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"mlp.shared_expert.{role}_proj": f"ffn_{role}_shexp" for role in ("gate", "up", "down")},
+}
+_GEMMA = {
+    **_LLAMA,
+    **_POST_NORM,
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    "router.proj": "ffn_gate_inp",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+    "embed_tokens_per_layer": "per_layer_token_embd",
+    "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+}
+_GPT_OSS = {
+    **_LLAMA,
+    **_POST_NORM,
+    "self_attn.sinks": "attn_sinks.weight",
+    "mlp.router": "ffn_gate_inp",
+}
+_DEEPSEEK = {
+    **_LLAMA,
+    "self_attn.q_a_proj": "attn_q_a",
+    "self_attn.q_a_layernorm": "attn_q_a_norm",
+    "self_attn.q_b_proj": "attn_q_b",
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+    "self_attn.kv_b_proj": "attn_kv_b",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    **{f"mlp.shared_experts.{role}_proj": f"ffn_{role}_shexp" for role in ("gate", "up", "down")},
+}
+_MAMBA2 = {
+    "embeddings": "token_embd",
+    "embedding": "token_embd",
+    "norm_f": "output_norm",
+    "lm_head": "output",
+    "norm": "attn_norm",
+    "mixer.in_proj": "ssm_in",
+    "mixer.conv1d": "ssm_conv1d",
+    "mixer.dt_bias": "ssm_dt.bias",
+    "mixer.A_log": "ssm_a",
+    "mixer.D": "ssm_d",
+    "mixer.norm": "ssm_norm",
+    "mixer.out_proj": "ssm_out",
+}
+_GPT2 = {
+    "wte": "token_embd",
+    "wpe": "position_embd",
+    "ln_f": "output_norm",
+    "lm_head": "output",
+    "ln_1": "attn_norm",
+    "attn.c_attn": "attn_qkv",
+    "attn.c_proj": "attn_output",
+    "ln_2": "ffn_norm",
+    "mlp.c_fc": "ffn_up",
+    "mlp.c_proj": "ffn_down",
+}
+_BERT = {
+    "embeddings.word_embeddings": "token_embd",
+    "embeddings.position_embeddings": "position_embd",
+    "embeddings.token_type_embeddings": "token_types",
+    "embeddings.LayerNorm": "token_embd_norm",
+    "attention.self.query": "attn_q",
+    "attention.self.key": "attn_k",
+    "attention.self.value": "attn_v",
+    "attention.output.dense": "attn_output",
+    "attention.output.LayerNorm": "attn_output_norm",
+    "intermediate.dense": "ffn_up",
+    "output.dense": "ffn_down",
+    "output.LayerNorm": "layer_output_norm",
+}
+_TABLES = {
+    **dict.fromkeys(("qwen35", "qwen35moe"), _QWEN35),
+    **dict.fromkeys(("gemma3", "gemma4"), _GEMMA),
+    "gpt-oss": _GPT_OSS,
+    "deepseek2": _DEEPSEEK,
+    "mamba2": _MAMBA2,
+    "gpt2": _GPT2,
+    "bert": _BERT,
+}
+_NAME = re.compile(
+    r"(?:(?:model|transformer|backbone|bert)\.)?(?:(?:layers|h|encoder\.layer)\.(\d+)\.)?"
+    r"(.*?)(?:\.(weight|bias|gamma|beta))?",
+    re.DOTALL,
+)
+_SUFFIXES = {None: "", "weight": ".weight", "gamma": ".weight", "bias": ".bias", "beta": ".bias"}
+_WRAPPED = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?")
 
 
 def gguf_architecture(model_type: str) -> str:
     return _ARCHITECTURES.get(model_type, model_type)
 
 
+def unwrapped_names(names: Collection[str]) -> dict[str, str]:
+    """The text part of a multimodal model, named as a model on its own."""
+    return _without_clashes(names, lambda name: _WRAPPED.sub("model.", name))
+
+
 def gguf_tensor_names(architecture: str, names: Collection[str]) -> dict[str, str]:
     """Each stored name's GGUF name. One that has none, or would share it, keeps its own."""
-    rename = _llama_module if architecture in _LLAMA_LAYOUT else _library_map(architecture, names)
+    table = _TABLES.get(architecture, _LLAMA)
+
+    def rename(name: str) -> str:
+        match = _NAME.fullmatch(name)
+        if not match or match[2] not in table:
+            return name
+        return (f"blk.{match[1]}." if match[1] else "") + table[match[2]] + _SUFFIXES[match[3]]
+
+    return _without_clashes(names, rename)
+
+
+def _without_clashes(names: Collection[str], rename: Callable[[str], str]) -> dict[str, str]:
     renamed, taken = {}, set(names)
     for name in names:
-        module = name.removesuffix(".weight").removesuffix(".bias")
-        new = (rename(module) or module) + name[len(module) :]
+        new = rename(name)
         renamed[name] = name if new in taken else new
         taken.add(new)
     return renamed
-
-
-def _llama_module(module: str) -> str | None:
-    if (match := _LLAMA_LAYER.fullmatch(module)) and match[2] in _LLAMA_LAYER_MODULES:
-        return f"blk.{match[1]}.{_LLAMA_LAYER_MODULES[match[2]]}"
-    return _LLAMA_MODULES.get(module)
-
-
-def _library_map(architecture: str, names: Collection[str]) -> Callable[[str], str | None]:
-    from gguf.constants import MODEL_ARCH_NAMES
-    from gguf.tensor_mapping import TensorNameMap
-
-    known = {name: key for key, name in MODEL_ARCH_NAMES.items()}
-    if architecture not in known:
-        return lambda module: None
-    numbers = [int(match[1]) for name in names if (match := _LAYER_NUMBER.search(name))]
-    return TensorNameMap(known[architecture], max(numbers, default=0) + 1).get_name

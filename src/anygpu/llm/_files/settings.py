@@ -59,6 +59,19 @@ class Settings:
     def number(self, *keys: str, default: float | None = None) -> float:
         return float(self._checked(keys, default, "a finite number", _is_finite))
 
+    def positive(self, *keys: str, default: float | None = None) -> float:
+        return float(
+            self._checked(keys, default, "positive", lambda value: _is_finite(value) and value > 0)
+        )
+
+    def entry(self, index: int, *keys: str) -> Any:
+        """The unchecked item of a list that has one for each layer."""
+        kind = f"a list that reaches layer {index}"
+        items: list[Any] = self._checked(
+            keys, None, kind, lambda value: isinstance(value, list) and index < len(value)
+        )
+        return items[index]
+
     def flag(self, *keys: str, default: bool | None = None) -> bool:
         return self._checked(keys, default, "true or false", lambda value: type(value) is bool)
 

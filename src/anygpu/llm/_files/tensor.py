@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from anygpu.llm._errors import ModelError, printable
 from anygpu.llm._files.reading import open_binary, truncated
+
+_WIDEST_GAP = 256  # rows; two reads are cheaper than one across more
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Tensor:
     row_bytes: int
     file: WeightFile
     offset: int
-    interleaved_head_size: int = 0
+    # Gives rows `start` to `stop` of a tensor that does not lie in the file as it is seen.
+    reader: Callable[[int, int], NDArray[np.uint8]] | None = None
 
     @property
     def rows(self) -> int:
@@ -84,38 +87,48 @@ class Tensor:
         if not 0 <= start <= stop <= self.rows:
             raise IndexError(f"rows {start}:{stop} are outside {self.name}, which has {self.rows}")
         shape = (stop - start, self.row_bytes)
-        if out is None:
-            out = np.empty(shape, np.uint8)
-        elif out.dtype != np.uint8 or out.size != math.prod(shape) or not out.flags.c_contiguous:
+        if out is not None and (
+            out.dtype != np.uint8 or out.size != math.prod(shape) or not out.flags.c_contiguous
+        ):
             raise ValueError(f"out must be a contiguous uint8 array of {math.prod(shape)} bytes")
-        out = out.reshape(shape)
-        if self.interleaved_head_size:
-            self._read_interleaved(start, stop, out)
-        else:
-            self._read_stored(start, stop, out)
+        out = np.empty(shape, np.uint8) if out is None else out.reshape(shape)
+        if self.reader is None:
+            self.file.read_into(out.reshape(-1).data, self.offset + start * self.row_bytes)
+        elif out.size:
+            out[:] = self.reader(start, stop)
         return out
 
-    def _read_stored(self, start: int, stop: int, out: NDArray[np.uint8]) -> None:
-        self.file.read_into(out.reshape(-1).data, self.offset + start * self.row_bytes)
+    def take(self, chosen: NDArray[np.intp]) -> "Tensor":
+        """These elements of a vector, or these rows of each matrix, in this order."""
+        if len(self.shape) == 1:
+            item = self.row_bytes // self.shape[0]
+            return replace(
+                self,
+                shape=chosen.shape,
+                row_bytes=item * len(chosen),
+                reader=lambda *_: self.read_rows().reshape(-1, item)[chosen].reshape(1, -1),
+            )
 
-    def interleave_heads(self, head_size: int) -> "Tensor":
+        def read(start: int, stop: int) -> NDArray[np.uint8]:
+            matrix, row = np.divmod(np.arange(start, stop), len(chosen))
+            wanted = matrix * self.shape[-2] + chosen[row]
+            runs = np.split(wanted, np.flatnonzero(np.abs(np.diff(wanted)) > _WIDEST_GAP) + 1)
+            parts = [self.read_rows(int(r.min()), int(r.max()) + 1)[r - r.min()] for r in runs]
+            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+        return replace(self, shape=(*self.shape[:-2], len(chosen), self.shape[-1]), reader=read)
+
+    def interleave_heads(self, head_size: int, rotating: int | None = None) -> "Tensor":
         """This Q or K projection (or its bias) with each head's two halves interleaved.
 
-        Safetensors files pair rotary element i with i + head_size / 2; GGUF files of the Llama
-        family pair 2i with 2i + 1. This turns the first order into the second, as it is read.
+        Most files pair rotary element i with i + rotating / 2, where the first `rotating` of a
+        head rotate; GGUF files of the Llama family pair 2i with 2i + 1. This turns the first
+        order into the second, as it is read.
         """
         length = self.shape[0] if len(self.shape) in (1, 2) else 1
-        if head_size <= 0 or head_size % 2 or length % head_size:
+        rotating = head_size if rotating is None else rotating
+        if not 0 < rotating <= head_size or rotating % 2 or length % head_size:
             raise ModelError(f"{self.name} of shape {self.shape} has no heads of size {head_size}")
-        return replace(self, interleaved_head_size=head_size)
-
-    def _read_interleaved(self, start: int, stop: int, out: NDArray[np.uint8]) -> None:
-        size = self.interleaved_head_size
-        stored = replace(self, interleaved_head_size=0)
-        if len(self.shape) == 1:
-            halves = stored.read_rows().reshape(self.shape[0] // size, 2, size // 2, -1)
-            out[:] = halves.swapaxes(1, 2).reshape(1, -1)[start:stop]
-            return
-        first, last = start - start % size, stop + -stop % size
-        order = np.arange(last - first).reshape(-1, 2, size // 2).swapaxes(1, 2).reshape(-1)
-        out[:] = stored.read_rows(first, last)[order[start - first : stop - first]]
+        order = np.arange(length).reshape(-1, head_size)
+        order[:, :rotating] = order[:, np.arange(rotating).reshape(2, -1).T.reshape(-1)]
+        return self.take(order.reshape(-1))

@@ -20,7 +20,7 @@ from anygpu._runtime.launcher import Command
 from anygpu.lang import Const, Vector, i32, struct
 from anygpu.nn._shapes import match_shapes
 
-_MOST_TAPS = 32
+MOST_TAPS = 32
 _TOKENS_AT_ONCE = 4
 
 
@@ -82,9 +82,9 @@ def ssm_conv(x: Array, weight: Array) -> Array:
     """
     n = match_shapes("ssm_conv", x=(x, "B C L"), weight=(weight, "C W"))
     taps, tokens = n["W"], n["L"] - n["W"] + 1
-    if not 1 <= taps <= _MOST_TAPS or tokens < 0:
+    if not 1 <= taps <= MOST_TAPS or tokens < 0:
         raise ValueError(
-            f"ssm_conv: weight {weight.shape} needs 1 to {_MOST_TAPS} taps, "
+            f"ssm_conv: weight {weight.shape} needs 1 to {MOST_TAPS} taps, "
             f"and at most one more than x {x.shape} has positions"
         )
     result = allocate((n["B"], tokens, n["C"]), x.dtype, x.device)

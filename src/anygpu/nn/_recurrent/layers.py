@@ -16,7 +16,7 @@ from anygpu.nn._shapes import match_shapes
 
 
 @fast_path("recurrent layers")
-def _probe(device: Device) -> Array:
+def walk_probe(device: Device) -> Array:
     x = drawn(device, 3, 2, 64)
     return gated_linear_attn(x, x, x, x, drawn(device, 1, 2, 64, 64))[0]
 
@@ -73,7 +73,7 @@ def ssm_scan(
     rule = rules.Selective(
         strided(x), strided(dt[..., None]), strided(a), strided(b), strided(c), *options
     )
-    with _probe.verified(x.device):
+    with walk_probe.verified(x.device):
         return walk(name, rule, state, n["T"], x.dtype, snapshots)
 
 
@@ -119,7 +119,7 @@ def gated_delta_net(
         n["Hk"],
         _decays_by_key(name, "g", g, n["K"]),
     )
-    with _probe.verified(v.device):
+    with walk_probe.verified(v.device):
         return walk(name, rule, state, n["T"], v.dtype, snapshots)
 
 
@@ -136,7 +136,7 @@ def _over_flat_tokens(
     shape = n["B"], n["BT"] // (n["B"] or 1), n["H"], n["D"]
     rule = make(*(strided(array.reshape(shape)) for array in inputs.values()))
     is_rwkv7 = isinstance(rule, rules.Rwkv7)
-    with _probe.verified(state.device):
+    with walk_probe.verified(state.device):
         y, states = walk(
             name,
             rule,

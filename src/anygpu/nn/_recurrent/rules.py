@@ -5,17 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from anygpu._array.hooks import Strided
-from anygpu.lang import Const, exp, f32, i32, polynomial, select, struct
+from anygpu.lang import Const, exp, f32, i32, struct
+from anygpu.nn._activation import soft_plus
 from anygpu.nn._recurrent.walk import Place, Row, Rule
 
 Step = tuple[list[Row], Row]
-
-
-def _softplus(x: float) -> float:
-    """log(1 + e) is a series here, since `log` near 1 would lose the digits of a small step."""
-    e = exp(-abs(x))
-    z = e / (2.0 + e)
-    return select(x > 0.0, x, 0.0) + z * polynomial(z * z, [2 / n for n in range(1, 16, 2)])
 
 
 def _own(place: Place, token: int, *arrays: Strided) -> list[Row]:
@@ -47,7 +41,7 @@ class Selective(Rule):
 
     def step(self, place: Place, state: list[Row], *loaded: Any) -> Step:
         x, dt, a, b, c = loaded
-        delta = _softplus(dt)
+        delta = soft_plus(dt)
         state = _decayed_and_added(state, exp(a * delta), x * delta, b)
         return state, place.products(state, c)
 

@@ -105,7 +105,18 @@ class Rule:
         raise NotImplementedError
 
 
-def _restore(initial: Strided, place: Place) -> list[Row]:
+def share_of(tiling: Tiling) -> tuple[Place, bool]:
+    """This invocation's place, and whether it is to store its results."""
+    blocks = tiling.values // tiling.rows
+    count = tiling.sequences * tiling.heads * blocks
+    slot = group_id() * (workgroup_size() // tiling.team) + local_id() // tiling.team
+    # Spare teams repeat the last one's work, since every invocation takes part in the sums.
+    is_real, slot = slot < count, select(slot < count, slot, count - 1)
+    matrix, value = slot // blocks, slot % blocks * tiling.rows
+    return Place(tiling, matrix // tiling.heads, matrix % tiling.heads, value), is_real
+
+
+def restore(initial: Strided, place: Place) -> list[Row]:
     tiling, sequence, head, value = place
     if not tiling.keys_first:
         return [place.by_key(initial, sequence, head, value + i) for i in range(tiling.rows)]
@@ -118,8 +129,8 @@ def _restore(initial: Strided, place: Place) -> list[Row]:
 
 
 @helper
-def _save(states: Strided, slot: int, place: Place, state: list[Row]) -> None:
-    tiling, matrix = place.tiling, [slot, place.sequence, place.head]
+def save(states: Strided, matrix: list[int], place: Place, state: list[Row]) -> None:
+    tiling = place.tiling
     for run, start in enumerate(tiling.starts()):
         block = [list(row)[run * tiling.width : (run + 1) * tiling.width] for row in state]
         if not tiling.ragged or start < tiling.keys:
@@ -145,18 +156,12 @@ def _walk(
     snapshots: i32,
     ahead: Const[bool],
 ) -> None:
-    blocks = tiling.values // tiling.rows
-    count = tiling.sequences * tiling.heads * blocks
-    slot = group_id() * (workgroup_size() // tiling.team) + local_id() // tiling.team
-    # Spare teams repeat the last one's work, since every invocation takes part in the sums.
-    is_real, slot = slot < count, min(slot, count - 1)
-    matrix, value = slot // blocks, slot % blocks * tiling.rows
-    sequence, head = matrix // tiling.heads, matrix % tiling.heads
-    place, out = Place(tiling, sequence, head, value), states.data if y is None else y
-    state = _restore(initial, place)
+    place, is_real = share_of(tiling)
+    (_, sequence, head, value), out = place, states.data if y is None else y
+    state = restore(initial, place)
     for unreached in range(end - first, snapshots):
         if is_real:
-            _save(states, unreached, place, state)
+            save(states, [unreached, sequence, head], place, state)
     if ahead:
         upcoming = rule.load(place, first)
     for token in range(first, end):
@@ -170,10 +175,10 @@ def _walk(
             for i in unroll(tiling.rows):
                 out[y_origin + row + i] = outputs[i]
         if end - 1 - token < snapshots and is_real:
-            _save(states, end - 1 - token, place, state)
+            save(states, [end - 1 - token, sequence, head], place, state)
 
 
-def _tiling(device: Device, shape: tuple[int, ...], keys_first: bool) -> Tiling:
+def choose_tiling(device: Device, shape: tuple[int, ...], keys_first: bool) -> Tiling:
     sequences, heads, values, keys = shape
     lanes, padded = simd_lanes(device), power_of_two(keys)
     width = 1 if lanes or keys % hooks.WIDEST else hooks.WIDEST
@@ -214,7 +219,7 @@ def walk(
     if not y_size:
         states[...] = state
         return y.astype(dtype, copy=False), states
-    tiling, lanes = _tiling(device, shape, keys_first), simd_lanes(device)
+    tiling, lanes = choose_tiling(device, shape, keys_first), simd_lanes(device)
     workgroup = lanes or 64
     groups = -(-sequences * heads * values // tiling.rows * tiling.team // workgroup)
     outputs = (

@@ -1,0 +1,44 @@
+"""Gemma 3's text model: norms on both sides of each block, and a window on most layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anygpu import Array, nn
+from anygpu.llm._engine.network import Batch
+from anygpu.llm._families.shared.attention import Attention, Heads, window_of
+from anygpu.llm._families.shared.decoder import Decoder, Layer, Mixer
+from anygpu.llm._families.shared.feed_forward import Gated, gate_of
+from anygpu.llm._families.shared.parts import Module, Parts
+from anygpu.llm._families.shared.rotary import RotarySettings
+
+ACTIVATION, WINDOW_PERIOD = "gelu_pytorch_tanh", 6
+_LAYERS_OF_27B = 62
+
+
+class ThenNorm:
+    def __init__(self, mixer: Mixer, norm: Module) -> None:
+        self.mixer, self.norm, self.state = mixer, norm, mixer.state
+
+    def __call__(self, h: Array, batch: Batch, rotation: nn.Rotation, state: Any) -> Array:
+        return self.norm(self.mixer(h, batch, rotation, state))
+
+
+class Gemma3(Decoder):
+    def prepare(self, parts: Parts) -> None:
+        self.heads = heads = Heads.read(parts)
+        self.rotaries = [RotarySettings(parts, local).read(heads.size) for local in (False, True)]
+        # GGUF lacks this setting, in which only the largest model departs from its head size.
+        implied = self.width // heads.count if self.depth == _LAYERS_OF_27B else heads.size
+        self.scale = parts.settings.positive("query_pre_attn_scalar", default=implied) ** -0.5
+
+    def layer(self, parts: Parts, index: int) -> Layer:
+        norm, window = parts.norm("attn_norm"), window_of(parts, index, WINDOW_PERIOD)
+        rotary = self.rotaries[window is not None]
+        attention = Attention(parts, self.heads, rotary, window, head_norms=True, scale=self.scale)
+        mixer = ThenNorm(attention, parts.norm("post_attention_norm"))
+        mlp, after = Gated(parts, gate=gate_of(parts, ACTIVATION)), parts.norm("post_ffw_norm")
+        return Layer(rotary, norm, mixer, parts.norm("ffn_norm"), lambda h: after(mlp(h)))
+
+    def embedded(self, batch: Batch) -> Array:
+        return super().embedded(batch) * self.width**0.5

@@ -1,0 +1,62 @@
+"""Mamba-2: state-space layers, with no attention and no feed-forward block."""
+
+from __future__ import annotations
+
+import math
+
+from anygpu import Array, nn
+from anygpu.llm._engine.network import Batch, RecurrentState, State
+from anygpu.llm._families.shared.decoder import Decoder, Layer
+from anygpu.llm._families.shared.parts import Parts
+from anygpu.nn._recurrent.mixers import MixerSizes, selective_mixer
+
+_NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}], None)
+
+
+class StateSpace:
+    def __init__(self, parts: Parts, sizes: MixerSizes) -> None:
+        self.sizes, self.eps = sizes, parts.eps
+        self.state: State = RecurrentState(((sizes.state_size,),))
+        width, heads, inner = parts.width, sizes.heads, sizes.heads * sizes.values
+        parts.split("ssm_in", ssm_gate=inner, ssm_x=sizes.channels, ssm_step=heads)
+        self.gate = parts.linear("ssm_gate", inner, width)
+        self.x = parts.linear("ssm_x", sizes.channels, width)
+        self.step = parts.linear("ssm_step", heads, width)
+        self.filters = parts.filters("ssm_conv1d.weight", sizes.channels, sizes.taps)
+        self.bias = parts.optional("ssm_conv1d.bias", sizes.channels)
+        self.step_bias, self.rate = parts.array("ssm_dt.bias", heads), parts.array("ssm_a", heads)
+        self.skip = parts.array("ssm_d", heads, 1)
+        self.norm_weight = parts.array("ssm_norm.weight", sizes.key_heads, inner // sizes.key_heads)
+        self.output = parts.linear("ssm_out", width, inner)
+
+    def __call__(self, h: Array, batch: Batch, rotation: None, state: tuple[Array]) -> Array:
+        gate, x, steps = nn.silu(self.gate(h)), self.x(h), self.step(h) + self.step_bias
+        y, x = selective_mixer(
+            x, self.filters, self.bias, steps, self.rate, state[0], batch.segments, self.sizes
+        )
+        y = (y + self.skip * x) * gate.reshape(y.shape)
+        y = nn.rms_norm(y.reshape(len(h), self.sizes.key_heads, -1), eps=self.eps)
+        return self.output((y * self.norm_weight).reshape(len(h), -1))
+
+
+class Mamba2(Decoder):
+    unlimited_context = 1 << 20
+
+    def prepare(self, parts: Parts) -> None:
+        settings, size = parts.settings, parts.settings.size
+        if settings.get("time_step_limit") not in _NO_LIMIT:
+            raise parts.refusal("a time_step_limit other than 0 to infinity")
+        parts.choice("activation", ["silu", "swish"], "hidden_act", default="silu")
+        heads = size("{arch}.ssm.time_step_rank", "num_heads")
+        self.sizes = MixerSizes(
+            heads=heads,
+            key_heads=size("{arch}.ssm.group_count", "n_groups"),
+            keys=size("{arch}.ssm.state_size", "state_size"),
+            values=size("{arch}.ssm.inner_size", "head_dim") // (heads if parts.is_gguf else 1),
+            taps=size("{arch}.ssm.conv_kernel", "conv_kernel"),
+        )
+        if problem := self.sizes.problem:
+            raise parts.refusal(problem)
+
+    def layer(self, parts: Parts, index: int) -> Layer:
+        return Layer(None, parts.norm("attn_norm"), StateSpace(parts, self.sizes))

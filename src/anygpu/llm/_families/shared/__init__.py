@@ -1,0 +1,1 @@
+"""The blocks that families are built from."""

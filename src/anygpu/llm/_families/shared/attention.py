@@ -1,0 +1,105 @@
+"""Causal self-attention over the cache, with the options that families differ in."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anygpu import Array, nn
+from anygpu.llm._engine.network import Batch, Cache, PagedState, State
+from anygpu.llm._errors import ModelError
+from anygpu.llm._families.shared.parts import Parts, as_stored
+from anygpu.llm._families.shared.rotary import Rotary
+
+_WIDEST_HEAD, _HEAD_MULTIPLE = 1024, 8
+
+
+class Heads(NamedTuple):
+    count: int
+    kv_count: int
+    size: int
+
+    @classmethod
+    def read(cls, parts: Parts) -> Heads:
+        size, count = parts.settings.size, head_count(parts)
+        return cls(
+            count,
+            size("{arch}.attention.head_count_kv", "num_key_value_heads", default=count),
+            size("{arch}.attention.key_length", "head_dim", default=parts.width // count),
+        ).checked(parts)
+
+    def checked(self, parts: Parts) -> Heads:
+        if self.kv_count < 1 or self.count % self.kv_count:
+            origin = parts.settings.origin
+            raise ModelError(f"{origin}: {self.count} heads cannot share {self.kv_count} keys")
+        if not 0 < self.size <= _WIDEST_HEAD or self.size % _HEAD_MULTIPLE:
+            raise parts.refusal(
+                f"a head size of {self.size}, which is no multiple of {_HEAD_MULTIPLE} up to"
+                f" {_WIDEST_HEAD},"
+            )
+        return self
+
+
+def head_count(parts: Parts) -> int:
+    return parts.settings.size("{arch}.attention.head_count", "num_attention_heads", "n_head")
+
+
+def window_of(parts: Parts, layer: int, period: int = 0) -> int | None:
+    """A layer's sliding window. Unless the file says which have one, each `period`th has none."""
+    settings = parts.settings
+    window = settings.integer("{arch}.attention.sliding_window", "sliding_window", default=0)
+    if window < 1 or not settings.flag("use_sliding_window", default=True):
+        return None
+    pattern = "{arch}.attention.sliding_window_pattern", "layer_types", "sliding_window_pattern"
+    if isinstance(settings.get(*pattern), list):
+        slides = settings.entry(layer, *pattern) in (True, "sliding_attention")
+    elif period := settings.integer(*pattern, default=period):
+        slides = (layer + 1) % period != 0
+    else:
+        slides = layer >= settings.integer("max_window_layers", default=0)
+    return window if slides else None
+
+
+class Attention:
+    """Subclasses change the queries, keys and values in `project`."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        heads: Heads,
+        rotary: Rotary | None,
+        window: int | None = None,
+        *,
+        head_norms: bool = False,
+        scale: float | None = None,
+        sinks: Array | None = None,
+    ) -> None:
+        self.size, self.precision = heads.size, parts.precision
+        self.scale, self.sinks = scale, sinks
+        self.state: State = PagedState(heads.kv_count, heads.size, window)
+        order = as_stored if rotary is None else rotary.order
+        width, queries, keys = parts.width, heads.count * heads.size, heads.kv_count * heads.size
+        parts.split("attn_qkv", attn_q=queries, attn_k=keys, attn_v=keys)
+        self.q = parts.linear("attn_q", queries, width, order)
+        self.k = parts.linear("attn_k", keys, width, order)
+        self.v = parts.linear("attn_v", keys, width)
+        self.output = parts.linear("attn_output", width, queries)
+        names = ("attn_q_norm", "attn_k_norm") if head_norms else ()
+        self.norms = [parts.norm(name, heads.size, order) for name in names]
+
+    def project(
+        self, h: Array, batch: Batch, rotation: nn.Rotation | None
+    ) -> tuple[Array, Array, Array]:
+        q, k, v = (part(h).reshape(len(h), -1, self.size) for part in (self.q, self.k, self.v))
+        if self.norms:
+            q, k = self.norms[0](q), self.norms[1](k)
+        if rotation is not None:
+            q, k = nn.rope(q, rotation), nn.rope(k, rotation)
+        return q, k, v
+
+    def attend(self, h: Array, batch: Batch, rotation: nn.Rotation | None, cache: Cache) -> Array:
+        q, k, v = self.project(h, batch, rotation)
+        heads = batch.attend(q, k, v, cache, self.precision, scale=self.scale, sinks=self.sinks)
+        return heads.reshape(len(h), -1)
+
+    def __call__(self, h: Array, batch: Batch, rotation: nn.Rotation | None, cache: Cache) -> Array:
+        return self.output(self.attend(h, batch, rotation, cache))

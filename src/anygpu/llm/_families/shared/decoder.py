@@ -1,0 +1,135 @@
+"""What all language models share: an embedding, a stack of layers, a norm and the logits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import anygpu as ag
+from anygpu import Array, nn
+from anygpu.llm._engine.network import Batch, Precision, State
+from anygpu.llm._families.shared.parts import Module, Parts
+from anygpu.llm._families.shared.rotary import Rotary
+from anygpu.llm._files import Checkpoint
+from anygpu.llm._weights import Weights
+
+_NOT_TEXT = (
+    "vision_tower",
+    "visual",
+    "multi_modal_projector",
+    "audio_tower",
+    "embed_vision",
+    "embed_audio",
+    "mtp",
+)
+
+
+class Mixer(Protocol):
+    """The part of a layer in which tokens meet."""
+
+    state: State
+
+    def __call__(self, h: Array, batch: Batch, rotation: Any, state: Any, /) -> Array: ...
+
+
+@dataclass(eq=False)
+class Layer:
+    rotary: Rotary | None
+    mixer_norm: Module
+    mixer: Mixer
+    feed_forward_norm: Module | None = None
+    feed_forward: Module | None = None
+    is_last: bool = False
+
+    def mixed(self, x: Array, batch: Batch, rotation: nn.Rotation | None, state: Any) -> Array:
+        x = x + self.mixer(self.mixer_norm(x), batch, rotation, state)
+        return batch.wanted_rows(x) if self.is_last else x
+
+    def __call__(self, x: Array, batch: Batch, rotation: nn.Rotation | None, state: Any) -> Array:
+        x = self.mixed(x, batch, rotation, state)
+        if self.feed_forward_norm is None or self.feed_forward is None:
+            return x
+        return x + self.feed_forward(self.feed_forward_norm(x))
+
+
+class Decoder:
+    """A family reads what its layers share in `prepare`, and builds each of them in `layer`."""
+
+    unlimited_context: int | None = None  # for a model that has no notion of position
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, precision: Precision) -> None:
+        parts, settings = Parts(checkpoint, weights, precision), checkpoint.settings
+        if settings.get("{arch}.attention.causal", "is_causal") is False or (
+            settings.get("use_bidirectional_attention") in (True, "all")
+        ):
+            raise parts.refusal(f"a {checkpoint.architecture} model that attends both ways")
+        self.precision, self.width = precision, parts.width
+        self.vocabulary = parts.length("token_embd.weight")
+        self.trained_context = settings.size(
+            *("{arch}.context_length", "max_position_embeddings", "n_positions"),
+            default=self.unlimited_context,
+        )
+        self.depth = _depth(parts)
+        self.embedding = parts.matrix("token_embd.weight", self.vocabulary, self.width)
+        self.prepare(parts)
+        self.layers: list[Any] = [self.layer(parts.layer(i), i) for i in range(self.depth)]
+        self.layers[-1].is_last = True
+        self.states = [layer.mixer.state for layer in self.layers]
+        self._rotaries: list[Rotary | None] = [layer.rotary for layer in self.layers]
+        for rotary in filter(None, self._rotaries):
+            self.trained_context = min(self.trained_context, rotary.longest or self.trained_context)
+        self.norm = self.final_norm(parts)
+        tied = not parts.has("output.weight") and settings.flag(
+            "tie_word_embeddings", default=parts.is_gguf
+        )
+        table = self.vocabulary, self.width
+        self.output = self.embedding if tied else parts.matrix("output.weight", *table)
+        self.softcap = settings.number(
+            "{arch}.final_logit_softcapping", "final_logit_softcapping", default=0.0
+        )
+        self.widest_row = max(parts.row_widths)
+        checkpoint.skip(*(f"{start}{name}.*" for name in _NOT_TEXT for start in ("", "model.")))
+
+    def prepare(self, parts: Parts) -> None:
+        raise NotImplementedError
+
+    def layer(self, parts: Parts, index: int) -> Layer:
+        raise NotImplementedError
+
+    def final_norm(self, parts: Parts) -> Module:
+        return parts.norm("output_norm")
+
+    def embedded(self, batch: Batch) -> Array:
+        return nn.embedding(batch.ids, self.embedding)
+
+    def rotations(self, batch: Batch) -> list[nn.Rotation | None]:
+        """For each layer."""
+        made = {
+            rotary: rotary(batch.positions) for rotary in dict.fromkeys(self._rotaries) if rotary
+        }
+        return [made[rotary] if rotary else None for rotary in self._rotaries]
+
+    def logits(self, x: Array) -> Array:
+        logits = nn.linear(self.norm(x), self.output, precision=self.precision)
+        return ag.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def __call__(self, batch: Batch, states: list[Any]) -> Array:
+        x = self.embedded(batch)
+        for layer, rotation, state in zip(self.layers, self.rotations(batch), states, strict=True):
+            x = layer(x, batch, rotation, state)
+        return self.logits(x)
+
+
+def _depth(parts: Parts) -> int:
+    """The number of layers, without those that only guess further tokens ahead."""
+    settings = parts.settings
+    depth = settings.size("{arch}.block_count", "num_hidden_layers", "n_layer")
+    guessing = settings.integer(
+        "{arch}.nextn_predict_layers", "num_nextn_predict_layers", default=0
+    )
+    if not 0 <= guessing < min(depth, 16):
+        raise parts.refusal(f"a model with {guessing} layers that predict further tokens")
+    depth -= guessing * parts.is_gguf
+    for index in range(depth, depth + guessing):
+        parts.checkpoint.skip(f"blk.{index}.*", f"model.layers.{index}.*")
+    return depth

@@ -1,0 +1,111 @@
+"""Feed-forward blocks: plain, gated, and mixtures of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from anygpu import Array, nn
+from anygpu.llm._engine.crossing import beside
+from anygpu.llm._errors import ModelError
+from anygpu.llm._families.shared.parts import Module, Parts
+
+Gate = Callable[[Array, Array], Array]
+
+_ACTIVATIONS: dict[str, Module] = {
+    "silu": nn.silu,
+    "swish": nn.silu,
+    "relu": nn.relu,
+    "gelu": nn.gelu,
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), partial(nn.gelu, approximate="tanh")),
+}
+_MOST_EXPERTS = 1024
+
+
+def activation_of(parts: Parts, default: str) -> Module:
+    keys = "hidden_activation", "hidden_act", "activation_function"
+    return _ACTIVATIONS[parts.choice("activation", _ACTIVATIONS, *keys, default=default)]
+
+
+def gate_of(parts: Parts, default: str = "silu") -> Gate:
+    activation = activation_of(parts, default)
+    return lambda gate, up: activation(gate) * up
+
+
+def hidden_size(parts: Parts, default: int | None = None) -> int:
+    keys = "{arch}.feed_forward_length", "intermediate_size", "n_inner"
+    return parts.settings.size(*keys, default=default)
+
+
+def plain(parts: Parts, hidden: int, activation: Module) -> Module:
+    up = parts.linear("ffn_up", hidden, parts.width)
+    down = parts.linear("ffn_down", parts.width, hidden)
+    return lambda h: down(activation(up(h)))
+
+
+class Gated:
+    def __init__(
+        self, parts: Parts, hidden: int | None = None, gate: Gate | None = None, suffix: str = ""
+    ) -> None:
+        width, hidden = parts.width, hidden or hidden_size(parts)
+        self.combine = gate or gate_of(parts)
+        self.gate = parts.linear(f"ffn_gate{suffix}", hidden, width)
+        self.up = parts.linear(f"ffn_up{suffix}", hidden, width)
+        self.down = parts.linear(f"ffn_down{suffix}", width, hidden)
+
+    def hidden(self, h: Array) -> Array:
+        return self.combine(self.gate(h), self.up(h))
+
+    def __call__(self, h: Array) -> Array:
+        return self.down(self.hidden(h))
+
+
+class Experts:
+    """`routing` holds options of `nn.topk_moe`."""
+
+    def __init__(self, parts: Parts, combine: Gate | None = None, **routing: Any) -> None:
+        size, width = parts.settings.size, parts.width
+        count = size("{arch}.expert_count", "num_experts", "n_routed_experts", "num_local_experts")
+        used = size("{arch}.expert_used_count", "num_experts_per_tok", "top_k_experts")
+        if used > count:
+            raise ModelError(
+                f"{parts.settings.origin}: a token cannot use {used} of {count} experts"
+            )
+        if count > _MOST_EXPERTS:
+            raise parts.refusal(f"a mixture of over {_MOST_EXPERTS} experts")
+        hidden = size(
+            "{arch}.expert_feed_forward_length", "moe_intermediate_size", "intermediate_size"
+        )
+        self.count, self.used, self.hidden, self.routing = count, used, hidden, routing
+        self.precision, self.combine = parts.precision, combine or gate_of(parts)
+        parts.row_widths.add(used * max(width, hidden))
+        parts.split("ffn_gate_up_exps", ffn_gate_exps=hidden, ffn_up_exps=hidden)
+        self.router = parts.linear("ffn_gate_inp", count, width, delicate=True)
+        self.choice_bias = parts.optional("exp_probs_b.bias", count)
+        shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+        self.matrices = {
+            role: parts.matrix(f"ffn_{role}_exps.weight", count, *shape)
+            for role, shape in shapes.items()
+        }
+        self.biases = {
+            role: parts.optional(f"ffn_{role}_exps.bias", count, shape[0])
+            for role, shape in shapes.items()
+        }
+        self.scales = parts.optional("ffn_down_exps.scale", count)
+
+    def __call__(self, h: Array, logits: Array | None = None) -> Array:
+        logits = self.router(h) if logits is None else logits
+        shares, ids = nn.topk_moe(logits, self.used, self.choice_bias, **self.routing)
+        return beside(self.matrices["down"], self._mix, h, ids, shares)
+
+    def _mix(self, h: Array, ids: Array, shares: Array) -> Array:
+        def product(role: str, x: Array) -> Array:
+            y = nn.matmul_id(x, self.matrices[role], ids, precision=self.precision)
+            bias = self.biases[role]
+            return y if bias is None else nn.add_id(y, bias, ids)
+
+        if self.scales is not None:
+            shares = shares * self.scales[ids]
+        results = product("down", self.combine(product("gate", h), product("up", h)))
+        return (results * shares[..., None]).sum(axis=1)

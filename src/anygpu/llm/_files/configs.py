@@ -1,0 +1,52 @@
+"""The settings of a folder's text model."""
+
+from pathlib import Path
+from typing import Any
+
+from anygpu.llm._files import layout
+from anygpu.llm._files.settings import Settings
+
+# Multimodal models, and the type of their text part where that does not name its own.
+_WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+_GEMMA = {
+    "head_dim": 256,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "sliding_window_pattern": 6,
+    "tie_word_embeddings": True,
+}
+_QWEN35 = {"partial_rotary_factor": 0.25}
+_NO_WINDOW = {"use_sliding_window": False}
+# What transformers takes an absent setting to mean. Published files rely on these.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe"), _NO_WINDOW),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _QWEN35),
+    "smollm3": {**_NO_WINDOW, "rope_theta": 2e6, "tie_word_embeddings": True},
+    "gemma3_text": {**_GEMMA, "query_pre_attn_scalar": 256, "sliding_window": 4096},
+    "gemma4_text": {**_GEMMA, "sliding_window": 512, "hidden_size_per_layer_input": 256},
+    "gpt_oss": {"rope_theta": 150_000.0},
+    "deepseek_v3": {"norm_topk_prob": True},
+    "gpt2": {"tie_word_embeddings": True},
+}
+
+
+def read_config(folder: Path) -> Settings:
+    """config.json, with the text part of a multimodal model brought to the top."""
+    config = Settings.from_json(folder / layout.CONFIG)
+    values, kind = dict(config.values), config.text("model_type")
+    if kind in _WRAPPERS:
+        text = config.get("text_config")
+        values |= {"model_type": _WRAPPERS[kind], **(text if isinstance(text, dict) else {})}
+        if config.flag("tie_word_embeddings", default=kind == "mistral3"):
+            values["tie_word_embeddings"] = True
+        kind = Settings(values, config.origin).text("model_type")
+    return Settings(_DEFAULTS.get(kind, {}) | values, config.origin)

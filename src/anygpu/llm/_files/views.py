@@ -1,0 +1,133 @@
+"""Tensors that are computed from stored ones as they are read."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from anygpu.llm._errors import ModelError, printable
+from anygpu.llm._files.tensor import Tensor
+
+FLOATS: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+Values = NDArray[Any]
+
+
+def check_type(tensor: Tensor, supported: Collection[str]) -> None:
+    if tensor.type not in supported:
+        raise ModelError(
+            f"{tensor.file.path}: tensor {printable(tensor.name)} has the type {tensor.type}, which"
+            f" is not supported; the supported ones are: {', '.join(supported)}"
+        )
+
+
+def unexpected_shape(tensor: Tensor) -> ModelError:
+    name = printable(tensor.name)
+    return ModelError(f"{tensor.file.path}: tensor {name} cannot have the shape {tensor.shape}")
+
+
+def float_rows(tensor: Tensor, start: int = 0, stop: int | None = None) -> Values:
+    """Rows in their own float type, or in float32 if they are packed."""
+    raw = tensor.read_rows(start, stop)
+    if tensor.type in FLOATS:
+        return raw.view(FLOATS[tensor.type])
+    import gguf
+
+    return gguf.dequantize(raw, gguf.GGMLQuantizationType[tensor.type])
+
+
+def host_values(tensor: Tensor) -> NDArray[np.float32]:
+    check_type(tensor, FLOATS)
+    return np.asarray(float_rows(tensor), np.float32).reshape(tensor.shape)
+
+
+def _as_bytes(values: Values, row_bytes: int) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(values).view(np.uint8).reshape(-1, row_bytes)
+
+
+def mapped(
+    tensor: Tensor, function: Callable[[Values], Values], shape: tuple[int, ...] | None = None
+) -> Tensor:
+    """A function of a whole small tensor, in float32."""
+    shape = tensor.shape if shape is None else shape
+    if not shape or not math.prod(shape):
+        raise unexpected_shape(tensor)
+    check_type(tensor, FLOATS)
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        return _as_bytes(function(host_values(tensor)), 4 * shape[-1])[start:stop]
+
+    return replace(tensor, shape=shape, type="F32", row_bytes=4 * shape[-1], reader=read)
+
+
+def by_matrix(seen: Tensor, make: Callable[[int], Values]) -> Tensor:
+    """A matrix or a stack like `seen`, whose matrix number i is `make(i)`."""
+    rows, kept = seen.shape[-2], dict[int, NDArray[np.uint8]]()
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        parts = []
+        for index in range(start // rows, -(-stop // rows)):
+            matrix = kept.pop(index, None)
+            if matrix is None:
+                matrix = _as_bytes(make(index), seen.row_bytes)
+            if stop < (index + 1) * rows:  # rows are read in order, so the rest comes next
+                kept[index] = matrix
+            parts.append(matrix[max(start - index * rows, 0) : stop - index * rows])
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    return replace(seen, reader=read)
+
+
+def transposed(tensor: Tensor, columns: slice = slice(None)) -> Tensor:
+    """Each matrix with these columns as its rows. Packed ones are unpacked to float16."""
+    if len(tensor.shape) < 2 or not tensor.nbytes:
+        raise unexpected_shape(tensor)
+    *outer, rows, width = tensor.shape
+    kind = tensor.type if tensor.type in FLOATS else "F16"
+    shape, dtype = (*outer, len(range(width)[columns]), rows), np.dtype(FLOATS[kind])
+    return by_matrix(
+        replace(tensor, shape=shape, type=kind, row_bytes=rows * dtype.itemsize),
+        lambda i: np.asarray(float_rows(tensor, i * rows, (i + 1) * rows)[:, columns].T, dtype),
+    )
+
+
+def from_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
+    """GGUF's blocks from those of transformers, whose bytes hold neighbouring weights."""
+    for tensor in (codes, scales):
+        check_type(tensor, ["U8"])
+    if len(codes.shape) != 4 or codes.shape != (*scales.shape, 16) or not codes.nbytes:
+        raise unexpected_shape(codes)
+    *outer, blocks = scales.shape
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        pairs = codes.read_rows(start * blocks, stop * blocks)
+        first, second, out = pairs[:, :8], pairs[:, 8:], np.empty((len(pairs), 17), np.uint8)
+        out[:, 0] = scales.read_rows(start, stop).reshape(-1)
+        out[:, 1::2] = first & 0x0F | second << 4
+        out[:, 2::2] = first >> 4 | second & 0xF0
+        return out.reshape(stop - start, -1)
+
+    shape = (*outer, 32 * blocks)
+    return replace(codes, shape=shape, type="MXFP4", row_bytes=17 * blocks, reader=read)
+
+
+def from_fp8(codes: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:
+    """A bfloat16 matrix from 8-bit floats, with a scale for each block or one for all."""
+    check_type(scales, FLOATS)
+    if len(codes.shape) != 2 or not codes.nbytes:
+        raise unexpected_shape(codes)
+    (rows, columns), (high, wide) = codes.shape, block or codes.shape
+    grid = -(-rows // high), -(-columns // wide)
+    if math.prod(scales.shape) != math.prod(grid):
+        raise unexpected_shape(scales)
+    levels = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        factors = host_values(scales).reshape(grid)[np.arange(start, stop) // high]
+        values = levels[codes.read_rows(start, stop)] * factors[:, np.arange(columns) // wide]
+        return _as_bytes(values.astype(ml_dtypes.bfloat16), 2 * columns)
+
+    return replace(codes, type="BF16", row_bytes=2 * columns, reader=read)

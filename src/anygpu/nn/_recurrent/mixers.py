@@ -1,0 +1,164 @@
+"""The recurrent middles of Mamba-2 and gated delta nets, for a language model's flat batch.
+
+Each is a short convolution and then a rule. A pool (slots, `state_size`) holds the state of both.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from anygpu._array import dtypes
+from anygpu._array.array import Array, allocate, upload
+from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.hooks import Strided, strided
+from anygpu._array.kernel import launch
+from anygpu._runtime.device import Device
+from anygpu.nn._norm import rms_norm
+from anygpu.nn._recurrent import rules
+from anygpu.nn._recurrent.convolution import MOST_TAPS
+from anygpu.nn._recurrent.delta_step import LENGTH_EPS, delta_step, one_workgroup_tiling
+from anygpu.nn._recurrent.layers import walk_probe
+from anygpu.nn._recurrent.segments import Filter, Segments, convolve, packed_runs, walk_runs
+from anygpu.nn._recurrent.walk import MOST_KEYS
+
+
+@dataclass(frozen=True)
+class MixerSizes:
+    heads: int
+    key_heads: int
+    keys: int
+    values: int
+    taps: int
+
+    @property
+    def problem(self) -> str | None:
+        if self.heads % self.key_heads:
+            return f"sharing {self.key_heads} groups among {self.heads} heads"
+        if self.keys > MOST_KEYS or self.values < 1:
+            return f"a state of {self.values} values by {self.keys} keys"
+        return None if 2 <= self.taps <= MOST_TAPS else f"a convolution of {self.taps} taps"
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.keys + self.heads * self.values
+
+    @property
+    def histories(self) -> int:
+        return 1
+
+    @property
+    def state_size(self) -> int:
+        history = self.histories * (self.taps - 1) * self.channels
+        return self.heads * self.values * self.keys + history
+
+    def views(self, pool: Array) -> tuple[Array, Array]:
+        """The rule's states and the convolution's history."""
+        size = self.heads * self.values * self.keys
+        return (
+            pool[:, :size].reshape(len(pool), self.heads, self.values, self.keys),
+            pool[:, size:].reshape(len(pool), self.histories, self.taps - 1, self.channels),
+        )
+
+
+@dataclass(frozen=True)
+class DeltaSizes(MixerSizes):
+    grouped: bool  # as in `gated_delta_net`
+
+    @property
+    def histories(self) -> int:
+        return self.heads // self.key_heads
+
+
+@dataclass(frozen=True)
+class _OneSequence:
+    starts: Array
+    sources: Array
+    targets: Array
+    one_token_each: bool
+
+
+@fast_path("delta net")
+def _probe(device: Device, sizes: DeltaSizes, one_token: bool) -> Array:
+    tokens = 1 if one_token else 6
+    numbers = upload(np.array([0, tokens], np.int32), device)
+    segments = _OneSequence(numbers, numbers[:1], numbers[:1], one_token)
+    x, filters = (drawn(device, rows, sizes.channels) for rows in (tokens, sizes.taps))
+    beta, pool = abs(drawn(device, tokens, sizes.heads)) / 4, drawn(device, 1, sizes.state_size)
+    gate = drawn(device, tokens, sizes.heads, sizes.values)
+    return delta_mixer(x, filters, -beta, beta, gate, pool, segments, sizes, 1e-6)
+
+
+def _by_head(x: Array, heads: int) -> Strided:
+    return strided(x.reshape(1, len(x), heads, -1))
+
+
+def delta_mixer(
+    x: Array,
+    filters: Array,
+    decay: Array,
+    beta: Array,
+    gate: Array,
+    pool: Array,
+    segments: Segments,
+    sizes: DeltaSizes,
+    eps: float,
+) -> Array:
+    """`rms_norm(y) * gate`, of shape (tokens, heads, values), where `y` is as in `gated_delta_net`.
+
+    The convolution of `x` holds queries, keys and values, of which the first two get unit length.
+    `decay`, a logarithm, and `beta` are (tokens, heads).
+    """
+    (states, history), tokens, device = sizes.views(pool), len(x), x.device
+    heads, key_heads, keys, values = sizes.heads, sizes.key_heads, sizes.keys, sizes.values
+    with _probe.verified(device, sizes, segments.one_token_each):
+        tiling = one_workgroup_tiling(device, heads, values, keys)
+        if segments.one_token_each and tiling is not None:
+            out = allocate(gate.shape, dtypes.float32, device)
+            filter = Filter(strided(x), strided(filters), None, strided(history), sizes.taps, 1)
+            command = delta_step(
+                *(out, strided(states), packed_runs(segments), filter),
+                *map(strided, (decay, beta, gate)),
+                *(tiling, key_heads, eps, keys, values, sizes.grouped),
+                groups=(heads, tokens),
+                workgroup=values // tiling.rows * tiling.team,
+                work=16 * out.size * keys,
+            )
+            launch(command)
+            return out
+        x, split = convolve(x, filters, None, history, segments), 2 * key_heads * keys
+        qk = rms_norm(x[:, :split].reshape(tokens, -1, keys), eps=LENGTH_EPS / keys) * keys**-0.5
+        rule = rules.GatedDelta(
+            *(strided(part[None]) for part in (qk[:, :key_heads], qk[:, key_heads:])),
+            *(_by_head(array, heads) for array in (x[:, split:], decay, beta)),
+            *(keys**-0.5, 1, heads // key_heads if sizes.grouped else 1, key_heads, False),
+        )
+        y = walk_runs(rule, states, tokens, segments)
+    return rms_norm(y, eps=eps) * gate
+
+
+def selective_mixer(
+    x: Array,
+    filters: Array,
+    bias: Array | None,
+    steps: Array,
+    rates: Array,
+    pool: Array,
+    segments: Segments,
+    sizes: MixerSizes,
+) -> tuple[Array, Array]:
+    """The output of `ssm_scan` and its input `x`, both of shape (tokens, heads, values).
+
+    The convolution of `x` holds that input, `b` and `c`. `steps` is `dt`, and `rates` is `a`.
+    """
+    (states, history), heads, groups = sizes.views(pool), sizes.heads, sizes.key_heads
+    x, inner = convolve(x, filters, bias, history, segments), heads * sizes.values
+    x, b, c = x[:, :inner], x[:, inner : -groups * sizes.keys], x[:, -groups * sizes.keys :]
+    rule = rules.Selective(
+        *(_by_head(x, heads), _by_head(steps, heads), strided(rates[:, None])),
+        *(_by_head(b, groups), _by_head(c, groups), heads // groups, False),
+    )
+    with walk_probe.verified(x.device):
+        y = walk_runs(rule, states, len(x), segments)
+    return y, x.reshape(y.shape)

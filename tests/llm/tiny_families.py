@@ -1,0 +1,311 @@
+"""Small random models of every family, built by transformers and converted by llama.cpp.
+
+    python tiny_families.py CONVERTER_FOLDER OUT [NAME ...]
+
+Each gets a folder with its safetensors, `model.gguf` and `expected.npy`. This is a process of its
+own, since the converter brings another version of the `gguf` package.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+VOCABULARY, LONG, WINDOW = 515, 1200, 20
+IDS = np.random.default_rng(0).integers(3, VOCABULARY, LONG).tolist()
+TEXTS = [IDS[:1], IDS[1:12], IDS[20:57]]
+# The same everywhere, so that the models share their compiled kernels.
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+class Tiny(NamedTuple):
+    kind: str
+    options: dict
+    wrapper: str | None = None  # the multimodal model that it is the text part of
+    converts: bool = True  # False where GGUF cannot say what the options do
+    fused: bool = False  # asks the converter for fused tensors
+    load: dict = {}  # noqa: RUF012
+
+
+def rope(kind, theta=50_000.0, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **options}}
+
+
+def yarn(**options):
+    return rope("yarn", factor=8.0, original_max_position_embeddings=256, **options)
+
+
+def longrope(pairs, first, **options):
+    short, long = (np.linspace(1, most, pairs).tolist() for most in (1.5, 9))
+    scaling = rope("longrope", short_factor=short, long_factor=long, **options)
+    return scaling | {"original_max_position_embeddings": first}
+
+
+LLAMA_3 = rope(
+    "llama3",
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=256,
+)
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+DELTA_NET = {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "layer_types": ["linear_attention", "full_attention"],
+    **rope("default", partial_rotary_factor=0.5, mrope_section=[2, 1, 1]),
+}
+GEMMA_3 = {
+    "num_hidden_layers": 6,
+    "sliding_window": WINDOW,
+    "query_pre_attn_scalar": 16,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+    },
+}
+GEMMA_4 = {
+    "sliding_window": WINDOW,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "final_logit_softcapping": 3.0,
+}
+ALTERNATING = ["sliding_attention", "full_attention"]
+GPT_OSS = {
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+    "intermediate_size": 32,
+    "sliding_window": WINDOW,
+    **yarn(truncate=False),
+}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "head_dim": None,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "n_group": 4,
+    "topk_group": 2,
+    "scoring_func": "sigmoid",
+}
+MAMBA = {
+    "num_heads": 8,
+    "n_groups": 2,
+    "state_size": 16,
+    "chunk_size": 32,
+    "intermediate_size": None,
+}
+ONE_KIND_OF_HEAD = {"num_key_value_heads": None, "head_dim": None}
+
+MODELS = {
+    "llama-3": Tiny("llama", LLAMA_3 | {"tie_word_embeddings": True}),
+    "llama-biases": Tiny(
+        "llama", rope("linear", factor=3.0) | {"attention_bias": True, "mlp_bias": True}, fused=True
+    ),
+    "mistral": Tiny("mistral", {"sliding_window": WINDOW}, converts=False),
+    "mistral3": Tiny(
+        "ministral3", yarn(mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1), "mistral3"
+    ),
+    "smollm3": Tiny("smollm3", {"num_hidden_layers": 4}),
+    "qwen2": Tiny("qwen2", yarn()),
+    "qwen2-window": Tiny(
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+        converts=False,
+    ),
+    "qwen3": Tiny("qwen3", yarn(attention_factor=1.4, beta_fast=16.0)),
+    "qwen3-moe": Tiny("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3.5": Tiny("qwen3_5_text", DELTA_NET, "qwen3_5"),
+    "qwen3.5-moe": Tiny(
+        "qwen3_5_moe_text",
+        DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 96},
+        fused=True,
+    ),
+    "gemma3": Tiny("gemma3_text", GEMMA_3, "gemma3"),
+    "gemma3-own-scale": Tiny(
+        "gemma3_text",
+        GEMMA_3 | {"num_hidden_layers": 2, "layer_types": ALTERNATING, "query_pre_attn_scalar": 9},
+        converts=False,
+    ),
+    "gemma4": Tiny(
+        "gemma4_text",
+        GEMMA_4
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": ALTERNATING * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 32,
+        },
+        "gemma4",
+    ),
+    "gemma4-moe": Tiny(
+        "gemma4_text",
+        GEMMA_4
+        | {
+            "layer_types": ALTERNATING,
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 32,
+        },
+    ),
+    "phi3": Tiny("phi3", {"sliding_window": WINDOW}),
+    "phi3-short": Tiny("phi3", longrope(8, 1536)),
+    "phi3-long": Tiny("phi3", longrope(6, 64, partial_rotary_factor=0.75), load={"context": 2048}),
+    "gpt-oss": Tiny("gpt_oss", GPT_OSS),
+    "gpt-oss-mxfp4": Tiny("gpt_oss", GPT_OSS),
+    "deepseek": Tiny("deepseek_v3", DEEPSEEK | yarn(mscale=0.7, mscale_all_dim=0.7)),
+    "deepseek-lite": Tiny(
+        "deepseek_v3", DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False}, converts=False
+    ),
+    "mamba2": Tiny("mamba2", MAMBA),
+    "gpt2": Tiny("gpt2", ONE_KIND_OF_HEAD | {"n_ctx": 2048, "intermediate_size": None}),
+    "bert": Tiny("bert", ONE_KIND_OF_HEAD),
+}
+VISION = {
+    "mistral3": {"model_type": "pixtral", "head_dim": 8},
+    "gemma3": {"image_size": 28, "patch_size": 14},
+    "qwen3_5": {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 4},
+    "gemma4": {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+}
+VISION_SIZES = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def build(tiny):
+    import torch
+    import transformers
+
+    unset = [key for key, value in tiny.options.items() if value is None and key in SIZES]
+    options = {key: value for key, value in (SIZES | tiny.options).items() if key not in unset}
+    config = transformers.AutoConfig.for_model(tiny.kind, **json.loads(json.dumps(options)))
+    auto = transformers.AutoModel if tiny.kind == "bert" else transformers.AutoModelForCausalLM
+    if tiny.wrapper:
+        config = transformers.AutoConfig.for_model(
+            tiny.wrapper,
+            text_config=config.to_dict(),
+            vision_config=VISION_SIZES | VISION[tiny.wrapper],
+        )
+        auto = transformers.AutoModelForImageTextToText
+    torch.manual_seed(0)
+    model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    for name, values in {
+        id(v.untyped_storage()): (n, v) for n, v in model.state_dict().items()
+    }.values():
+        if values.is_floating_point():
+            values += (0.1 if values.ndim > 1 else 0.3) * torch.randn_like(values)
+        if name.endswith("A_log"):
+            values -= 3  # so that a state is remembered for many tokens
+        if name.endswith("gate_up_proj_bias"):
+            values *= 40  # so that gpt-oss's clipping matters
+    return model
+
+
+def as_mxfp4(model, folder):
+    """Gives the model random 4-bit experts, and saves those as gpt-oss is published."""
+    import torch
+    from safetensors.torch import load_file, save_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = load_file(folder / "model.safetensors")
+    for name, values in model.state_dict().items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+            tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = blocks, scales
+            values[:] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_pooling(folder, *modules, **pooling):
+    """The files of sentence-transformers."""
+    listed = [
+        {"type": f"sentence_transformers.models.{kind}", "path": f"{number}_{kind}"}
+        for number, kind in enumerate(["Transformer", "Pooling", *modules])
+    ]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+
+
+def convert(tiny, folder):
+    import conversion
+    import gguf
+    from conversion import base
+
+    def no_vocabulary(self):
+        self.gguf_writer.add_tokenizer_model("none")
+        self.gguf_writer.add_vocab_size(VOCABULARY)
+
+    # Gemma's converter counts the tokenizer's entries.
+    words = {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(words))
+    settings = base.ModelBase.load_hparams(folder, False)
+    kind = conversion.get_model_class(base.get_model_architecture(settings, base.ModelType.TEXT))
+    kind.no_mtp = True
+    fusing = {"fuse_qkv": tiny.fused, "fuse_gate_up_exps": tiny.fused}
+    model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True, **fusing)
+    type(getattr(model, "impl", model)).set_vocab = no_vocabulary
+    model.write()
+    (folder / "tokenizer.json").unlink()
+
+
+def write(name, folder):
+    import torch
+
+    tiny = MODELS[name]
+    with torch.no_grad():
+        model = build(tiny)
+        model.save_pretrained(folder)
+        if name.endswith("mxfp4"):
+            as_mxfp4(model, folder)
+        if tiny.kind == "bert":
+            write_pooling(folder, "Normalize", pooling_mode_mean_tokens=True)
+            states = [model(torch.tensor([ids])).last_hidden_state[0] for ids in TEXTS]
+            expected = torch.cat(states)
+        else:
+            expected = model(input_ids=torch.tensor([IDS]), use_cache=False).logits[0]
+    np.save(folder / "expected.npy", expected.numpy())
+    if tiny.converts:
+        convert(tiny, folder)
+
+
+if __name__ == "__main__":
+    converter, out, *names = sys.argv[1:]
+    sys.path[:0] = [f"{converter}/gguf-py", converter]
+    for name in names or MODELS:
+        write(name, Path(out, name))
