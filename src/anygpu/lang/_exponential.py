@@ -40,9 +40,9 @@ _ROOT_HALF = math.sqrt(0.5)
 _RATIO_SQUARED = 0.0295  # the most of ((m - 1) / (m + 1))², for m from √½ to √2
 
 
-def _ln2_pieces(x: Any) -> list[float]:
+def _octave_pieces(x: Any, octave: Fraction = LN2) -> list[float]:
     """The first has an exact product with any exponent."""
-    return pieces(LN2, 15 if format_of(x).width == 32 else 40, 2)
+    return pieces(octave, 15 if format_of(x).width == 32 else 40, 2)
 
 
 def _beyond_linear(r: Any) -> Any:
@@ -52,7 +52,7 @@ def _beyond_linear(r: Any) -> Any:
 
 def exp_parts(x: Any, tail: Any = None) -> tuple[Any, Any]:
     """`p` and the i32 `n` for which `exp(x + tail)` is `(1 + p) * 2**n`. `x` must be bounded."""
-    high, low = _ln2_pieces(x)
+    high, low = _octave_pieces(x)
     whole = rint((x if tail is None else x + tail) * (1 / math.log(2)))
     head = fma(whole, -high, x)
     rest = whole * -low if tail is None else fma(whole, -low, tail)
@@ -113,8 +113,8 @@ def _log_near_one(f: Any) -> Any:
     return fma(-s, fma(-(s * s), curve, f), f)
 
 
-def _plus_octaves(logarithm: Any, exponent: Any) -> Any:
-    high, low = _ln2_pieces(logarithm)
+def _plus_octaves(logarithm: Any, exponent: Any, octave: Fraction = LN2) -> Any:
+    high, low = _octave_pieces(logarithm, octave)
     octaves = format_of(logarithm).element(exponent)
     return fma(octaves, high, fma(octaves, low, logarithm))
 
@@ -137,9 +137,9 @@ def log2(x: Any) -> Any:
 
 
 def log10(x: Any) -> Any:
-    """Exact at powers of ten."""
-    scale = Extended.constant(1 / LN10, format_of(x))
-    return _within_domain(x, log_extended(x).times(scale).rounded())
+    mantissa, exponent = split(x, _ROOT_HALF)
+    near = _log_near_one(mantissa - 1.0) * float(1 / LN10)
+    return _within_domain(x, _plus_octaves(near, exponent, LN2 / LN10))
 
 
 def log1p(x: Any) -> Any:
@@ -163,7 +163,7 @@ def log_extended(x: Any) -> Extended:
     later = series(z, lambda n: 2 / (2 * n + 5), _RATIO_SQUARED)
     curve = Extended.joined(third.head, fma(z, later, third.tail))
     near = Extended(2.0 * s.head, 2.0 * s.tail).plus(s.times(square).times(curve))
-    high, low = _ln2_pieces(x)
+    high, low = _octave_pieces(x)
     octaves = form.element(exponent)
     return Extended.joined(octaves * high, octaves * low).plus(near)
 
