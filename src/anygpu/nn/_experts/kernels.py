@@ -29,7 +29,7 @@ from anygpu.lang import (
 from anygpu.nn._experts.grouping import NO_EXPERT, Batches, Choices, divided
 from anygpu.nn._experts.router import Router
 from anygpu.nn._linear.matmul import Tiling, multiply_tile
-from anygpu.nn._linear.matvec import Staged, Sums, add_chunk, all_words, finish, normed
+from anygpu.nn._linear.matvec import Staged, Sums, Walk, add_chunk, finish, normed
 from anygpu.nn._linear.staging import HEADER, Source, staged_words
 from anygpu.quant._format import TILE_ROWS, Runs, Tiles
 
@@ -120,14 +120,14 @@ class _Scatter:
         self.out.store(self.pair_at(at), row, *own, partners=others)
 
 
-@helper
-def _own_words(weights: Sequence[Tiles], apart: bool, chunk: int) -> list[list[int]]:
-    place = group_id(0), local_id() % TILE_ROWS, chunk
-    if not apart:
-        return [all_words(w, *place) for w in weights]
-    if local_id() < workgroup_size() // 2:
-        return [all_words(weights[0], *place)]
-    return [all_words(weights[1], *place)]
+class _WalkApart(Walk):
+    """Each half of the workgroup takes one of two strips."""
+
+    @helper
+    def fetch(self, chunk: int) -> list[list[int]]:
+        if local_id() < workgroup_size() // 2:
+            return [self.load(self.strips[0], chunk)]
+        return [self.load(self.strips[1], chunk)]
 
 
 @helper
@@ -166,6 +166,7 @@ def expert_matvec(
     term: Reader | None,
     slots: Const[int],
     apart: Const[bool],
+    pieces: Const[int],
 ) -> None:
     """A workgroup takes 16 rows for one pair, or with a `term`, for all slots of one token.
 
@@ -173,8 +174,8 @@ def expert_matvec(
     With `apart`, each half of it takes one of the two weights.
     """
     tile, lane, team = group_id(0), local_id() % TILE_ROWS, workgroup_size() // (slots + apart)
-    slot, slices = 0 if slots == 1 else local_id() // team, team // TILE_ROWS
-    pair, chunk = group_id(1) * slots + slot, local_id() % team // TILE_ROWS
+    slot = 0 if slots == 1 else local_id() // team
+    pair = group_id(1) * slots + slot
     own_row = pairs.x_row(pair) if slots == 1 else group_id(1)
     fetched = None if source is None else source.fetch(own_row)
     if router is not None:
@@ -183,11 +184,10 @@ def expert_matvec(
     else:
         assert choices is not None
         expert = choices.expert(pair)
-    weights = stack.matrices(expert)
-    format, chunks = weights[0].format, weights[0].chunks
-    if slices > 1:
-        # The weights travel while the activations are staged.
-        words = _own_words(weights, apart, min(chunk, chunks - 1))
+    walk = (_WalkApart if apart else Walk)(
+        [(w, tile) for w in stack.matrices(expert)], team, pieces
+    )
+    words = walk.start()  # the weights travel while the activations are staged
     if term is not None:
         row = min(tile * TILE_ROWS + lane, stack.rows - 1)
         out, term = out.preloaded(group_id(1), row), Reader(term.formula.preloaded(pair, row))
@@ -195,23 +195,11 @@ def expert_matvec(
         x = Staged(shared(u32, room), room, source.rounded, source.eps is not None)
         source.stage(own_row, x.words, 0, fetched)
         barrier()
-        start = slot * (staged_words(chunks * format.chunk, source.rounded) - HEADER)
+        start = slot * (staged_words(walk.chunks * walk.format.chunk, source.rounded) - HEADER)
     else:
         assert staged is not None
         x, start = staged, pairs.x_row(pair) * staged.stride
-    sums, end = [[0.0]] * (len(weights) - apart), select(stack.holds(expert), chunks, 0)
-    while chunk < end:
-        if slices > 1:
-            sums = add_chunk(sums, format, [row.__getitem__ for row in words], x, [start], chunk)
-            chunk += slices
-            if chunk >= end:
-                break
-            words = _own_words(weights, apart, chunk)
-        else:
-            readers = [w.reader(tile, lane, chunk) for w in weights]
-            sums = add_chunk(sums, format, readers, x, [start], chunk)
-            chunk += 1
-    sums = normed(sums, x, [start])
+    sums = walk.sums(words, x, [start], select(stack.holds(expert), walk.chunks, 0))
     if apart:
         sums = [[select(local_id() // team == w, sums[0][0], 0.0)] for w in (0, 1)]
     if term is not None:

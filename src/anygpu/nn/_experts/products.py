@@ -173,6 +173,9 @@ class ExpertMatVec(ExpertProduct, MatVec):
         room = slots == 1 and 2 * threads <= min(_MOST_THREADS, device.target.max_workgroup)
         return room and len(self.weights) == 2 and not device.capabilities.simd_registers
 
+    def _pieces(self, slots: int, threads: int) -> int:
+        return 1
+
     def _own_source(self, slots: int) -> staging.Source | None:
         """All that one workgroup reads, as one row to stage."""
         source = self._source()
@@ -193,10 +196,12 @@ class ExpertMatVec(ExpertProduct, MatVec):
         choices = None if router else Choices.of(self.ids, self.weights[0].shape[0])
         threads, source = self._threads(slots), self._own_source(slots)
         apart = self._apart(slots, threads)
-        threads *= 1 + apart
+        pieces = self._pieces(slots, threads * (1 + apart))
+        threads *= (1 + apart) * pieces
         words = 0 if source is None else staging.staged_words(source.padded, self.rounded)
         room = words + -words % STAGING_ROOM
         shared = room + 6 * threads + (router.shared_words if router else 0)
+        shared += matvec.shared_codebook_words(self.weights[0]._format, device.target)
         inputs: tuple[Any, ...] = None, source, room
         if (
             source is None
@@ -210,7 +215,8 @@ class ExpertMatVec(ExpertProduct, MatVec):
             source.turns = min(MOST_TURNS, -(-source.padded // (threads * source.run)))
         return commands + [
             kernels.expert_matvec(
-                *(self.writer(), stack, self._pairs, choices, router, *inputs, term, slots, apart),
+                *(self.writer(), stack, self._pairs, choices, router, *inputs, term, slots),
+                *(apart, pieces),
                 groups=(self._row_tiles, self.rows),
                 workgroup=threads,
                 work=work,

@@ -11,6 +11,7 @@ from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.hooks import Strided
+from anygpu._array.ordering import float_key, ordered_bits
 from anygpu._graph.operator import Operator, apply
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command, Kernel, device_of
@@ -25,9 +26,7 @@ from anygpu.lang import (
     group_id,
     helper,
     i32,
-    isnan,
     local_id,
-    log,
     select,
     shared,
     sqrt,
@@ -36,22 +35,13 @@ from anygpu.lang import (
     workgroup_size,
     workgroup_sum,
 )
+from anygpu.nn._activation import soft_plus
 from anygpu.nn._checking import check_floats
 
 Gate = Literal["softmax", "sigmoid", "late_softmax", "sqrt_softplus"]
 MOST_EXPERTS = 1024
 _LOWEST = -3.4028234e38
 _EXCLUDED = -0x7FFFFFFF  # the key of an expert whose group lost; padding is one lower
-
-
-def _flipped(bits: int) -> int:
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
-
-
-def _key(score: float) -> int:
-    """An integer that sorts as the score does. NaN is the largest, so that it shows."""
-    bits = select(score == 0.0, 0, bitcast(score, i32))
-    return select(isnan(score), 0x7FFFFFFF, _flipped(bits))
 
 
 @helper
@@ -64,12 +54,6 @@ def _rank(keys: Buffer[int], count: int, own: int) -> int:
     for i, other in enumerate(keys.load(own & -16, 16)):
         ahead += i32((other == key) & (i < own & 15))
     return ahead
-
-
-def _softplus(x: float) -> float:
-    small = exp(-abs(x))
-    series = small * (1.0 - small * (0.5 - small * (1 / 3 - small * 0.25)))
-    return select(x > 0.0, x, 0.0) + select(small < 0.03, series, log(1.0 + small))
 
 
 @struct
@@ -109,7 +93,7 @@ class Router:
         if self.gate == "sigmoid":
             return lambda expert: 1.0 / (1.0 + exp(-self._logit(token, expert)))
         if self.gate == "sqrt_softplus":
-            return lambda expert: sqrt(_softplus(self._logit(token, expert)))
+            return lambda expert: sqrt(soft_plus(self._logit(token, expert)))
         return lambda expert: self._logit(token, expert)
 
     def _scores(self, token: int) -> Callable[[int], float]:
@@ -125,7 +109,7 @@ class Router:
         keys, order = shared(i32, self.room), shared(i32, self.room)
         score = self._scores(token)
         for expert in range(local_id(), self.room, workgroup_size()):
-            key = _key(score(min(expert, self.experts - 1)))
+            key = float_key(score(min(expert, self.experts - 1)))
             keys[expert] = select(expert < self.experts, key, _EXCLUDED - 1)
         barrier()
         if self.groups is not None:
@@ -144,7 +128,9 @@ class Router:
                 best, second = _EXCLUDED, _EXCLUDED
                 for expert in range(group * size, (group + 1) * size):
                     best, second = max(best, keys[expert]), max(second, min(best, keys[expert]))
-                key = _key(bitcast(_flipped(best), f32) + bitcast(_flipped(second), f32))
+                key = float_key(
+                    bitcast(ordered_bits(best), f32) + bitcast(ordered_bits(second), f32)
+                )
             group_keys[group] = key
         barrier()
         for expert in range(local_id(), self.experts, workgroup_size()):

@@ -30,7 +30,6 @@ from anygpu.lang import (
     matrix_load,
     matrix_multiply_add,
     matrix_store,
-    select,
     shared,
     target,
     u32,
@@ -38,6 +37,7 @@ from anygpu.lang import (
     workgroup_size,
 )
 from anygpu.lang._packed import matrix_range
+from anygpu.nn._linear.steps import Steps
 from anygpu.quant._format import GROUP, TILE_ROWS, Format, Tiles
 
 _PADDING = 4  # words after each shared row, which spread the rows over the memory banks
@@ -100,62 +100,16 @@ def other_tilings(
     return list(dict.fromkeys([(usual, splits), *((t, n) for t in fitting for n in counts)]))
 
 
-def _groups_of(step: int, tiling: Tiling) -> range:
-    return range(step * tiling.depth // GROUP, (step + 1) * tiling.depth // GROUP)
-
-
-class Steps:
-    """The loads of each step through a chunk.
-
-    Every step makes equally many, and only their addresses differ: behind a branch, a load would
-    be waited for at once.
-    """
-
-    def __init__(self, tiles: Tiles, tiling: Tiling) -> None:
-        self.count = tiles.format.chunk // tiling.depth
-        self.groups = [_groups_of(step, tiling) for step in range(self.count)]
-        needed = [sorted({*map(tiles.run_of, tiles.format.words_of(g))}) for g in self.groups]
-        self._loads: list[tuple[int, list[int]]] = []  # a length, and a first word for each step
-        for length in sorted({length for runs in needed for _, length in runs}):
-            firsts = [[first for first, size in runs if size == length] for runs in needed]
-            spare = max(firsts, key=len)
-            padded = [own + spare[len(own) :] for own in firsts]
-            self._loads += [(length, list(column)) for column in zip(*padded, strict=True)]
-
-    def load(self, tiles: Tiles, tile: int, lane: int, step: int) -> list[int]:
-        words: list[int] = []
-        for length, firsts in self._loads:
-            first = _pick(firsts, step % self.count)
-            words.extend(tiles.load(tile, lane, step // self.count, first, length))
-        return words
-
-    def halves(self, format: Format, words: list[int], within: int) -> list[int]:
-        """Decode what `load` gave for one step of a chunk."""
-        order = [firsts[within] + i for length, firsts in self._loads for i in range(length)]
-        held = dict(zip(order, words, strict=True))
-        groups = [format.group(held.__getitem__, group) for group in self.groups[within]]
-        return [pair for group in groups for segment in group for pair in segment.halves()]
-
-
-def _pick(choices: list[int], index: int) -> int:
-    """`choices[index]` for a run-time index."""
-    slope = choices[-1] - choices[0] if len(choices) < 3 else choices[1] - choices[0]
-    value = choices[0] + index * slope
-    for i, choice in enumerate(choices):
-        if choice != choices[0] + i * slope:
-            value = select(index == i, choice, value)
-    return value
-
-
 @helper
 def _fetch_weights(weights: tuple[Tiles, ...], steps: Steps, step: int) -> list[int]:
     """With two matrices, each half of the workgroup takes the same rows of one."""
     share = workgroup_size() // len(weights)
     row = group_id(1) * share + local_id() % share
     tile, lane = min(row, weights[0].rows - 1) // TILE_ROWS, local_id() % TILE_ROWS
+    place = tile, lane, step // steps.count, step % steps.count
     if local_id() < share:
-        return steps.load(weights[0], tile, lane, step)
-    return steps.load(weights[-1], tile, lane, step)
+        return steps.load(weights[0], *place)
+    return steps.load(weights[-1], *place)
 
 
 def _activation_places(tiling: Tiling) -> list[tuple[int, int]]:
@@ -222,7 +176,7 @@ def multiply_tile(
     """One workgroup's tile. Expert products use it too, and gather their tokens with `x_row`."""
     m, n, _ = target().matrix or (0, 0, 0)
     format, chunks, stride = weights[0].format, weights[0].chunks, tiling.stride
-    steps, subgroup = Steps(weights[0], tiling), local_id() // target().subgroup_size
+    steps, subgroup = Steps(weights[0], tiling.depth), local_id() // target().subgroup_size
     own_tokens = tiling.tokens // tiling.token_subgroups
     own_rows = target().subgroup_size * tiling.token_subgroups
     token_part, row_part = subgroup % tiling.token_subgroups, subgroup // tiling.token_subgroups

@@ -7,6 +7,7 @@ read neighbouring weights and the same activations. On a CPU the 16 rows are the
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from anygpu._array.hooks import Writer
@@ -34,7 +35,9 @@ from anygpu.lang import (
     unroll,
     workgroup_size,
 )
+from anygpu.lang._target import Target
 from anygpu.nn._linear.staging import HEADER, Rounded, Source, rounded_group
+from anygpu.nn._linear.steps import Steps
 from anygpu.quant._format import GROUP, TILE_ROWS, Codes, Format, Tiles
 
 Sums = list[list[float]]  # by weight, then by token
@@ -45,6 +48,11 @@ class Tiling(NamedTuple):
     tokens: int
     slices: int
     tiles: int = 1  # of rows. With two, each load of activations serves twice as many weights.
+    pieces: int = 1  # invocations that share a chunk, and so shorten the work after its load
+
+    @property
+    def threads(self) -> int:
+        return self.slices * self.pieces * TILE_ROWS
 
 
 def choose_tiling(device: Device, tokens: int, tiles: int, chunks: int, weights: int) -> Tiling:
@@ -100,9 +108,10 @@ def add_chunk(
     x: Staged,
     starts: Sequence[int],
     chunk: int,
+    groups: range | None = None,
 ) -> Sums:
     sums = [list(row) for row in sums]
-    for within in range(format.chunk // GROUP):
+    for within in groups or range(format.chunk // GROUP):
         group = chunk * (format.chunk // GROUP) + within
         decoded: Any = [format.group(reader, within) for reader in readers]
         if x.rounded:
@@ -136,8 +145,72 @@ def normed(sums: Sums, x: Staged, starts: Sequence[int]) -> Sums:
     return [[total * factor for total, factor in zip(row, factors, strict=True)] for row in sums]
 
 
-def all_words(tiles: Tiles, tile: int, lane: int, chunk: int) -> list[int]:
-    return list(map(tiles.reader(tile, lane, chunk), range(tiles.format.chunk_words)))
+def shared_codebook_words(format: Format, limits: Target) -> int:
+    """A gather from shared memory is several times quicker than one through a GPU's cache."""
+    return format.codebook_words if 16 * format.codebook_words <= limits.shared_bytes else 0
+
+
+class Walk:
+    """An invocation's way along some strips of rows, in a team that shares out their chunks."""
+
+    def __init__(self, strips: Sequence[tuple[Tiles, int]], team: int, pieces: int) -> None:
+        """A strip is a matrix and one of its tiles."""
+        tiles, member = strips[0][0], local_id() % team
+        self.strips, self.format, self.chunks = strips, tiles.format, tiles.chunks
+        self.slices = team // pieces // TILE_ROWS
+        self.first = member % (team // pieces) // TILE_ROWS
+        self.piece = member // (team // pieces)
+        self.steps = Steps(tiles, self.format.chunk // pieces) if pieces > 1 else None
+
+    def load(self, strip: tuple[Tiles, int], chunk: int) -> list[int]:
+        tiles, place = strip[0], (strip[1], local_id() % TILE_ROWS, chunk)
+        if self.steps is not None:
+            return self.steps.load(tiles, *place, self.piece)
+        return list(map(tiles.reader(*place), range(self.format.chunk_words)))
+
+    def fetch(self, chunk: int) -> list[list[int]]:
+        return [self.load(strip, chunk) for strip in self.strips]
+
+    @helper
+    def start(self) -> list[list[int]]:
+        """Ask for the first weights. A lone slice is SIMD lanes, which load as they go."""
+        return self.fetch(min(self.first, self.chunks - 1)) if self.slices > 1 else []
+
+    @helper
+    def _quick_format(self) -> Format:
+        size = shared_codebook_words(self.format, target())
+        if not size or self.slices == 1:
+            return self.format
+        assert self.format.read_codebook is not None
+        codebook = shared(u32, size)
+        for at in range(4 * local_id(), size, 4 * workgroup_size()):
+            codebook.store(at, self.format.read_codebook(at, 4))
+        barrier()
+        return replace(self.format, read_codebook=codebook.load)
+
+    @helper
+    def sums(self, words: list[list[int]], x: Staged, starts: Sequence[int], end: int) -> Sums:
+        """The products with the chunks before `end`, given what `start` returned."""
+        format, steps, chunk = self._quick_format(), self.steps, self.first
+        sums = [[0.0] * len(starts) for _ in words or self.strips]
+        if self.slices == 1:
+            for own in range(end):
+                readers = [w.reader(tile, local_id() % TILE_ROWS, own) for w, tile in self.strips]
+                sums = add_chunk(sums, format, readers, x, starts, own)
+            return normed(sums, x, starts)
+        while chunk < end:
+            if steps is None:
+                sums = add_chunk(sums, format, [row.__getitem__ for row in words], x, starts, chunk)
+            else:
+                for piece, groups in enumerate(steps.groups):
+                    if self.piece == piece:
+                        held = [steps.reader(row, piece) for row in words]
+                        sums = add_chunk(sums, format, held, x, starts, chunk, groups)
+            chunk += self.slices
+            if chunk >= end:
+                break
+            words = self.fetch(chunk)
+        return normed(sums, x, starts)
 
 
 @helper
@@ -184,22 +257,20 @@ def matvec(
     room: Const[int],
     first_row: i32,
     tokens: i32,
-    together: Const[int],
-    tiles: Const[int],
+    tiling: Const[Tiling],
 ) -> None:
     """With a `source`, each workgroup stages its own tokens, in `room` shared words each."""
-    tile, lane, slices = group_id(1) * tiles, local_id() % TILE_ROWS, workgroup_size() // TILE_ROWS
-    later = [min(tile + i, (weights[0].rows - 1) // TILE_ROWS) for i in unroll(1, tiles)]
-    strips = [(w, own_tile) for own_tile in [tile, *later] for w in weights]
-    format, chunks, chunk = weights[0].format, weights[0].chunks, local_id() // TILE_ROWS
+    together, slices, tiles, pieces = tiling
+    tile, lane = group_id(1) * tiles, local_id() % TILE_ROWS
     first_token = 0 if together == 1 else (group_id(2) * group_count(0) + group_id(0)) * together
     if together > 1 and first_token >= tokens:
         return
     own = [0] if together == 1 else [min(first_token + t, tokens - 1) for t in unroll(together)]
+    later = [min(tile + i, (weights[0].rows - 1) // TILE_ROWS) for i in unroll(1, tiles)]
+    walk = Walk([(w, t) for t in [tile, *later] for w in weights], workgroup_size(), pieces)
     # Loads return in order. The activations come first, and are staged while the weights travel.
     fetched = [source.fetch(token) for token in own] if source is not None else []
-    if slices > 1:
-        words = [all_words(*strip, lane, min(chunk, chunks - 1)) for strip in strips]
+    words = walk.start()
     top, rows = (first_row // TILE_ROWS + tile) * TILE_ROWS, weights[0].rows - tile * TILE_ROWS
     if slices > 1 and together == tiles == 1:
         out = out.preloaded(0, top + min(lane, rows - 1))
@@ -212,20 +283,7 @@ def matvec(
     else:
         assert staged is not None
         x, starts = staged, [token * staged.stride for token in own]
-    sums = [[0.0] * together for _ in strips]
-    while chunk < chunks:
-        readers: list[Callable[[int], int]]
-        if slices > 1:
-            readers = [row.__getitem__ for row in words]
-        else:
-            readers = [w.reader(own_tile, lane, chunk) for w, own_tile in strips]
-        sums = add_chunk(sums, format, readers, x, starts, chunk)
-        chunk += slices
-        if slices > 1:
-            if chunk >= chunks:
-                break
-            words = [all_words(*strip, lane, chunk) for strip in strips]
-    sums = normed(sums, x, starts)
+    sums = walk.sums(words, x, starts, walk.chunks)
     for i in unroll(tiles):
         own_sums = sums[i * len(weights) : (i + 1) * len(weights)]
         finish(out, own_sums, first_token, tokens, top + i * TILE_ROWS, rows - i * TILE_ROWS)

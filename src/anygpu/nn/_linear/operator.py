@@ -139,14 +139,15 @@ class MatVec(Product):
     def _tiled(self, tiling: matvec.Tiling) -> Iterable[Command]:
         device, tokens, source = self.x.device, self.rows, self._source()
         tiles = -(-self.weights[0].shape[0] // TILE_ROWS)
-        threads = tiling.slices * TILE_ROWS
+        threads = tiling.threads
+        codebook = matvec.shared_codebook_words(self.weights[0]._format, device.target)
         words = staging.staged_words(source.padded, self.rounded)
         room = words + -words % STAGING_ROOM
         own_staging = (
             tokens == 1
             and not device.capabilities.simd_registers
             and tiles <= OWN_STAGING_TILES * device.capabilities.compute_units
-            and 4 * (room + 6 * threads) <= device.target.shared_bytes
+            and 4 * (room + codebook + 6 * threads) <= device.target.shared_bytes
         )
         if own_staging:
             turns = -(-source.padded // (threads * source.run))
@@ -161,7 +162,7 @@ class MatVec(Product):
         inputs = (None, source, room) if staged is None else (staged, None, 0)
         for first_row, parts, work in self._parts():
             yield matvec.matvec(
-                *(self.writer(), parts, *inputs, first_row, tokens, tiling.tokens, tiling.tiles),
+                *(self.writer(), parts, *inputs, first_row, tokens, tiling),
                 groups=(
                     near,
                     -(-parts[0].rows // (TILE_ROWS * tiling.tiles)),
