@@ -12,7 +12,7 @@ import numpy as np
 import anygpu as ag
 from anygpu._checks.cases.draws import host_normals
 
-WARM_UP, CALLS, ROUNDS = 0.1, 5, 5
+WARM_UP, CALLS, ROUNDS = 0.1, 20, 5
 # A method's parameters, and the mean and variance that they give.
 DRAWS = {
     "random": ((), 1 / 2, 1 / 12),

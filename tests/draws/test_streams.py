@@ -78,6 +78,14 @@ def test_a_draw_too_large_for_one_binding_is_the_same(device, monkeypatch):
     np.testing.assert_allclose(drawn(), whole, atol=1e-6)
 
 
+def test_repeated_calls_get_their_own_key_parameters_and_numbers(device):
+    generators = [random.default_rng(seed, device=device) for seed in (0, 1)]
+    for draw, low in enumerate([0, 0, 0, 0, 2**31, 2**31, 2**31, 0]):
+        for seed, rng in enumerate(generators):
+            got = rng.integers(low, low + 2**31, 8, ag.uint32)
+            assert got.tolist() == (low + host_words(8, draw, seed) // 2).tolist()
+
+
 def test_the_counter_carries_into_its_high_word(device):
     rng = random.default_rng(device=device)
     rng.__setstate__({"state": [1, 2, 2**32 - 1, 7], "device": device.name})

@@ -79,8 +79,7 @@ def _beta(bits: Bits, a: Any, b: Any) -> Any:
     x, y, exponent = _two_gammas(bits, a, b)
     shrink = exp(-abs(exponent))
     x, y = x * select(exponent < 0.0, shrink, 1.0), y * select(exponent < 0.0, 1.0, shrink)
-    lesser = min(x, y) / max(x, y)
-    share = lesser / (1.0 + lesser)
+    share = min(x, y) / (x + y)  # one division: a second would favour some floats over others
     return select(x < y, share, 1.0 - share)
 
 

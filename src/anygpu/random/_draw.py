@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from anygpu._array import hooks, terms
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import as_term
-from anygpu._array.dtypes import ELEMENT, DType
+from anygpu._array.dtypes import ELEMENT, DType, float64
 from anygpu._array.elementwise import Fusable, halves, widest_axis
 from anygpu._array.hooks import Reader, Writer, as_buffer
 from anygpu._array.layout import Shape, merge_axes
+from anygpu._array.shortcuts import shortened
 from anygpu._array.terms import Output, Term
 from anygpu._graph.operator import apply
 from anygpu._runtime.launcher import Command, Kernel
@@ -197,19 +198,36 @@ class Draw(Fusable):
         return _draw(writer, sources, *grid, threads=threads, work=rows * runs * cost)
 
 
+def _new_draw(
+    counter: Counter,
+    sampler: Sampler,
+    shape: Shape,
+    dtype: DType,
+    parameters: Sequence[tuple[Any, DType]],
+    table: Array | None,
+) -> Array:
+    given = tuple(as_term(value, shape, seen, counter.device) for value, seen in parameters)
+    result = allocate(shape, dtype, counter.device)
+    words = 2 if dtype == float64 else 1
+    part = Drawn(sampler, words, dtype, counter.ticket(), table, given, shape)
+    if result.size:
+        apply(Draw(Output.plain(result), (part,)))
+    return result
+
+
 def draw(
     counter: Counter,
     sampler: Sampler,
     shape: Shape,
     dtype: DType,
-    parameters: Iterable[tuple[Any, DType]] = (),
+    parameters: Sequence[tuple[Any, DType]] = (),
     table: Array | None = None,
 ) -> Array:
     """Each parameter, a number or an array, comes with the dtype that the sampler sees."""
-    given = tuple(as_term(value, shape, seen, counter.device) for value, seen in parameters)
-    result = allocate(shape, dtype, counter.device)
-    words = 2 if dtype.kind == "f" and dtype.itemsize == 8 else 1
-    part = Drawn(sampler, words, dtype, counter.ticket(), table, given, shape)
-    if result.size:
-        apply(Draw(Output.plain(result), (part,)))
-    return result
+    arrays, known = [counter.count, table], [sampler, counter.key, shape, dtype]
+    for value, seen in parameters:
+        is_number = isinstance(value, int | float)
+        known += [value if is_number else None, seen]
+        arrays.append(None if is_number else value)
+    call = counter, sampler, shape, dtype, parameters, table
+    return shortened(tuple(known), arrays, _new_draw, *call)

@@ -227,7 +227,9 @@ class Generator:
         else:
             greatest = weights.max(axis=-1, keepdims=True)
             require(greatest > 0, f"{name}: every row of {what} needs a value above 0")
-            weights = weights / greatest  # so that no sum overflows
+            # So that no sum overflows; in two steps, as GPUs cannot divide by the largest floats.
+            root = greatest**0.5
+            weights = weights / root / root
         return asarray(weights, dtype=float32, device=self.device)
 
     def multinomial(self, n: Parameter, pvals: Parameter, size: Size = None) -> Array:

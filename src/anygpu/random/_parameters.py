@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -35,17 +36,20 @@ class Range(NamedTuple):
     high: float
     words: str
 
-    def within(self, dtype: DType) -> Range:
-        """Narrowed to what a float dtype can hold. Devices may flush subnormals to zero."""
-        limits = np.finfo(dtype)
-        least = 2 * float(limits.tiny) if self.low > 0 else max(self.low, float(limits.min))
-        words = f"{self.words} in {dtype}" if self.high == math.inf else self.words
-        return Range(least, min(self.high, float(limits.max)), words)
+
+@functools.cache
+def _within(allowed: Range, dtype: DType) -> Range:
+    """Narrowed to what a float dtype can hold. Devices may flush subnormals to zero."""
+    limits = np.finfo(dtype)
+    least = 2 * float(limits.tiny) if allowed.low > 0 else max(allowed.low, float(limits.min))
+    words = allowed.words.format(dtype)
+    return Range(least, min(allowed.high, float(limits.max)), words)
 
 
-FINITE = Range(-math.inf, math.inf, "finite")
-NOT_NEGATIVE = Range(0.0, math.inf, "0 or more, and finite")
-POSITIVE = Range(math.ulp(0.0), math.inf, "above 0, and finite")
+FINITE = Range(-math.inf, math.inf, "finite in {}")
+NOT_NEGATIVE = Range(0.0, math.inf, "0 or more, and finite in {}")
+# Shapes and degrees of freedom. GPUs cannot divide by the very largest floats.
+POSITIVE = Range(math.ulp(0.0), 1e30, "above 0 in {}, and at most 1e30")
 PROBABILITY = Range(0.0, 1.0, "from 0 to 1")
 
 
@@ -139,12 +143,15 @@ def _check_range(name: str, what: str, value: Any, allowed: Range) -> None:
 
 def real(name: str, what: str, value: Any, allowed: Range, dtype: DType, device: Device) -> Any:
     """A checked parameter, which is to be used as `dtype` but has not yet been rounded to it."""
+    allowed = _within(allowed, dtype)
+    if type(value) in (int, float) and allowed.low <= value <= allowed.high:
+        return float(value)
     value = numbers(name, what, value, device)
     if isinstance(value, Array) and value.dtype != dtypes.float64:
         value = value.astype(dtype, copy=False)
     elif isinstance(value, np.ndarray):
         value = value.astype(np.float64)
-    _check_range(name, what, value, allowed.within(dtype))
+    _check_range(name, what, value, allowed)
     return float(value) if isinstance(value, int) else value
 
 
