@@ -25,7 +25,7 @@ from anygpu.lang import (
     workgroup_size,
     workgroup_sum,
 )
-from anygpu.nn._recurrent.segments import Filter
+from anygpu.nn._recurrent.segments import Filter, remember
 from anygpu.nn._recurrent.walk import Place, Tiling, choose_tiling, restore, save
 
 LENGTH_EPS = 1e-6  # under the root, when queries and keys are brought to unit length
@@ -48,6 +48,7 @@ def delta_step(
     states: Strided,
     runs: Buffer[i32],
     filter: Filter,
+    history_layout: tuple[i32, ...],  # its origin and strides in the buffer of `states`
     decays: Strided,
     betas: Strided,
     gates: Strided,
@@ -62,6 +63,7 @@ def delta_step(
     head, token, thread, sharing = group_id(0), group_id(1), local_id(), tiling.heads // key_heads
     key_head = head // sharing if grouped else head % key_heads
     copy = head % sharing if grouped else head // key_heads
+    history = Strided(states.data, history_layout[0], history_layout[1:], True, 1)
     _, _, source, target = runs.load(4 * token, 4)
     place = Place(tiling, source, head, thread // tiling.team * tiling.rows)
     own_values = [token, head, place.value]
@@ -77,9 +79,9 @@ def delta_step(
             of_key = (at // keys * key_heads + key_head) * keys + at % keys
             channel = select(is_value, (key_heads - 1) * 2 * keys + head * values + at, of_key)
             own = select(is_value, 0, copy)
-            window = [*filter.past(source, own, channel), filter.input(token, channel)]
+            window = [*filter.past(history, source, own, channel), filter.input(token, channel)]
             qkv[at] = filter.output(channel, window)[0]
-            filter.remember(target, own, channel, window[1:])
+            remember(history, target, own, channel, window[1:])
     barrier()
 
     channels = [start + i for start in tiling.starts() for i in range(tiling.width)]

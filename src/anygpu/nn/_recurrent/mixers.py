@@ -5,14 +5,14 @@ Each is a short convolution and then a rule. A pool (slots, `state_size`) holds 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from anygpu._array import dtypes
 from anygpu._array.array import Array, allocate, upload
 from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.hooks import Strided, strided
+from anygpu._array.hooks import Strided, as_buffer, strided
 from anygpu._array.kernel import launch
 from anygpu._runtime.device import Device
 from anygpu.nn._norm import rms_norm
@@ -116,9 +116,15 @@ def delta_mixer(
         tiling = one_workgroup_tiling(device, heads, values, keys)
         if segments.one_token_each and tiling is not None:
             out = allocate(gate.shape, dtypes.float32, device)
-            filter = Filter(strided(x), strided(filters), None, strided(history), sizes.taps, 1)
+            filter = Filter(strided(x), strided(filters), None, sizes.taps, 1)
             command = delta_step(
-                *(out, strided(states), packed_runs(segments), filter),
+                *(
+                    out,
+                    replace(strided(states), data=as_buffer(pool)),
+                    packed_runs(segments),
+                    filter,
+                ),
+                (states[0].size, *history._layout.strides[:-1]),
                 *map(strided, (decay, beta, gate)),
                 *(tiling, key_heads, eps, keys, values, sizes.grouped),
                 groups=(heads, tokens),

@@ -70,25 +70,23 @@ def packed_runs(segments: Segments) -> Array:
 
 @struct
 class Filter:
-    """A causal convolution of each channel, and its SiLU."""
+    """A causal convolution of each channel, and its SiLU.
+
+    A history is (slots, copies, taps - 1, channels), and holds the inputs before the first token.
+    """
 
     x: Strided  # (tokens, channels)
     weights: Strided  # (taps, channels)
     bias: Strided | None
-    history: Strided  # (slots, copies, taps - 1, channels): the inputs before the first token
     taps: Const[int]
     width: Const[int]
 
     def input(self, token: int, channel: int) -> Vector[float]:
         return Vector(self.x.load([token, channel], self.width))
 
-    def past(self, slot: int, copy: int, channel: int) -> list[Vector[float]]:
+    def past(self, history: Strided, slot: int, copy: int, channel: int) -> list[Vector[float]]:
         places = ([slot, copy, i, channel] for i in range(self.taps - 1))
-        return [Vector(self.history.load(place, self.width)) for place in places]
-
-    def remember(self, slot: int, copy: int, channel: int, inputs: list[Vector[float]]) -> None:
-        for i, values in enumerate(inputs):
-            self.history.store([slot, copy, i, channel], list(values))
+        return [Vector(history.load(place, self.width)) for place in places]
 
     def output(self, channel: int, window: list[Vector[float]]) -> Vector[float]:
         total: Any = 0.0 if self.bias is None else Vector(self.bias.load([channel], self.width))
@@ -97,11 +95,20 @@ class Filter:
         return Vector(map(_silu, total))
 
 
+def remember(
+    history: Strided, slot: int, copy: int, channel: int, inputs: list[Vector[float]]
+) -> None:
+    for i, values in enumerate(inputs):
+        history.store([slot, copy, i, channel], list(values))
+
+
 @helper
-def _edges(out: Strided, filter: Filter, run: Vector[int], channel: int, copies: int) -> None:
+def _edges(
+    out: Strided, filter: Filter, history: Strided, run: Vector[int], channel: int, copies: int
+) -> None:
     """The outputs that reach into the history, and then the new history, which may replace it."""
     first, end, source, target = run
-    window = filter.past(source, 0, channel)
+    window = filter.past(history, source, 0, channel)
     for token in range(first, min(end, first + filter.taps - 1)):
         inputs = [*window, filter.input(token, channel)]
         out.store([token, channel], list(filter.output(channel, inputs)))
@@ -109,13 +116,14 @@ def _edges(out: Strided, filter: Filter, run: Vector[int], channel: int, copies:
     if end - first >= filter.taps:
         window = [filter.input(end + i, channel) for i in range(1 - filter.taps, 0)]
     for copy in range(copies):
-        filter.remember(target, copy, channel, window)
+        remember(history, target, copy, channel, window)
 
 
 @Kernel
 def _convolve(
     out: Strided,
     filter: Filter,
+    history: Strided,
     runs: Buffer[i32],
     sequences: i32,
     tokens: i32,
@@ -127,7 +135,7 @@ def _convolve(
     if channel >= channels or token >= tokens:
         return
     if token < 0:
-        _edges(out, filter, runs.load(4 * row, 4), channel, copies)
+        _edges(out, filter, history, runs.load(4 * row, 4), channel, copies)
     elif token >= runs[4 * sequences - 3]:
         out.store([token, channel], [0.0] * filter.width)
     else:
@@ -145,12 +153,21 @@ def convolve(
     """The arrays are as in `Filter`. Padding gives zeros."""
     (tokens, channels), runs, lanes = x.shape, packed_runs(segments), simd_lanes(x.device)
     out, width = allocate(x.shape, dtypes.float32, x.device), math.gcd(channels, hooks.WIDEST)
-    arrays = strided(x), strided(weights), None if bias is None else strided(bias), strided(history)
+    arrays = strided(x), strided(weights), None if bias is None else strided(bias)
     filter = Filter(*arrays, len(weights), 1 if lanes else width)
     inner = 0 if segments.one_token_each else tokens
     launch(
         _convolve(
-            *(strided(out), filter, runs, len(runs), inner, channels, history.shape[1]),
+            *(
+                strided(out),
+                filter,
+                strided(history),
+                runs,
+                len(runs),
+                inner,
+                channels,
+                history.shape[1],
+            ),
             threads=(channels // filter.width, len(runs) + inner),
             workgroup=(lanes or 64, 1),
             work=16 * x.size,
