@@ -6,12 +6,12 @@ from collections import defaultdict
 from pathlib import Path
 
 import anygpu as ag
-from anygpu import linalg, nn, quant, random
+from anygpu import fft, linalg, nn, quant, random, special
 from anygpu._checks import all_cases
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 HOMES = {"nn.": nn, "": ag, "linalg.": linalg, "quant.": quant, "array.": ag.Array}
-HOMES["packed."] = quant.PackedArray
+HOMES |= {"packed.": quant.PackedArray, "fft.": fft, "special.": special}
 HOMES |= {"random.": random, "rng.": random.Generator}
 
 

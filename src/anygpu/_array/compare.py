@@ -16,6 +16,8 @@ def nmse(got: NDArray[Any], wanted: NDArray[Any]) -> float:
 
     It is infinite if NaNs or infinities are not in the same places, or if integers differ at all.
     """
+    if dtypes.is_complex(got.dtype):
+        return nmse(np.stack([got.real, got.imag]), np.stack([wanted.real, wanted.imag]))
     if not dtypes.is_float(got.dtype):
         exact = got.view(np.uint8) if got.dtype == dtypes.bool_ else got
         return 0.0 if np.array_equal(exact, wanted) else math.inf

@@ -42,7 +42,7 @@ class Placed:
         shape, strides, offset = self._layout
         steps = [stride * whole.itemsize for stride in strides]
         return np.lib.stride_tricks.as_strided(
-            whole[offset:].view(f"u{whole.itemsize}"), shape, steps
+            whole[offset:].view(f"V{whole.itemsize}"), shape, steps
         ).view(whole.dtype)
 
     def read(self) -> tuple[NDArray[Any], bool]:

@@ -42,8 +42,18 @@ def _values(given: Any) -> Any:
 def _widened(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
-    is_float = value.dtype in dtypes.ELEMENT and dtypes.is_float(value.dtype)
-    return value.astype(np.float64 if is_float else value.dtype)
+    inexact = value.dtype in dtypes.ELEMENT and dtypes.is_inexact(value.dtype)
+    return _in_double(value) if inexact else value.copy()
+
+
+def _in_double(values: NDArray[Any]) -> NDArray[Any]:
+    return values.astype(np.complex128 if dtypes.is_complex(values.dtype) else np.float64)
+
+
+def _kind(values: NDArray[Any]) -> str:
+    return (
+        "exact" if values.dtype.kind in "biu" else "complex" if np.iscomplexobj(values) else "real"
+    )
 
 
 def _as_list(results: Any) -> list[Any]:
@@ -123,13 +133,13 @@ class _Trial:
     def _compare(self, what: str, got: NDArray[Any], wanted: NDArray[Any], limit: float) -> None:
         if got.shape != wanted.shape:
             raise _Mismatch(f"{what} has shape {got.shape}, not {wanted.shape}")
-        if dtypes.is_float(got.dtype) != (wanted.dtype.kind not in "biu"):
+        if _kind(got) != _kind(wanted):
             raise _Mismatch(f"{what} is {got.dtype}, where the reference gives {wanted.dtype}")
         error = nmse(got, wanted)
         self.worst = max(self.worst, error)
         if error > limit:
             with np.errstate(all="ignore"):
-                a, b = got.astype(np.float64), wanted.astype(np.float64)
+                a, b = _in_double(got), _in_double(wanted)
                 apart = np.where((a == b) | np.isnan(a) & np.isnan(b), 0, abs(a - b))
             at = tuple(map(int, np.unravel_index(np.argmax(apart), got.shape)))
             raise _Mismatch(

@@ -23,12 +23,9 @@ def _case(
     large: Large | None = None,
     **options: Any,
 ) -> Case:
-    def reference(x: Any) -> Any:
-        return getattr(np.fft, name)(x.astype(np.result_type(x, float)), **options)
-
     inputs = partial(_signal, shape=shape, dtype=dtype)
     limit = 1e-29 if dtype in ("float64", "complex128") else 1e-12
-    call = partial(getattr(fft, name), **options)
+    call, reference = (partial(getattr(module, name), **options) for module in (fft, np.fft))
     return Case(name, variant, inputs, call, reference, limit=limit, tier=tier, large=large)
 
 
