@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 import anygpu as ag
-from anygpu.lang import Buffer, f32, f32x4, global_id, i32, rsqrt
+from anygpu.lang import Buffer, Vector, f32, f32x4, global_id, i32, rsqrt
 
 SOFTENING = 0.01  # squared; it keeps close encounters finite
 STEPS, DT = 20, 0.005
@@ -20,7 +20,7 @@ def pull(accelerations: Buffer[f32], bodies: Buffer[f32], count: i32) -> None:
     i = global_id()
     if i < count:
         x, y, z, _ = bodies.load(4 * i, 4)
-        total = f32x4(0.0)
+        total: Vector[float] = f32x4(0.0)
         for j in range(count):
             other = bodies.load(4 * j, 4)
             apart = f32x4(other[0] - x, other[1] - y, other[2] - z, 0.0)

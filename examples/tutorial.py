@@ -86,7 +86,13 @@ def steps(y: ag.Array, a: ag.Array, x: ag.Array) -> dict[str, Callable[[], None]
 
 def seconds_for(step: Callable[[], None]) -> float:
     """Calls only queue work, so the clock stops after `synchronize`. `jit` keeps Python out."""
-    repeated, times = ag.jit(lambda: [step() for _ in range(CALLS)]), []
+
+    @ag.jit
+    def repeated() -> None:
+        for _ in range(CALLS):
+            step()
+
+    times = []
     for _ in range(1 + ROUNDS):
         began = time.perf_counter()
         repeated()

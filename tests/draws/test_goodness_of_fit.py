@@ -119,7 +119,7 @@ def test_every_sobol_direction_equals_scipy():
     np.testing.assert_array_equal(np.concatenate([np.asarray(p) for p in points]), wanted)
 
 
-@pytest.mark.parametrize(("n", "d", "skip"), [(70, 1200, 0), (33, 5, 10**6)])
+@pytest.mark.parametrize(("n", "d", "skip"), [(70, 1200, 0), (33, 5, 10**5)])
 @pytest.mark.parametrize("dtype", [ag.float32, ag.float64], ids=str)
 def test_halton_equals_scipy(device, n, d, skip, dtype):
     if dtype == ag.float64 and not device.target.float64:

@@ -195,7 +195,7 @@ REFUSALS = [
     (lambda r: r.latin_hypercube(2**22, 1), ValueError, "n, for float32,"),
     (lambda r: random.default_rng(-1), ValueError, "a seed is an integer"),
     (lambda r: random.sobol(1, 4097), ValueError, "d must be from 0 to 4,096"),
-    (lambda r: random.halton(2, 1, skip=2**32 - 1), ValueError, "skip"),
+    (lambda r: random.halton(2, 1, skip=2**32 - 1, device=r.device), ValueError, "skip"),
 ]
 
 

@@ -90,7 +90,7 @@ def shape_of(name: str, size: Size, shapes: Sequence[Shape] = ()) -> Shape:
     """The result's shape, given those of the parameters."""
     shape = common = broadcast_shapes(name, list(shapes)) if any(shapes) else ()
     if size is not None:
-        listed = isinstance(size, tuple | list) or getattr(size, "ndim", 0)
+        listed = isinstance(size, tuple | list) or getattr(size, "ndim", 0) > 0
         extents: Any = size if listed else [size]
         shape = tuple(whole_number(name, "size", extent) for extent in extents)
         pairs = zip(reversed(common), reversed(shape), strict=False)

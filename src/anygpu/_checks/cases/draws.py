@@ -46,7 +46,7 @@ def _words(x: Any, draw: int = 0) -> NDArray[Any]:
 
 
 def _units(x: Any, draw: int = 0) -> NDArray[Any]:
-    return (_words(x, draw) >> 8) / 2**24
+    return np.asarray((_words(x, draw) >> 8) / 2**24)
 
 
 def _exponentials(x: Any) -> NDArray[Any]:
@@ -63,12 +63,12 @@ def _two_draws(x: Any) -> Any:
     return x * rng.random(x.shape) + rng.standard_normal(x.shape)
 
 
-def _halton(x: Any) -> NDArray[Any]:
+def _halton(x: Any) -> Any:
     bases, numbers = np.array([2, 3, 5, 7, 11]), 1000 + np.arange(len(x))[:, None]
-    return np.sum([numbers // bases**i % bases / bases ** (i + 1) for i in range(11)], axis=0)
+    return np.array([numbers // bases**i % bases / bases ** (i + 1) for i in range(11)]).sum(axis=0)
 
 
-def _sobol(x: Any) -> NDArray[Any]:
+def _sobol(x: Any) -> Any:
     """The first two dimensions have the identity and Pascal's triangle as their matrices."""
     numbers = 1000 + np.arange(len(x))[:, None]
     bits, places = (numbers ^ numbers >> 1) >> np.arange(11) & 1, np.arange(11)
