@@ -130,10 +130,11 @@ class Block:
         word, shift = divmod(8 * self._format.places[self._index, name] + index * width, 32)
         return i32(self._fetch(word) >> shift & (1 << width) - 1)
 
-    def entry(self, index: int, words: int) -> list[int]:
-        """An entry of the format's codebook."""
+    def entry(self, index: int) -> int:
+        """A word of the format's codebook."""
         assert self._format.read_codebook is not None
-        return list(self._format.read_codebook(index * words, words))
+        word: int = self._format.read_codebook(index, 1)[0]
+        return word
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -28,11 +28,12 @@ def _codebook(name: str) -> NDArray[np.uint32]:
     source = _published(name)
     source.init_grid()
     entries = source.grid
-    if name.startswith("IQ1"):
-        # It adds or takes an eighth, so its entries count eighths, from -9. They take two bits,
-        # and two share a byte, since a smaller table is quicker to gather from.
-        levels = entries.reshape(-1, 2, 4) + 1
-        entries = 8 * levels[:, 0] + 32 * levels[:, 1]
+    if not name.startswith("IQ3"):
+        # Eight weights fit in a word, two to a byte, so that one gather finds them all.
+        runs = entries.reshape(-1, 2, 4)
+        # IQ1 adds or takes an eighth, so its entries count eighths, from -9.
+        levels = 8 * (runs + 1) if name.startswith("IQ1") else runs - 8
+        entries = levels[:, 0] + 4 * levels[:, 1]
     words: NDArray[np.uint32] = entries.astype(np.uint8).reshape(-1).view(np.uint32)
     return words
 
@@ -72,9 +73,12 @@ def _decode_nvfp4(block: Block, group: int) -> list[Segment]:
 
 def _signed(block: Block, indices: Sequence[int], negative: Sequence[int]) -> list[int]:
     """A group's codebook entries, negated where the eight words `negative` have a byte of 1."""
-    sizes = [word for index in indices for word in block.entry(index, 8 // len(indices))]
+    sizes, common = [block.entry(index) for index in indices], 0
+    if len(sizes) == 4:  # IQ2's sizes are 8, 25 and 43, and the bit that they share is not stored
+        sizes, common = [both >> shift & 0x33 * EVERY_BYTE for both in sizes for shift in (0, 2)], 8
+    flips = [one * (0xFF - 2 * common) + common * EVERY_BYTE for one in negative]
     # No entry is zero, so negating one never carries into the next.
-    return [(size ^ one * 0xFF) + one for size, one in zip(sizes, negative, strict=True)]
+    return [(size ^ flip) + one for size, flip, one in zip(sizes, flips, negative, strict=True)]
 
 
 def _with_parity(sevens: Iterable[int]) -> list[int]:
@@ -132,7 +136,7 @@ def _decode_iq3_s(block: Block, group: int) -> list[Segment]:
 
 def _iq1_run(block: Block, run: int, high: int, lowered: bool) -> list[int]:
     shift = select(lowered, u32(0), u32(2 * EVERY_BYTE))
-    (both,) = block.entry(block.byte("codes", run) | (high & 7) << 8, 1)
+    both = block.entry(block.byte("codes", run) | (high & 7) << 8)
     return [word & 0x18 * EVERY_BYTE | shift for word in (both, both >> 2)]
 
 

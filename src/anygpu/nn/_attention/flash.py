@@ -68,7 +68,9 @@ def choose_tiling(device: Device, many_tokens: bool, sharing: int, head_size: in
         most = 12 if registers > 8 else 4
     else:
         most = min(16, device.target.shared_bytes // 3 // (4 * max(head_size, 160)))
-    heads = max(n for n in range(1, max(1, min(most, 8)) + 1) if sharing % n == 0)
+    # For one token, twice the workgroups with half the code each are over sooner.
+    most_heads = 8 if many_tokens or registers else 4
+    heads = max(n for n in range(1, max(1, min(most, most_heads)) + 1) if sharing % n == 0)
     together = max(1, most // heads) if many_tokens else 1
     if registers:
         lanes = device.target.subgroup_size or 16

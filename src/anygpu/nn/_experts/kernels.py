@@ -120,16 +120,6 @@ class _Scatter:
         self.out.store(self.pair_at(at), row, *own, partners=others)
 
 
-class _WalkApart(Walk):
-    """Each half of the workgroup takes one of two strips."""
-
-    @helper
-    def fetch(self, chunk: int) -> list[list[int]]:
-        if local_id() < workgroup_size() // 2:
-            return [self.load(self.strips[0], chunk)]
-        return [self.load(self.strips[1], chunk)]
-
-
 @helper
 def _add_slots(
     out: Writer, term: Reader, stack: Stack, expert: int, sums: Sums, slots: int
@@ -165,15 +155,13 @@ def expert_matvec(
     room: Const[int],
     term: Reader | None,
     slots: Const[int],
-    apart: Const[bool],
     pieces: Const[int],
 ) -> None:
     """A workgroup takes 16 rows for one pair, or with a `term`, for all slots of one token.
 
     With a `source` it stages its own activations, and with a `router` it finds its own expert.
-    With `apart`, each half of it takes one of the two weights.
     """
-    tile, lane, team = group_id(0), local_id() % TILE_ROWS, workgroup_size() // (slots + apart)
+    tile, lane, team = group_id(0), local_id() % TILE_ROWS, workgroup_size() // slots
     slot = 0 if slots == 1 else local_id() // team
     pair = group_id(1) * slots + slot
     own_row = pairs.x_row(pair) if slots == 1 else group_id(1)
@@ -184,9 +172,7 @@ def expert_matvec(
     else:
         assert choices is not None
         expert = choices.expert(pair)
-    walk = (_WalkApart if apart else Walk)(
-        [(w, tile) for w in stack.matrices(expert)], team, pieces
-    )
+    walk = Walk([(w, tile) for w in stack.matrices(expert)], team, pieces)
     words = walk.start()  # the weights travel while the activations are staged
     if term is not None:
         row = min(tile * TILE_ROWS + lane, stack.rows - 1)
@@ -200,8 +186,6 @@ def expert_matvec(
         assert staged is not None
         x, start = staged, pairs.x_row(pair) * staged.stride
     sums = walk.sums(words, x, [start], select(stack.holds(expert), walk.chunks, 0))
-    if apart:
-        sums = [[select(local_id() // team == w, sums[0][0], 0.0)] for w in (0, 1)]
     if term is not None:
         _add_slots(out, term, stack, expert, sums, slots)
     else:

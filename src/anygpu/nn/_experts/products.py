@@ -24,8 +24,6 @@ from anygpu.nn._linear import matmul, matvec, staging
 from anygpu.nn._linear.operator import MOST_TURNS, OWN_STAGING_TILES, STAGING_ROOM, MatVec, Product
 from anygpu.quant._format import TILE_ROWS
 
-_MOST_THREADS = 512
-
 
 @dataclass(eq=False)
 class ExpertProduct(Product):
@@ -122,8 +120,9 @@ class BatchedMatVec(ExpertProduct, MatVec):
     """For many tokens without matrix units: several pairs share each read of the weights."""
 
     def commands(self) -> Iterable[Command]:
-        sizes = self._pairs_per_expert, self._row_tiles, self.weights[0]._chunks
-        tiling = matvec.choose_tiling(self.x.device, *sizes, len(self.weights))
+        weight = self.weights[0]
+        sizes = self._pairs_per_expert, self._row_tiles * weight.shape[0], weight._chunks
+        tiling = matvec.choose_tiling(self.x.device, weight._format, *sizes, len(self.weights))
         commands: list[Command] = []
         x = self._in_memory(self._source(), commands)
         batches = self._batches(tiling.tokens, commands)
@@ -159,22 +158,17 @@ class ExpertMatVec(ExpertProduct, MatVec):
             [] if self.summed is None else terms.storages(self.summed.term)
         )
 
-    def _threads(self, slots: int) -> int:
-        device, chunks = self.x.device, self.weights[0]._chunks
+    def _tiling(self, slots: int) -> matvec.Tiling:
+        """Of each slot's team."""
+        device, format, chunks = self.x.device, self.weights[0]._format, self.weights[0]._chunks
         if slots == 1:
-            sizes = 1, self._row_tiles, chunks, len(self.weights)
-            return matvec.choose_tiling(device, *sizes).slices * TILE_ROWS
-        most = min(_MOST_THREADS, device.target.max_workgroup) // (slots * TILE_ROWS)
-        return slots * TILE_ROWS * -(-chunks // -(-chunks // most))
-
-    def _apart(self, slots: int, threads: int) -> bool:
-        """Whether two weights get an invocation each, which halves the work after a load."""
-        device = self.x.device
-        room = slots == 1 and 2 * threads <= min(_MOST_THREADS, device.target.max_workgroup)
-        return room and len(self.weights) == 2 and not device.capabilities.simd_registers
-
-    def _pieces(self, slots: int, threads: int) -> int:
-        return 1
+            sizes = 1, self._row_tiles * self.rows, chunks, len(self.weights)
+            return matvec.choose_tiling(device, format, *sizes)
+        limit = device.target.max_workgroup // slots
+        most = min(matvec.MOST_THREADS // slots, limit) // TILE_ROWS
+        slices = -(-chunks // -(-chunks // most))
+        pieces = matvec.pieces_within(format, slices * TILE_ROWS, limit) if slices > 1 else 1
+        return matvec.Tiling(1, slices, pieces=pieces)
 
     def _own_source(self, slots: int) -> staging.Source | None:
         """All that one workgroup reads, as one row to stage."""
@@ -194,10 +188,8 @@ class ExpertMatVec(ExpertProduct, MatVec):
             slots, term = self.ids.shape[1], hooks.reader(self.summed.term, self.summed.shape, 2)
         router = None if self.routing is None else self.routing.router()
         choices = None if router else Choices.of(self.ids, self.weights[0].shape[0])
-        threads, source = self._threads(slots), self._own_source(slots)
-        apart = self._apart(slots, threads)
-        pieces = self._pieces(slots, threads * (1 + apart))
-        threads *= (1 + apart) * pieces
+        tiling, source = self._tiling(slots), self._own_source(slots)
+        threads = slots * tiling.threads
         words = 0 if source is None else staging.staged_words(source.padded, self.rounded)
         room = words + -words % STAGING_ROOM
         shared = room + 6 * threads + (router.shared_words if router else 0)
@@ -216,7 +208,7 @@ class ExpertMatVec(ExpertProduct, MatVec):
         return commands + [
             kernels.expert_matvec(
                 *(self.writer(), stack, self._pairs, choices, router, *inputs, term, slots),
-                *(apart, pieces),
+                tiling.pieces,
                 groups=(self._row_tiles, self.rows),
                 workgroup=threads,
                 work=work,
@@ -275,7 +267,7 @@ def _sum_over_slots(graph: Graph, total: Reduction) -> bool:
         or terms.has_swaps(made.term)
         or hooks.row_axes(output.shape, tokens) is None
         or device.capabilities.simd_registers
-        or slots * TILE_ROWS > min(_MOST_THREADS, device.target.max_workgroup)
+        or slots * TILE_ROWS > min(matvec.MOST_THREADS, device.target.max_workgroup)
         or len(product.weights[0]._parts) > 1
         or not fits(fused)
     ):

@@ -41,6 +41,7 @@ from anygpu.nn._linear.steps import Steps
 from anygpu.quant._format import GROUP, TILE_ROWS, Codes, Format, Tiles
 
 Sums = list[list[float]]  # by weight, then by token
+MOST_THREADS = 512
 TOKEN_TILES = 8  # neighbouring workgroups that reuse a tile of weights while it is in cache
 
 
@@ -55,25 +56,44 @@ class Tiling(NamedTuple):
         return self.slices * self.pieces * TILE_ROWS
 
 
-def choose_tiling(device: Device, tokens: int, tiles: int, chunks: int, weights: int) -> Tiling:
-    registers = device.capabilities.simd_registers
+def pieces_within(format: Format, threads: int, most_threads: int) -> int:
+    """A short launch is over sooner if each invocation runs half as many instructions."""
+    return 2 if format.chunk >= 4 * GROUP and 2 * threads <= most_threads else 1
+
+
+def _most_threads(device: Device, tokens: int) -> int:
+    """The sums of two strips pass through shared memory, of which a codebook may take a quarter."""
+    room = device.target.shared_bytes * 3 // 4 // (8 * tokens)
+    return min(MOST_THREADS, device.target.max_workgroup, 1 << room.bit_length() - 1)
+
+
+def choose_tiling(
+    device: Device, format: Format, tokens: int, tiles: int, chunks: int, weights: int
+) -> Tiling:
+    registers, units = device.capabilities.simd_registers, device.capabilities.compute_units
     most = 8 if registers > 8 or not registers else 8 // weights
     together = tokens if tokens <= 2 else 4 if tokens <= 4 else most
     if registers:
         return Tiling(together, 1)
-    slices = 8 if chunks <= 8 or together > 4 else 16
-    if together == 1 and chunks >= 32 and tiles <= device.capabilities.compute_units:
-        slices = 32  # one workgroup is all that a compute unit gets
-    return Tiling(together, min(slices, device.target.max_workgroup // TILE_ROWS))
+    limit, short = _most_threads(device, together), tiles * -(-tokens // together) <= 8 * units
+    slices = min(8 if chunks <= 8 or (together > 4 and not short) else 16, limit // TILE_ROWS)
+    if together > 1:
+        return Tiling(together, slices, tiles=2 // weights if together > 2 else 1)
+    tiling = Tiling(1, slices, pieces=pieces_within(format, slices * TILE_ROWS, limit * short))
+    if chunks >= 32 and tiles <= units and 2 * tiling.threads <= limit:
+        return tiling._replace(slices=2 * slices)  # one workgroup is all that a compute unit gets
+    return tiling
 
 
-def other_tilings(device: Device, usual: Tiling) -> list[Tiling]:
+def other_tilings(device: Device, format: Format, usual: Tiling) -> list[Tiling]:
     """`usual`, and its neighbours for the search."""
     if device.capabilities.simd_registers:
         others = [Tiling(tokens, 1) for tokens in (2, 4, 8) if usual.tokens > 1]
     else:
-        most = device.target.max_workgroup // TILE_ROWS
-        others = [Tiling(usual.tokens, slices) for slices in (8, 16, 32) if slices <= most]
+        limit = _most_threads(device, usual.tokens)
+        others = [usual._replace(slices=slices, pieces=1) for slices in (8, 16, 32)]
+        others += [t._replace(pieces=pieces_within(format, t.threads, limit)) for t in others]
+        others = [tiling for tiling in others if tiling.threads <= limit]
     return list(dict.fromkeys([usual, *others]))
 
 
@@ -162,19 +182,19 @@ class Walk:
         self.piece = member // (team // pieces)
         self.steps = Steps(tiles, self.format.chunk // pieces) if pieces > 1 else None
 
-    def load(self, strip: tuple[Tiles, int], chunk: int) -> list[int]:
-        tiles, place = strip[0], (strip[1], local_id() % TILE_ROWS, chunk)
+    def _load(self, tiles: Tiles, tile: int, chunk: int) -> list[int]:
+        place = tile, local_id() % TILE_ROWS, chunk
         if self.steps is not None:
             return self.steps.load(tiles, *place, self.piece)
         return list(map(tiles.reader(*place), range(self.format.chunk_words)))
 
-    def fetch(self, chunk: int) -> list[list[int]]:
-        return [self.load(strip, chunk) for strip in self.strips]
+    def _fetch(self, chunk: int) -> list[list[int]]:
+        return [self._load(*strip, chunk) for strip in self.strips]
 
     @helper
     def start(self) -> list[list[int]]:
         """Ask for the first weights. A lone slice is SIMD lanes, which load as they go."""
-        return self.fetch(min(self.first, self.chunks - 1)) if self.slices > 1 else []
+        return self._fetch(min(self.first, self.chunks - 1)) if self.slices > 1 else []
 
     @helper
     def _quick_format(self) -> Format:
@@ -192,7 +212,7 @@ class Walk:
     def sums(self, words: list[list[int]], x: Staged, starts: Sequence[int], end: int) -> Sums:
         """The products with the chunks before `end`, given what `start` returned."""
         format, steps, chunk = self._quick_format(), self.steps, self.first
-        sums = [[0.0] * len(starts) for _ in words or self.strips]
+        sums = [[0.0] * len(starts) for _ in self.strips]
         if self.slices == 1:
             for own in range(end):
                 readers = [w.reader(tile, local_id() % TILE_ROWS, own) for w, tile in self.strips]
@@ -209,7 +229,7 @@ class Walk:
             chunk += self.slices
             if chunk >= end:
                 break
-            words = self.fetch(chunk)
+            words = self._fetch(chunk)
         return normed(sums, x, starts)
 
 

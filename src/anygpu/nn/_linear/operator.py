@@ -133,8 +133,9 @@ class MatVec(Product):
     def _tilings(self) -> list[Any]:
         weight, device = self.weights[0], self.x.device
         tiles = -(-weight.shape[0] // TILE_ROWS)
-        usual = matvec.choose_tiling(device, self.rows, tiles, weight._chunks, len(self.weights))
-        return matvec.other_tilings(device, usual)
+        sizes = self.rows, tiles, weight._chunks, len(self.weights)
+        usual = matvec.choose_tiling(device, weight._format, *sizes)
+        return matvec.other_tilings(device, weight._format, usual)
 
     def _tiled(self, tiling: matvec.Tiling) -> Iterable[Command]:
         device, tokens, source = self.x.device, self.rows, self._source()
