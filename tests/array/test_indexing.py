@@ -207,9 +207,9 @@ def test_takes_and_positions(device, seed):
 
 
 def test_arrays_larger_than_a_binding():
-    draw = Drawing(fake_gpu(max_binding=20_480)[0])
-    x = draw.placed(draw.random.integers(0, 99, (3, 90, 70), np.int32))
-    rows, columns = (draw.placed(draw.random.integers(0, n, 6000, np.int32)) for n in (90, 70))
+    draw = Drawing(fake_gpu(max_binding=48 << 10)[0])
+    x = draw.placed(draw.random.integers(0, 99, (3, 130, 100), np.int32))
+    rows, columns = (draw.placed(draw.random.integers(0, n, 13_000, np.int32)) for n in (130, 100))
 
     def written(xp, x, rows, columns):
         x = x.copy()

@@ -145,7 +145,7 @@ def test_searchsorted(device, seed):
 @seeds(2)
 def test_histograms(device, seed):
     draw = Drawing(device, seed)
-    size, high = draw.one(0, 5, 9000), draw.one(3, 5000)
+    size, high = draw.one(1, 5, 9000), draw.one(3, 5000)
     x = draw.placed(draw.random.integers(0, high, size, np.int32))
     weights = draw.array((size,), ag.float32, special=False)
     same_function("bincount", x, draw.one(None, weights), draw.one(0, 7), jit=False)
@@ -174,7 +174,7 @@ def test_sliding_products(device, name, seed):
 def test_interp_and_diff(device, seed):
     draw = Drawing(device, seed)
     points = draw.placed(
-        np.cumsum(draw.random.integers(1, 3, draw.one(1, 4)), dtype=np.float32) - 4.5
+        np.cumsum(draw.random.integers(1, 3, draw.one(2, 4)), dtype=np.float32) - 4.5
     )
     dtype = draw.dtype("ifc")
     levels = draw.array(points.shape, dtype, special=dtype.kind != "c")

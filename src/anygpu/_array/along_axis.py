@@ -15,6 +15,7 @@ from anygpu._array.kernel import launch
 from anygpu._array.layout import Shape, axis_index, broadcast_shapes
 from anygpu._array.producing import Operand, Produced, Run, Source
 from anygpu._array.rows import batches, simd_lanes
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Input, Output, Result, converted
 from anygpu._array.views import broadcast_to
 from anygpu._graph.operator import apply
@@ -105,6 +106,7 @@ def _arranged(x: Array, indices: Array, axis: int) -> tuple[_Axis, int]:
     return _Axis(x.shape[axis], indices.shape[axis], not any(inner)), axis + 1
 
 
+@with_shortcuts
 def take_along_axis(x: Array, indices: Any, /, axis: int | None = -1) -> Array:
     """The entries of `x` that `indices` names along an axis. The other axes broadcast.
 

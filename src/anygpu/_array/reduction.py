@@ -18,6 +18,7 @@ from anygpu._array.layout import Shape, axis_indices
 from anygpu._array.parts import check_ordered, is_complex, parts_of
 from anygpu._array.reducing import Reduction, fold_of
 from anygpu._array.reduction_kernels import Fold, FoldKind
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Call, Input, Number, Output, Term
 from anygpu._graph.operator import apply
 from anygpu._runtime.device import Device
@@ -158,6 +159,7 @@ def total_dtype(x: Array, dtype: Any) -> DType:
     return dtypes.index_dtype(x.device)
 
 
+@with_shortcuts
 def sum(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     """The sum. Integers are summed in the device's widest kind, and narrow floats in float32."""
     over = Over.of("sum", x, axis, keepdims)
@@ -175,6 +177,7 @@ def _product_by_halves(rows: Array) -> Array:
     return rows.copy()
 
 
+@with_shortcuts
 def prod(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     """The product, in the same dtype as `sum`."""
     over = Over.of("prod", x, axis, keepdims)
@@ -187,6 +190,7 @@ def prod(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = 
     return over.shaped(_product_by_halves(rows).reshape(over.kept))
 
 
+@with_shortcuts
 def mean(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     """The mean; float32 for integers, and NaN for no values."""
     over = Over.of("mean", x, axis, keepdims)
@@ -202,21 +206,25 @@ def _extreme(name: str, kind: FoldKind, x: Array, axis: Axes, keepdims: bool) ->
     return over.shaped(over.fold(kind, Input(x), locates=name != kind))
 
 
+@with_shortcuts
 def max(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The greatest value, or NaN if there is one."""
     return _extreme("max", "max", x, axis, keepdims)
 
 
+@with_shortcuts
 def min(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The least value, or NaN if there is one."""
     return _extreme("min", "min", x, axis, keepdims)
 
 
+@with_shortcuts
 def argmax(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The index of the first greatest value, or of the first NaN. Several axes count as one."""
     return _extreme("argmax", "max", x, axis, keepdims)
 
 
+@with_shortcuts
 def argmin(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The index of the first least value, or of the first NaN. Several axes count as one."""
     return _extreme("argmin", "min", x, axis, keepdims)
@@ -226,18 +234,21 @@ def _truth(x: Array) -> Term:
     return terms.converted(Input(x), dtypes.bool_)
 
 
+@with_shortcuts
 def any(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Whether some value is not zero."""
     over = Over.of("any", x, axis, keepdims)
     return over.shaped(over.fold("max", _truth(x), False))
 
 
+@with_shortcuts
 def all(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Whether no value is zero."""
     over = Over.of("all", x, axis, keepdims)
     return over.shaped(over.fold("min", _truth(x), True))
 
 
+@with_shortcuts
 def count_nonzero(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """How many values are not zero."""
     over = Over.of("count_nonzero", x, axis, keepdims)

@@ -1,7 +1,7 @@
 """Running sums and products.
 
-A long axis is cut into parts: one launch totals each, the totals are scanned, and another launch
-scans each part from its carry. So no workgroup ever waits for another.
+A long axis is cut into parts: one launch totals each, and another scans each part from the total
+of those before it. So no workgroup ever waits for another.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ from anygpu._array.rows import (
     simd_lanes,
     store_run,
 )
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Input, Output, Result, Term
 from anygpu._array.views import as_pairs, moveaxis
 from anygpu._runtime.device import Device
@@ -42,6 +43,7 @@ from anygpu.lang import (
     Const,
     Vector,
     global_id,
+    group_count,
     group_id,
     i32,
     local_id,
@@ -54,6 +56,8 @@ from anygpu.lang._groups import workgroup_fold
 
 _MOST_TURNS = 512  # for one invocation: keeps sums accurate, and loops within any driver's limit
 _NARROWEST_COLUMNS = 16
+_WAVES = 4
+_MOST_REFOLDED = 32  # totals for each invocation; past this, scanning them first is quicker
 
 
 @struct
@@ -62,9 +66,10 @@ class _Pass:
 
     kind: Const[Any]
     multiplies: Const[bool]
+    is_scanned: Const[bool]  # whether `totals` is; if not, each part folds those before it
     source: Reader
     out: Writer | None  # None while the parts are only totalled
-    totals: Buffer[Any] | None  # (outer, parts, inner): written then, and later read as scanned
+    totals: Buffer[Any] | None  # (outer, parts, inner): written then, and later read
     outer: i32
     length: i32
     inner: i32
@@ -92,13 +97,20 @@ class _Pass:
 @Kernel
 def _scan_rows(job: _Pass, team: Const[int], width: Const[int]) -> None:
     lane, neutral = local_id() % team, job.neutral
-    slot = group_id() * (workgroup_size() // team) + local_id() // team
+    # Totalling from the end leaves the beginning in the cache, for the launch that scans.
+    group = group_count() - 1 - group_id() if job.out is None else group_id()
+    slot = group * (workgroup_size() // team) + local_id() // team
     row, first = slot // job.parts, slot % job.parts * job.span
     end = first + min(job.span, job.length - first) if row < job.outer else 0
     # Kept apart, so that a large base does not round each small addition to the carry.
     base, carry = neutral, neutral
     if job.out is not None and job.totals is not None:
-        base = job.totals[slot - 1] if 0 < first < end else neutral
+        if job.is_scanned:
+            base = job.totals[slot - 1] if 0 < first < end else neutral
+        else:
+            for earlier in range(row * job.parts + lane, slot if row < job.outer else 0, team):
+                base = job.fold(base, job.totals[earlier])
+            base = job.across(base, team)
     for done in range(0, job.span, team * width):
         column = first + done + lane * width
         values = load_run(job.source, row, column, width, end, neutral)
@@ -152,17 +164,17 @@ def _scan(out: Array, term: Term, axis: int, multiplies: bool) -> None:
     # Parts cost a second read, so a few idle processors are the lesser evil.
     wanted = busy_groups(device) * workgroup // invocations
     if wanted > 4 and turns > (_MOST_TURNS if lanes else 16):
-        turns = max(4, turns // (4 * wanted))
+        turns = max(4, -(-turns // (_WAVES * wanted)))
     turns = min(turns, _MOST_TURNS)
     parts = -(-length // (turns * step))
     split = axis if by_rows else axis + 1
+    is_scanned = not by_rows or parts > _MOST_REFOLDED * team
     source = hooks.reader(terms.converted(term, wide), shape, split)
 
     def run(writer: Writer | None, totals: Array | None) -> None:
         sizes = outer, length, inner, parts, turns * step
-        job = _Pass(
-            dtypes.ELEMENT[wide], multiplies, source, writer, hooks.as_buffer(totals), *sizes
-        )
+        kind, scanned = dtypes.ELEMENT[wide], is_scanned and writer is not None
+        job = _Pass(kind, multiplies, scanned, source, writer, hooks.as_buffer(totals), *sizes)
         work = 16 * out.size
         if by_rows:
             groups = -(-outer * parts * team // workgroup)
@@ -173,9 +185,11 @@ def _scan(out: Array, term: Term, axis: int, multiplies: bool) -> None:
     carries = None
     if parts > 1:
         extents = (outer, parts) if by_rows else (outer, parts, inner)
-        totals, carries = (allocate(extents, wide, device) for _ in range(2))
+        totals = carries = allocate(extents, wide, device)
         run(None, totals)
-        _scan(carries, Input(totals), 1, multiplies)
+        if is_scanned:
+            carries = allocate(extents, wide, device)
+            _scan(carries, Input(totals), 1, multiplies)
     run(hooks.writer(Output(out, terms.converted(Result(0, wide), out.dtype)), split), carries)
 
 
@@ -242,16 +256,19 @@ def _running(
     return result
 
 
+@with_shortcuts
 def cumsum(x: Array, /, axis: int | None = None, dtype: Any = None) -> Array:
     """The running sum along an axis, or of the flattened array. Its dtype is that of `sum`."""
     return _running("cumsum", x, axis, dtype)
 
 
+@with_shortcuts
 def cumprod(x: Array, /, axis: int | None = None, dtype: Any = None) -> Array:
     """The running product along an axis, or of the flattened array. Its dtype is that of `prod`."""
     return _running("cumprod", x, axis, dtype)
 
 
+@with_shortcuts
 def cumulative_sum(
     x: Array, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:
@@ -259,6 +276,7 @@ def cumulative_sum(
     return _running("cumulative_sum", x, axis, dtype, bool(include_initial))
 
 
+@with_shortcuts
 def cumulative_prod(
     x: Array, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:

@@ -16,6 +16,7 @@ from anygpu._array.operands import comparable, compared_dtype
 from anygpu._array.ordering import Order, order_of
 from anygpu._array.parts import check_ordered
 from anygpu._array.rows import batches
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Input, Output, Result
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import Const, Vector, boolean, global_id, i32, select
@@ -43,6 +44,7 @@ def _search(
         out.store(global_id(), 0, Vector([place]))
 
 
+@with_shortcuts
 def places_in(table: Array, values: Array, right: bool, dtype: DType = dtypes.int32) -> Array:
     """How many entries of a sorted, flat table precede each value; with `right`, equal ones too."""
     if widest_axis([table]) is not None:

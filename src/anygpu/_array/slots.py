@@ -16,6 +16,7 @@ from anygpu._array.hooks import Reader, Strided, Writer
 from anygpu._array.kernel import launch
 from anygpu._array.layout import Shape
 from anygpu._array.rows import batches, simd_lanes
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Input, Output
 from anygpu._array.views import broadcast_to
 from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, binding_limit
@@ -186,6 +187,7 @@ def _transfer(table: Array, listed: Array, indices: Array, axis: int, axes: int)
     return _Transfer(table, listed, indices.reshape(-1), axis, axes, length)
 
 
+@with_shortcuts
 def read_slots(table: Array, indices: Array, axis: int, axes: int = 1) -> Array:
     """The shape of `indices` takes the place of `axes` axes from `axis` on."""
     before, after = table.shape[:axis], table.shape[axis + axes :]

@@ -24,6 +24,7 @@ from anygpu._array.rows import (
     simd_lanes,
 )
 from anygpu._array.scan import cumsum
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.sort_kernels import Sorting
 from anygpu._array.terms import Call, Input, Number, Output, Result
 from anygpu._array.views import moveaxis
@@ -151,6 +152,7 @@ def _sort(name: str, x: Array, axis: int | None, descending: bool) -> Array:
     return result
 
 
+@with_shortcuts
 def sort(
     x: Array, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Array:
@@ -158,6 +160,7 @@ def sort(
     return _sort("sort", x, axis, descending)
 
 
+@with_shortcuts
 def argsort(
     x: Array, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Array:

@@ -9,6 +9,7 @@ from anygpu._array import dtypes, terms
 from anygpu._array.array import Array
 from anygpu._array.parts import check_ordered
 from anygpu._array.reduction import Axes, Over, inexact_dtype
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Call, Input
 from anygpu._routines.mapping import mapped
 from anygpu.lang import exp, isinf, isnan, log, select
@@ -26,6 +27,7 @@ def _shifted_log(total: Any, top: Any) -> Any:
     return select(isinf(top) | isnan(top), top, log(total) + top)
 
 
+@with_shortcuts
 def logsumexp(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """`log(sum(exp(x)))`, without overflow."""
     over = Over.of("logsumexp", x, axis, keepdims)

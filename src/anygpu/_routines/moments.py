@@ -10,6 +10,7 @@ from anygpu._array import dtypes, terms
 from anygpu._array.array import Array
 from anygpu._array.complexes import Complex
 from anygpu._array.reduction import Axes, Over, inexact_dtype
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Call, Input, Number
 from anygpu._routines.mapping import mapped
 from anygpu.lang import select, sqrt
@@ -56,6 +57,7 @@ def _about_the_mean(over: Over, x: Array, correction: float, ddof: float) -> Arr
     )
 
 
+@with_shortcuts
 def var(
     x: Array,
     /,
@@ -69,6 +71,7 @@ def var(
     return _about_the_mean(Over.of("var", x, axis, keepdims), x, correction, ddof)
 
 
+@with_shortcuts
 def std(
     x: Array,
     /,
