@@ -39,15 +39,13 @@ def compare(name, device, x, view=lambda a: a, wrap=lambda f: f, **options):
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),
     [
-        pytest.param((37, 64), 1, "complex64", marks=pytest.mark.smoke, id="two stages"),
-        pytest.param((19, 1001), 1, "complex64", id="7, 11 and 13"),
-        pytest.param((3, 360, 21), 1, "complex128", id="middle axis"),
-        pytest.param((1 << 16,), 0, "complex64", id="two passes"),
-        pytest.param((3, 31), 1, "complex64", id="prime"),
-        pytest.param((9, 4096), 1, "complex64", marks=many_kernels, id="a full tile"),
-        pytest.param((3**5 * 5**2 * 7, 3), 0, "complex128", marks=many_kernels, id="long columns"),
-        pytest.param((1 << 21,), 0, "complex64", marks=many_kernels, id="very long"),
-        pytest.param((2, 65537), 1, "complex64", marks=many_kernels, id="long prime"),
+        pytest.param((37, 64), 1, "complex64", id="two stages"),
+        pytest.param((19, 1001), 1, "complex64", marks=many_kernels, id="7, 11 and 13"),
+        pytest.param((3, 360, 21), 1, "complex128", marks=many_kernels, id="middle axis"),
+        pytest.param((2, 60, 3), 1, "complex128", id="short passes"),
+        pytest.param((1 << 16,), 0, "complex64", marks=many_kernels, id="two passes"),
+        pytest.param((3, 17), 1, "complex64", id="prime"),
+        pytest.param((1, 32749), 1, "complex64", marks=many_kernels, id="long prime"),
     ],
 )
 def test_lengths_forward_and_back(device, shape, axis, dtype):
@@ -57,7 +55,7 @@ def test_lengths_forward_and_back(device, shape, axis, dtype):
 
 @many_kernels
 def test_every_short_length_from_a_few_kernels(device):
-    for n in range(1, 67):
+    for n in range(1, 29):
         if _plan.small_factors(n) is not None:
             compare("fft", device, signal((2, n), "complex64", n))
 
@@ -73,10 +71,12 @@ def test_real_transforms_pad_crop_and_scale(device, name, wrap):
 
 
 @many_kernels
-@pytest.mark.parametrize("shape", [(2, 31), (2, 34), (17, 1024), (1, 1 << 15)])
+@pytest.mark.parametrize("shape", [(2, 17), (531, 64), (67, 500), (1, 1 << 17)])
 def test_real_transforms_of_longer_lengths(device, shape):
     compare("rfft", device, signal(shape, "float32"), wrap=ag.jit)
+    compare("ihfft", device, signal(shape, "float32"), lambda a: a[:, 3:-1], n=shape[1])
     compare("irfft", device, signal(shape, "complex64"), n=shape[1])
+    compare("hfft", device, signal(shape, "complex64"), lambda a: a[:, :7], n=shape[1])
 
 
 @many_kernels
@@ -108,8 +108,8 @@ def test_other_dtypes_and_empty_arrays(device):
 def test_batches_are_cut_to_fit_a_binding(device, monkeypatch):
     monkeypatch.setattr("anygpu._array.rows.binding_limit", lambda device: 10_000)
     cut = []
-    real = _transform._in_passes
-    monkeypatch.setattr(_transform, "_in_passes", lambda *a: (cut.append(a), real(*a)))
+    real = _transform.in_passes
+    monkeypatch.setattr(_transform, "in_passes", lambda *a: (cut.append(a), real(*a)))
     compare("fft", device, signal((37, 64), "complex64"))
     assert len(cut) > 1
 

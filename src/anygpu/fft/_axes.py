@@ -11,7 +11,8 @@ from anygpu._array import dtypes
 from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.creation import zeros
 from anygpu._array.layout import axis_index
-from anygpu.fft._transform import End, transform
+from anygpu.fft._passes import End
+from anygpu.fft._transform import transform
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 Real: TypeAlias = Literal["input", "output"] | None  # the other side is then half a spectrum

@@ -12,7 +12,7 @@ from anygpu.lang import f32, i32, rint
 from anygpu.lang._angles import sin_cos_in_quadrant
 
 
-def _times_root(z: Complex, power: int, order: int) -> Complex:
+def times_root(z: Complex, power: int, order: int) -> Complex:
     if 4 * power % order:
         return z * cmath.exp(-2j * math.pi * power / order)
     for _ in range(4 * power // order % 4):
@@ -34,7 +34,7 @@ def _of_odd_prime(values: Sequence[Complex]) -> list[Complex]:
         angles = [math.tau * (j * k % size) / size for j in half]
         even = _total([first, *(z * math.cos(a) for z, a in zip(sums, angles, strict=True))])
         odd = _total([z * math.sin(a) for z, a in zip(gaps, angles, strict=True)])
-        results[k], results[-k] = even + _times_root(odd, 1, 4), even - _times_root(odd, 1, 4)
+        results[k], results[-k] = even + times_root(odd, 1, 4), even - times_root(odd, 1, 4)
     return results
 
 
@@ -49,7 +49,7 @@ def butterfly(values: Sequence[Complex]) -> list[Complex]:
     span = size // radix
     columns = [butterfly(values[j::span]) for j in range(span)]
     rows = [
-        butterfly([_times_root(column[k], j * k, size) for j, column in enumerate(columns)])
+        butterfly([times_root(column[k], j * k, size) for j, column in enumerate(columns)])
         for k in range(radix)
     ]
     return [rows[k % radix][k // radix] for k in range(size)]
@@ -74,3 +74,17 @@ def twiddled(
         leap = root_of_unity(len(roots) * step, order, quarter)
         roots += [leap if root is None else root * leap for root in roots]
     return [z if root is None else z * root for z, root in zip(values, roots, strict=False)]
+
+
+def unfolded(
+    own: Sequence[Complex],
+    mirrored: Sequence[Complex],
+    first: int,
+    step: int,
+    half: int,
+    quarter: Any,
+) -> list[Complex]:
+    """Twice the spectrum of a real signal, from that of its pairs at `k` and `-k`."""
+    pairs = [(z, mirror.conjugate()) for z, mirror in zip(own, mirrored, strict=True)]
+    odd = twiddled([z - mirror for z, mirror in pairs], first, step, 2 * half, quarter)
+    return [z + mirror + times_root(o, 1, 4) for (z, mirror), o in zip(pairs, odd, strict=True)]

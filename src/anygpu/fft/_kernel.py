@@ -13,23 +13,25 @@ from typing import Any
 
 from anygpu._array.complexes import Complex
 from anygpu._runtime.launcher import Kernel
-from anygpu.fft._butterflies import butterfly, twiddled
+from anygpu.fft._butterflies import butterfly, twiddled, unfolded
 from anygpu.fft._plan import Tile
 from anygpu.fft._signals import Line, Real, Sink, Source
 from anygpu.lang import (
     Const,
     barrier,
+    global_id,
     group_id,
     helper,
     i32,
     local_id,
+    select,
     shared,
     struct,
     u32,
     unroll,
     workgroup_size,
 )
-from anygpu.lang._floats import lesser
+from anygpu.lang._floats import lesser, like
 
 
 @struct
@@ -113,13 +115,15 @@ def _stage(sink: Sink, source: Source, job: Pass, tile: Tile, memory: Any, stage
         if stage == 0:
             step = job.later * job.earlier
             start = index * step + late * job.earlier + early
-            values = [source.load(line, start + i * count * step) for i in range(radix)]
+            values = source.load_run(line, start, count * step, radix)
         else:
             values = [memory.load(which, slot + i * pitch) for i in range(radix)]
         values = butterfly(values)
         if span > 1:
             quarter = sink.part(math.pi / (2 * span * radix))
-            for k, value in enumerate(twiddled(values, None, index % span, span * radix, quarter)):
+            values = twiddled(values, None, index % span, span * radix, quarter)
+        if span > 1 or tile.unfolds:
+            for k, value in enumerate(values):
                 memory.store(which, slot + k * pitch, value)
             return
         if job.quarter is not None:
@@ -134,10 +138,52 @@ def _stage(sink: Sink, source: Source, job: Pass, tile: Tile, memory: Any, stage
     _share_out(tile, count, across, work)
 
 
+@helper
+def _unfolding_stage(sink: Sink, job: Pass, tile: Tile, memory: Any) -> None:
+    digits = list(zip(tile.radices[:-1], tile.pitches, strict=False))
+    radix, first = tile.radices[-1], group_id() * tile.transforms
+    count = tile.size // radix
+
+    def work(which: int, index: int) -> None:
+        slot, opposite = _slot(index, digits), _slot(select(index == 0, 0, count - index), digits)
+        places = [select(index == 0, -k % radix, radix - 1 - k) for k in range(radix)]
+        own = [memory.load(which, slot + k) for k in range(radix)]
+        mirrored = [memory.load(which, opposite + place) for place in places]
+        quarter = sink.part(math.pi / (4 * tile.size))
+        line = job.place(first + which)[0]
+        if first + which < job.transforms:
+            for k, value in enumerate(unfolded(own, mirrored, index, count, tile.size, quarter)):
+                sink.store(line, index + k * count, value)
+            if index == 0:
+                sink.store(line, tile.size, _highest(own[0]))
+
+    _share_out(tile, count, tile.stores_across, work)
+
+
+def _highest(lowest: Complex) -> Complex:
+    """Twice a real signal's highest frequency, from the lowest of its pairs."""
+    return Complex(2.0 * (lowest.real - lowest.imag), like(lowest.real, 0.0))
+
+
 @Kernel
 def fourier_pass(sink: Sink, source: Source, job: Pass, tile: Const[Tile]) -> None:
-    memory = _Memory(tile, sink.part) if len(tile.radices) > 1 else None
+    memory = _Memory(tile, sink.part) if len(tile.radices) > 1 or tile.unfolds else None
     for stage in unroll(len(tile.radices)):
         if stage > 0:
             barrier()
         _stage(sink, source, job, tile, memory, stage)
+    if tile.unfolds:
+        barrier()
+        _unfolding_stage(sink, job, tile, memory)
+
+
+@Kernel
+def unfolding_pass(sink: Sink, source: Source, rows: i32, half: i32, quarter: Real) -> None:
+    """For signals too long to unfold in a workgroup. An invocation takes `k` and `half - k`."""
+    k, line = global_id(0), Line(global_id(1), 0)
+    if (2 * k <= half) & (line.outer < rows):
+        own, mirror = source.load(line, k), source.load(line, select(k == 0, 0, half - k))
+        (low,) = unfolded([own], [mirror], k, 0, half, quarter.value)
+        sink.store(line, k, low)
+        if 2 * k < half:
+            sink.store(line, half - k, ((own + mirror.conjugate()) * 2.0 - low).conjugate())

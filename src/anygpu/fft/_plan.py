@@ -15,8 +15,8 @@ _RADIX = 16
 _RADIX_IN_LANES = 8  # a CPU has fewer registers
 _TILE_BYTES = 49152
 _LANE_BYTES = 8192  # of one transform on a CPU, so that a tile stays in the second cache
-_TILE_ELEMENTS = 2048  # that a workgroup takes at least, of short transforms
-_NEIGHBOURS = 4  # transforms side by side that make strided access worth its bytes
+_TILE_ELEMENTS = 1024  # that a workgroup takes at least, of short transforms
+_NEIGHBOURS = 8  # transforms side by side that make strided access worth its bytes
 _LITTLE_WORK = 1 << 14  # elements
 
 
@@ -31,6 +31,7 @@ class Tile(NamedTuple):
     loads_across: bool
     stores_across: bool
     in_lanes: bool  # each transform has one SIMD lane to itself
+    unfolds: bool = False  # the inputs are pairs of reals, whose own spectrum is wanted
 
     @property
     def size(self) -> int:
@@ -69,6 +70,12 @@ def _shared_elements(itemsize: int, device: Device) -> int:
     return min(_TILE_BYTES, device.target.shared_bytes) // itemsize
 
 
+def halves_the_work(length: int, signals: int) -> bool:
+    """Whether to transform real signals as pairs, with kernels of their own."""
+    worthwhile = length >= 32 and signals * length > 2 * _LITTLE_WORK
+    return worthwhile and length % 2 == 0 and small_factors(length) is not None
+
+
 def pass_sizes(
     length: int, outer: int, inner: int, itemsize: int, device: Device
 ) -> tuple[int, ...]:
@@ -100,7 +107,8 @@ def tile_for(
         radices = _balanced(size, _RADIX_IN_LANES)
         pitch, *pitches = _pitches(radices, odd=False)
         return Tile(radices, tuple(pitches), pitch, lanes, lanes, True, True, True)
-    radices = _balanced(size, _RADIX)
+    # With one stage, neighbours would store far apart.
+    radices = _balanced(size, _RADIX, 1 if stores_across or size < 8 else 2)
     pitch, *pitches = _pitches(radices, odd=True)
     workgroup = full_workgroup(device)
     if len(radices) == 1:

@@ -9,6 +9,7 @@ from anygpu._array.array import Array
 from anygpu._array.complexes import Complex, ComplexElement
 from anygpu._array.dtypes import DType
 from anygpu._array.hooks import Strided, as_buffer
+from anygpu.fft._butterflies import times_root, twiddled
 from anygpu.lang import f32, f64, helper, i32, select, struct
 from anygpu.lang._floats import lesser, like
 
@@ -76,6 +77,16 @@ class Source:
     signals: Signals
     sign: f32  # of the imaginary parts
     period: i32 | None  # where the array is the first half of a Hermitian signal: its length
+    folding: Real | None  # π / (2 * period), to get the real results in pairs from half the work
+
+    def load_run(self, line: Line, start: int, step: int, count: int) -> list[Complex]:
+        values = [self.load(line, start + i * step) for i in range(count)]
+        if self.folding is None or self.period is None:
+            return values
+        upper = [self.load(line, start + i * step + self.period // 2) for i in range(count)]
+        gaps = [low - high for low, high in zip(values, upper, strict=True)]
+        odd = twiddled(gaps, start, step, self.period, self.folding.value)
+        return [a + b - times_root(o, 1, 4) for a, b, o in zip(values, upper, odd, strict=True)]
 
     def load(self, line: Line, position: int) -> Complex:
         signals, place, sign = self.signals, position, self.sign

@@ -17,7 +17,7 @@ def expit(x: Any) -> Any:
 
 def logit(p: Any) -> Any:
     odds = select(p < 0.3, log(p / (1.0 - p)), log1p((2.0 * p - 1.0) / (1.0 - p)))
-    return select(p == 1.0, math.inf, select((p > 1.0) | isnan(p), math.nan, odds))
+    return select(p == 1.0, math.inf, select((p < 0.0) | (p > 1.0) | isnan(p), math.nan, odds))
 
 
 def xlogy(x: Any, y: Any) -> Any:
