@@ -65,7 +65,7 @@ def both_ways(function, device, *inputs):
 
 
 def wide(x):
-    return x.astype(np.clongdouble if x.dtype.kind == "c" else np.longdouble)
+    return x.astype(np.promote_types(x.dtype, "f8"))
 
 
 def assert_near(found, wanted, epsilons, dtype, scale=None):

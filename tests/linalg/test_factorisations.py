@@ -91,7 +91,7 @@ def test_qr(device, random, dtype, m, n):
             assert (r == np.triu(r)).all()
             assert_orthonormal(q)
             columns = [x.swapaxes(1, 2).reshape(-1, m) for x in (wide(q) @ r, a)]
-            lengths = np.sqrt((abs(wide(columns[1])) ** 2).sum(-1))
+            lengths = np.hypot.reduce(abs(wide(columns[1])), axis=-1)
             assert_near(*columns, 20, dtype, lengths)
     for r in both_ways(partial(linalg.qr, mode="r"), device, a[:1]):
         assert_near(abs(r), abs(np.linalg.qr(a[:1], "r")), 100, dtype)

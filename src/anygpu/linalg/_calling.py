@@ -24,7 +24,7 @@ from anygpu._runtime.lowering import currently_off
 Stage = Callable[..., Sequence[Array]]
 
 _SCRATCH = 5  # the largest temporary, in units of the input
-_RECORDED_BYTES = 64 << 20  # of inputs; each recording holds several times that as scratch
+_RECORDED_SHARE = 256  # inputs may total this part of memory; scratch is up to 30 times as much
 _RECORDINGS_KEPT = 16
 _recordings: dict[Hashable, tuple[Jitted, int]] = {}
 _lock = threading.Lock()
@@ -54,7 +54,8 @@ def narrowed(x: Array, dtype: DType) -> Array:
 def _replayed(stage: Stage, arrays: Sequence[Array], options: tuple[Any, ...]) -> Sequence[Array]:
     """A decomposition is up to thousands of short launches, which Python would hold back."""
     size = sum(x.nbytes for x in arrays)
-    if is_tracing() or not 0 < size <= _RECORDED_BYTES or not all(x.size for x in arrays):
+    room = arrays[0].device.capabilities.memory_bytes // _RECORDED_SHARE
+    if is_tracing() or size > room or not all(x.size for x in arrays):
         return stage(*arrays, *options)
     views = tuple((x.device, x.dtype, *x._layout[:2]) for x in arrays)
     key = stage, options, views, currently_off.get()
@@ -62,7 +63,7 @@ def _replayed(stage: Stage, arrays: Sequence[Array], options: tuple[Any, ...]) -
         jitted, _ = _recordings[key] = _recordings.pop(key, None) or (Jitted(stage), size)
         while (
             len(_recordings) > _RECORDINGS_KEPT
-            or sum(held for _, held in _recordings.values()) > _RECORDED_BYTES
+            or sum(held for _, held in _recordings.values()) > room
         ):
             del _recordings[next(iter(_recordings))]
     results: Sequence[Array] = jitted(*arrays, *options)

@@ -1,4 +1,4 @@
-"""The Cholesky factorisation: diagonal blocks in shared memory, and the rest by matmul."""
+"""The Cholesky factorisation: diagonal blocks in registers, and the rest by matmul."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from anygpu._array.array import Array
 from anygpu._array.kernel import launch
 from anygpu._runtime.launcher import Kernel
-from anygpu.lang import Const, barrier, local_id, select, sqrt, workgroup_size
+from anygpu.lang import Const, barrier, local_id, select, sqrt, unroll, workgroup_size
 from anygpu.linalg._stack import (
     Stack,
     adjoint,
@@ -18,34 +18,50 @@ from anygpu.linalg._stack import (
     subtract_product,
     upper_triangle,
 )
-from anygpu.linalg._teams import block_of, bucket, own, staged, team_grid, team_index
+from anygpu.linalg._teams import BAND, block_of, bucket, own, team_grid, team_index, team_memory
 from anygpu.linalg._triangular import solve_lower
 
 
 @Kernel
 def _cholesky_block(out: Stack, a: Stack, mirrored: Const[bool]) -> None:
-    """Below the upper factor go zeros, or its adjoint if `mirrored`."""
-    column, line, down = local_id(0), local_id(1), workgroup_size(1)
-    block, result = staged(a, workgroup_size(0)), own(out)
-    for j in range(a.rows):
-        if j <= column and column < a.rows:
-            pivot = block[j, j].real
-            root = block.zero().of(select(pivot > 0, sqrt(pivot), math.nan))
-            factor = root.where(column == j, block[j, column] / root)
-            ratio = block[j, column] / block.zero().of(pivot)
-            for row in range(j + 1 + line, column + 1, down):
-                block[row, column] = block[row, column].plus(-block[j, row].conj(), ratio)
-            if line == 0 and team_index() < a.count:
-                result[column, j] = factor.conj() if mirrored else block.zero()
-                result[j, column] = factor
+    """Each invocation holds a column, and shifts it up as its rows are finished.
+
+    Below the upper factor go zeros, or its adjoint if `mirrored`.
+    """
+    n, size, column, source, result = a.rows, workgroup_size(0), local_id(0), own(a), own(out)
+    rest = [source[min(i, min(column, n - 1)), min(column, n - 1)] for i in unroll(size)]
+    tops = team_memory(a, 2, size)  # they take turns, which saves a barrier
+    barrier(True)
+    for j in range(n):
+        tops[j & 1, (column - j) % size] = rest[0]
         barrier()
+        pivot = tops[j & 1, 0].real
+        root = a.zero().of(select(pivot > 0, sqrt(pivot), math.nan))
+        factor, ratio = root.where(column == j, rest[0] / root), rest[0] / root.of(pivot)
+        ratio = ratio.where(pivot > 0, root)
+        rest = [*(rest[i].plus(-tops[j & 1, i].conj(), ratio) for i in unroll(1, size)), ratio]
+        if j <= column and column < n and team_index() < a.count:
+            result[column, j] = factor.conj() if mirrored else a.zero()
+            result[j, column] = factor
 
 
 def _factor_block(out: Array, a: Array, mirrored: bool) -> None:
     n = a.shape[1]
     size = bucket(n)
-    grid = team_grid(a, size, max(1, size // 8), size * (size + 1))
+    grid = team_grid(a, size, 1, 2 * (size + 1))
     launch(_cholesky_block(stack(out), stack(a), mirrored, work=4 * a.size * n, **grid))
+
+
+def _factor_band(band: Array, block: int) -> None:
+    _, rows, columns = band.shape
+    for start in range(0, rows, block):
+        end = min(start + block, rows)
+        corner, right = band[:, start:end, start:end], band[:, start:end, end:]
+        _factor_block(corner, corner, mirrored=True)
+        if end < columns:
+            solve_lower(corner, right)
+        if end < rows:
+            subtract_product(band[:, end:, end:], adjoint(right[..., : rows - end]), right)
 
 
 def factor_upper(out: Array, a: Array) -> None:
@@ -55,10 +71,9 @@ def factor_upper(out: Array, a: Array) -> None:
         _factor_block(out, a, mirrored=False)
         return
     work = fill(like(a), copied, a)
-    for start in range(0, n, block):
-        here, rest = slice(start, start + block), slice(start + block, n)
-        _factor_block(work[:, here, here], work[:, here, here], mirrored=True)
-        if start + block < n:
-            solve_lower(work[:, here, here], work[:, here, rest])
-            subtract_product(work[:, rest, rest], adjoint(work[:, here, rest]), work[:, here, rest])
+    for top in range(0, n, BAND):
+        band, done = work[:, top : top + BAND, top:], work[:, :top, top:]
+        if top:
+            subtract_product(band, adjoint(done[..., :BAND]), done)
+        _factor_band(band, block)
     fill(out, upper_triangle, work)

@@ -13,12 +13,12 @@ from anygpu._array import dtypes, reduction
 from anygpu._array.arithmetic import where
 from anygpu._array.array import Array
 from anygpu._array.creation import zeros
-from anygpu._array.numeric import isnan
 from anygpu._graph.operator import is_tracing
+from anygpu.lang import isnan
 from anygpu.linalg import _qr, _spectral
 from anygpu.linalg._calling import check_matrices, float_dtype, narrowed, on_host, refuse, run
 from anygpu.linalg._products import conjugated, squared
-from anygpu.linalg._stack import fill, identity, like
+from anygpu.linalg._stack import Stack, fill, flags, identity, like
 
 _NOT_FINITE = "holds NaN or infinity"
 
@@ -85,20 +85,21 @@ def _of_finite(function: Callable[[Any], Any], read: Callable[[Any], Any]) -> Ca
         results = found if isinstance(found, tuple) else (found,)
         for values in results:
             values[bad] = np.nan
-        return results
+        return *results, bad
 
     return call
 
 
-def _check_finite(name: str, values: Array) -> None:
-    if values.size:
-        refuse(name, isnan(values[..., 0]), _NOT_FINITE)
+def _starts_with_nan(row: int, column: int, out: Stack, values: Stack) -> Any:
+    return isnan(values[0, 0].real)
 
 
 def _eigh_stage(a: Array, with_vectors: bool) -> tuple[Array, ...]:
     if a.size:
-        return _spectral.eigh(a, with_vectors)
-    return (like(a, a.shape[:2], dtypes.real_of(a.dtype)), like(a))[: 1 + with_vectors]
+        found = _spectral.eigh(a, with_vectors)
+    else:
+        found = (like(a, a.shape[:2], dtypes.real_of(a.dtype)), like(a))[: 1 + with_vectors]
+    return *found, flags(found[0], _starts_with_nan)
 
 
 def _hermitian(name: str, x: Array, triangle: str, with_vectors: bool) -> list[Array]:
@@ -107,8 +108,8 @@ def _hermitian(name: str, x: Array, triangle: str, with_vectors: bool) -> list[A
         raise ValueError(f'{name}: UPLO is "L" or "U", not {triangle!r}')
     lower = x if triangle in "Ll" else conjugated(x).mT
     lapack = _of_finite(np.linalg.eigh if with_vectors else np.linalg.eigvalsh, np.tril)
-    found = run(_eigh_stage, lapack, [lower], float_dtype(name, x), with_vectors)
-    _check_finite(name, found[0])
+    *found, failed = run(_eigh_stage, lapack, [lower], float_dtype(name, x), with_vectors)
+    refuse(name, failed, _NOT_FINITE)
     return found
 
 
@@ -151,9 +152,7 @@ def eigvals(x: Array, /) -> Array:
     return _general("eigvals", x, np.linalg.eigvals)[0]
 
 
-def _svd_stage(a: Array, with_vectors: bool, full: bool) -> tuple[Array, ...]:
-    if a.size:
-        return _spectral.svd(a, with_vectors, full)
+def _empty_svd(a: Array, with_vectors: bool, full: bool) -> tuple[Array, ...]:
     count, m, n = a.shape
     k = min(m, n)
     values = like(a, (count, k), dtypes.real_of(a.dtype))
@@ -162,11 +161,16 @@ def _svd_stage(a: Array, with_vectors: bool, full: bool) -> tuple[Array, ...]:
     return (u, values, vh) if with_vectors else (values,)
 
 
+def _svd_stage(a: Array, with_vectors: bool, full: bool) -> tuple[Array, ...]:
+    found = (_spectral.svd if a.size else _empty_svd)(a, with_vectors, full)
+    return *found, flags(found[with_vectors], _starts_with_nan)
+
+
 def _singular(name: str, x: Array, with_vectors: bool, full: bool = False) -> list[Array]:
     check_matrices(name, x)
     lapack = _of_finite(lambda a: np.linalg.svd(a, full, with_vectors), np.asarray)  # type: ignore[call-overload]
-    found = run(_svd_stage, lapack, [x], float_dtype(name, x), with_vectors, full)
-    _check_finite(name, found[with_vectors])
+    *found, failed = run(_svd_stage, lapack, [x], float_dtype(name, x), with_vectors, full)
+    refuse(name, failed, _NOT_FINITE)
     return found
 
 

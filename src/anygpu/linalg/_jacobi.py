@@ -60,7 +60,7 @@ def _rotation(hermitian: Square) -> Square:
 
 
 def _polar_factor(square: Square) -> Square:
-    """The matrix plus its adjugate's adjoint, turned by the determinant's phase: nothing cancels."""
+    """The matrix plus its cofactors, turned by the determinant's phase so that nothing cancels."""
     a, b, c, d = square
     phase = (a * d - b * c).phase()
     first, second = a.plus(phase, d.conj()), b.plus(-phase, c.conj())

@@ -12,7 +12,6 @@ from anygpu._array.kernel import launch
 from anygpu._array.rows import full_workgroup
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
-    Const,
     barrier,
     clamp,
     global_id,
@@ -24,74 +23,15 @@ from anygpu.lang import (
     select,
     shared,
     unroll,
-    workgroup_max,
-    workgroup_min,
     workgroup_size,
 )
-from anygpu.linalg._numbers import Divisor, Number, exponent_of, precision_of, shrinking, two_to
+from anygpu.linalg._lu_panel import factor_panel, panel_width, swapped
+from anygpu.linalg._numbers import Number, exponent_of, precision_of, shrinking, two_to
 from anygpu.linalg._stack import Stack, copied, fill, like, stack, subtract_product
-from anygpu.linalg._teams import (
-    BLOCK,
-    own,
-    panel_of,
-    panel_width,
-    set_column,
-    staged,
-    team_index,
-    team_size,
-)
+from anygpu.linalg._teams import BAND, BLOCK
 from anygpu.linalg._triangular import solve_lower, solve_upper
 
-
-@helper
-def _pivot_row(panel: Stack, j: int) -> int:
-    """The first of the largest in column `j`, by LAPACK's measure: the sum of the parts."""
-    best, found = panel.zero().real - 1, j
-    for row in range(j + local_id() % team_size(), panel.rows, team_size()):
-        size = sum(Number([part]).size() for part in panel[row, j])
-        if size > best:
-            best, found = size, row
-    top = workgroup_max(best, team_size())
-    return min(workgroup_min(select(best == top, found, panel.rows), team_size()), panel.rows - 1)
-
-
-def _divisor(pivot: Number) -> Divisor:
-    """Below a pivot of zero there are only zeros, which stay."""
-    return Divisor.of(pivot.where(pivot.size() > 0, pivot.of(1)))
-
-
-def _eliminate(panel: Stack, j: int, column: int, pivot: Divisor, top: Number) -> None:
-    set_column(panel, j + 1, column, lambda i: panel[i, column].plus(-pivot.into(panel[i, j]), top))
-
-
-@Kernel
-def _lu_panel(out: Stack, pivots: Stack, a: Stack, first: i32, height: Const[int]) -> None:
-    """Multipliers are divided by their pivots only at the end, which saves a barrier a column."""
-    panel, result, swaps = staged(a, height), own(out), own(pivots)
-    column, real = min(local_id(0), a.columns - 1), team_index() < a.count
-    inside = local_id(0) < a.columns
-    for j in range(min(a.rows, a.columns)):
-        chosen = _pivot_row(panel, j)
-        lowered, raised, pivot = panel[j, column], panel[chosen, column], _divisor(panel[chosen, j])
-        barrier(not height)
-        if local_id(1) == 0 and inside:
-            panel[chosen, column] = lowered
-            panel[j, column] = raised
-            if column == 0 and real:
-                swaps[j, 0] = first + chosen
-        barrier(not height)
-        if inside and column > j:
-            _eliminate(panel, j, column, pivot, raised)
-        barrier(not height)
-    last = _divisor(panel[min(column, a.rows - 1), column])
-    barrier(not height)
-    if inside and real:
-        set_column(
-            result,
-            0,
-            column,
-            lambda i: last.into(panel[i, column]).where(i > column, panel[i, column]),
-        )
+_SWAPPED = 8  # columns for each workgroup
 
 
 @Kernel
@@ -106,7 +46,7 @@ def _swap_rows(a: Stack, pivots: Stack, first: i32) -> None:
     rows = [first + j for j in steps] + [swaps[j] for j in steps]
     sources = rows
     for j in range(width - 1, -1, -1):
-        sources = [_swapped(row, first + j, swaps[j]) for row in sources]
+        sources = [swapped(row, first + j, swaps[j]) for row in sources]
     values = [matrix[row, min(column, a.columns - 1)] for row in sources]
     barrier(True)
     if column < a.columns:
@@ -114,45 +54,50 @@ def _swap_rows(a: Stack, pivots: Stack, first: i32) -> None:
             matrix[row, column] = value
 
 
-def _swapped(row: int, one: int, other: int) -> int:
-    return select(row == one, other, select(row == other, one, row))
+def _exchange(lu: Array, pivots: Array, first: int) -> None:
+    count, others = lu.shape[0], lu.shape[2] - pivots.shape[1]
+    threads = full_workgroup(lu.device)
+    grid = {"groups": (-(-others // _SWAPPED), count), "workgroup": (_SWAPPED, threads // _SWAPPED)}
+    if others:
+        launch(_swap_rows(stack(lu), stack(pivots), first, **grid))
+
+
+def _eliminate(lu: Array, start: int, end: int, last: int) -> None:
+    """Take the factored columns from `start` to `end` out of those up to `last`."""
+    if end < last:
+        right = lu[:, start:end, end:last]
+        solve_lower(lu[:, start:end, start:end], right, unit=True)
+        if end < lu.shape[1]:
+            subtract_product(lu[:, end:, end:last], lu[:, end:, start:end], right)
 
 
 def factor(a: Array) -> tuple[Array, Array]:
     """Both factors in one matrix, and for each step the row that was swapped in."""
     count, m, n = a.shape
-    steps, width = min(m, n), panel_width(a)
-    lu, pivots = like(a), like(a, (count, steps), dtypes.int32)
+    steps = min(m, n)
+    lu, pivots = like(a.mT).mT, like(a, (count, steps), dtypes.int32)  # panels read down columns
     if not a.size:
         return lu, pivots
-    if n <= width and (whole := panel_of(a)).height:
-        launch(_lu_panel(stack(lu), stack(pivots), stack(a), 0, whole.height, **whole.grid))
+    if n <= min(m, panel_width(a)) and m <= BLOCK:
+        factor_panel(lu, pivots, a, 0)
         return lu, pivots
     fill(lu, copied, a)
-    threads = full_workgroup(a.device)
-    across = min(32, threads)
-    for start in range(0, steps, width):
-        end = min(start + width, steps)
-        panel, swaps = lu[:, start:, start:end], stack(pivots[:, start:end])
-        height, grid = panel_of(panel)
-        launch(_lu_panel(stack(panel), swaps, stack(panel), start, height, **grid))
-        if others := n - (end - start):
-            grid = {
-                "groups": (-(-others // across), count),
-                "workgroup": (across, threads // across),
-            }
-            launch(_swap_rows(stack(lu), swaps, start, **grid))
-        if end < n:
-            solve_lower(lu[:, start:end, start:end], lu[:, start:end, end:], unit=True)
-        if end < min(m, n):
-            subtract_product(lu[:, end:, end:], lu[:, end:, start:end], lu[:, start:end, end:])
+    for left in range(0, steps, BAND):
+        right, width = min(left + BAND, steps), panel_width(lu[:, left:])
+        for start in range(left, right, width):
+            end = min(start + width, right)
+            panel = lu[:, start:, start:end]
+            factor_panel(panel, pivots[:, start:end], panel, start)
+            _exchange(lu, pivots[:, start:end], start)
+            _eliminate(lu, start, end, right)
+        _eliminate(lu, left, right, n)
     return lu, pivots
 
 
 @helper
 def _source_row(row: int, column: int, out: Stack, pivots: Stack) -> int:
     for j in range(pivots.rows - 1, -1, -1):
-        row = _swapped(row, j, pivots[j, 0].real)
+        row = swapped(row, j, pivots[j, 0].real)
     return row
 
 

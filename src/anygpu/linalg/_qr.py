@@ -22,9 +22,9 @@ from anygpu.linalg._stack import (
 )
 from anygpu.linalg._teams import (
     column_products,
+    in_place_width,
     own,
     panel_of,
-    panel_width,
     set_column,
     staged,
     team_index,
@@ -123,25 +123,35 @@ def reflect(c: Array, vectors: Array, taus: Array, triangular: bool = False) -> 
         subtract_product(changed, columns, weights)
 
 
+def _eliminate(r: Array, a: Array, taus: Array) -> None:
+    """`a` begins with reflectors. Apply their adjoint to the rest, whose first rows go to `r`."""
+    width = taus.shape[1]
+    if r.size:
+        vectors, rest = a[..., :width], a[..., width:]
+        products = adjoint(vectors) @ a
+        solve_lower(products[..., :width], products[..., width:], inverses=conjugate(taus))
+        subtract_product(rest, vectors, products[..., width:])
+        fill(r, copied, rest[:, :width])
+
+
 def _blocked(a: Array, columns: int) -> tuple[Array, Array]:
     """`a` is overwritten."""
     count, m, n = a.shape
-    steps, width = min(m, n), panel_width(a)
+    steps = min(m, n)
     r, taus = like(a, (count, steps, n)), like(a, (count, steps))
-    if n <= min(m, width) and columns == n:
+    if n <= min(m, in_place_width(a)) and columns == n:
         _factor_panel(r, a, None)
         return a, r
-    for start in range(0, steps, width):
-        end = min(start + width, steps)
-        panel = a[:, start:, start:end]
-        _factor_panel(r[:, start:end, start:end], panel, taus[:, start:end])
-        if end < n:
-            rows = adjoint(panel)
-            products = rows @ a[:, start:, start:]
-            gram, weights = products[..., : end - start], products[..., end - start :]
-            solve_lower(gram, weights, inverses=conjugate(taus[:, start:end]))
-            subtract_product(a[:, start:, end:], panel, weights)
-            fill(r[:, start:end, end:], copied, a[:, start:end, end:])
+    for left in range(0, steps, _APPLIED_TOGETHER):
+        right, width = min(left + _APPLIED_TOGETHER, steps), in_place_width(a[:, left:])
+        for start in range(left, right, width):
+            end = min(start + width, right)
+            _factor_panel(r[:, start:end, start:end], a[:, start:, start:end], taus[:, start:end])
+            _eliminate(r[:, start:end, end:right], a[:, start:, start:right], taus[:, start:end])
+        if right < n:
+            corner = a[:, left:right, left:right]
+            fill(corner, _lower_triangle, corner)
+            _eliminate(r[:, left:right, right:], a[:, left:, left:], taus[:, left:right])
     fill(r, upper_triangle, r)
     q = fill(like(a, (count, m, columns)), identity)
     if columns:

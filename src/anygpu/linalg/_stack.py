@@ -13,7 +13,7 @@ from typing import Any
 
 from anygpu._array import reduction
 from anygpu._array.array import Array, allocate
-from anygpu._array.dtypes import DType, is_complex, real_of
+from anygpu._array.dtypes import DType, int32, is_complex, real_of
 from anygpu._array.kernel import launch
 from anygpu._array.layout import Layout, Shape
 from anygpu._array.matmul import Matmul
@@ -47,7 +47,7 @@ class Stack:
         return Number([self.data.element(0)] * self.parts)
 
     def in_shared(self, count: int, rows: int, columns: int) -> Stack:
-        """Uninitialised room for matrices of this kind. An odd pitch spreads them over the banks."""
+        """Room for matrices of this kind. An odd pitch spreads their rows over the banks."""
         pitch = columns | 1
         data: Any = shared(self.data.element, count * rows * pitch * self.parts)  # type: ignore[arg-type]
         return Stack(data, self.parts, 0, rows * pitch, pitch, 1, count, self.rows, self.columns)
@@ -83,7 +83,7 @@ def _fill(out: Stack, element: Const[Callable[..., Any]], sources: tuple[Stack, 
 
 
 def fill(out: Array, element: Callable[..., Any], *sources: Array, cost: int = 16) -> Array:
-    """Set each matrix to `element(row, column, out, *sources)`, a function of the kernel language."""
+    """Set each matrix to `element(row, column, out, *sources)`, which runs in a kernel."""
     if out.size:
         stacks = tuple(map(stack, sources))
         launch(_fill(stack(out), element, stacks, threads=out.size, work=cost * out.size))
@@ -92,6 +92,16 @@ def fill(out: Array, element: Callable[..., Any], *sources: Array, cost: int = 1
 
 def like(x: Array, shape: Shape | None = None, dtype: DType | None = None) -> Array:
     return allocate(x.shape if shape is None else shape, dtype or x.dtype, x.device)
+
+
+def flags(x: Array, test: Callable[..., Any]) -> Array:
+    """Whether `test`, as for `fill`, holds of each matrix. It never does of empty ones."""
+    out = like(x, (x.shape[0], 1), int32)
+    return (fill(out, test, x) if x.size else fill(out, _never))[:, 0]
+
+
+def _never(row: int, column: int, out: Stack) -> int:
+    return 0
 
 
 def copied(row: int, column: int, out: Stack, x: Stack) -> Number:
@@ -142,6 +152,8 @@ def restored(row: int, column: int, out: Stack, x: Stack, peak: Stack) -> Number
 
 def subtract_product(c: Array, a: Array, b: Array) -> None:
     """`c -= a @ b`, in one pass over `c` where it is real."""
+    if c._layout.strides[1] == 1:  # stores go along rows
+        c, a, b = c.mT, b.mT, a.mT
     count, m, n = c.shape
     if is_complex(c.dtype) or min(m, n) < _LEAST_TILED:
         c -= a @ b

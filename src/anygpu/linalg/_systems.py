@@ -17,7 +17,7 @@ from anygpu._array.views import broadcast_to
 from anygpu.lang import isnan
 from anygpu.linalg import _cholesky, _lu
 from anygpu.linalg._calling import check_matrices, float_dtype, refuse, run
-from anygpu.linalg._stack import Stack, copied, fill, identity, like, upper_triangle
+from anygpu.linalg._stack import Stack, copied, fill, flags, identity, like, upper_triangle
 from anygpu.linalg._triangular import solve_lower, solve_upper
 
 
@@ -35,16 +35,6 @@ class LUResult(NamedTuple):
 class LUFactorResult(NamedTuple):
     LU: Array
     pivots: Array
-
-
-def _flags(x: Array, test: Callable[..., Any]) -> Array:
-    """One for each matrix; False for empty ones."""
-    flags = like(x, (x.shape[0], 1), dtypes.int32)
-    return (fill(flags, test, x) if x.size else fill(flags, _never))[:, 0]
-
-
-def _never(row: int, column: int, out: Stack) -> int:
-    return 0
 
 
 def _with_flags(function: Callable[..., Any], failed: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,7 +69,7 @@ def _cholesky_stage(a: Array, upper: bool) -> tuple[Array, Array]:
     out = like(a)
     if a.size:
         _cholesky.factor_upper(*((out, a) if upper else (out.mT, a.mT)))
-    return out, _flags(out, _ends_in_nan)
+    return out, flags(out, _ends_in_nan)
 
 
 def cholesky(x: Array, /, *, upper: bool = False) -> Array:
@@ -108,7 +98,7 @@ def _system(name: str, a: Array, b: Array) -> tuple[Array, Shape]:
 
 def _solve_stage(a: Array, b: Array | None = None) -> tuple[Array, Array]:
     factors, pivots = _lu.factor(a)
-    return _lu.solve(factors, pivots, b), _flags(factors, _lu.is_singular)
+    return _lu.solve(factors, pivots, b), flags(factors, _lu.is_singular)
 
 
 def solve(x1: Array, x2: Array, /) -> Array:

@@ -15,6 +15,7 @@ from anygpu.linalg._numbers import Number
 from anygpu.linalg._stack import Stack
 
 BLOCK = 32  # columns that are factored or solved in one launch
+BAND = 256  # columns whose update of the rest is one deep product
 _RUN = 4  # rows whose loads are in flight together
 _MOST_TURNS = 1 << 14  # of one invocation's loops; a software driver ends them at 65,535
 
@@ -53,7 +54,7 @@ def _tall_team(x: Array) -> int:
     return BLOCK if simd_lanes(x.device) else power_of_two(most + 1) // 2
 
 
-def panel_width(x: Array) -> int:
+def in_place_width(x: Array) -> int:
     """How many columns of a tall matrix one workgroup factors at once."""
     rows, width = x.shape[1], BLOCK if x.shape[1] <= 1024 else BLOCK // 2
     if simd_lanes(x.device):
@@ -63,16 +64,21 @@ def panel_width(x: Array) -> int:
     return width
 
 
+def in_place_panel(x: Array) -> Panel:
+    count, _, columns = x.shape
+    across = bucket(columns) if columns > 1 else 1
+    shape = (across, max(1, _tall_team(x) // across), 1)
+    return Panel(0, {"groups": count, "workgroup": shape, "work": 8.0 * x.size * columns})
+
+
 def panel_of(x: Array) -> Panel:
-    count, rows, columns = x.shape
+    _, rows, columns = x.shape
     across, work = bucket(columns), 8.0 * x.size * columns
     height = max(across, next((h for h in (4, 8, 16, 32, 64, 256) if h >= rows), 0))
     numbers = (height + 10) * (across + 1)
     if rows <= height and numbers * x.dtype.itemsize + 4096 <= x.device.target.shared_bytes:
         return Panel(height, team_grid(x, across, max(1, height // 8), numbers) | {"work": work})
-    across = across if columns > 1 else 1
-    shape = (across, max(1, _tall_team(x) // across), 1)
-    return Panel(0, {"groups": count, "workgroup": shape, "work": work})
+    return in_place_panel(x)
 
 
 def team_size() -> int:

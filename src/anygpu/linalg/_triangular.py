@@ -1,50 +1,53 @@
-"""Triangular systems: small blocks by substitution in shared memory, and the rest by matmul."""
+"""Triangular systems: small blocks by substitution in registers, and the rest by matmul."""
 
 from __future__ import annotations
 
 from anygpu._array.array import Array
 from anygpu._array.kernel import launch
+from anygpu._array.rows import simd_lanes
 from anygpu._runtime.launcher import Kernel
-from anygpu.lang import Const, barrier, group_id, local_id, workgroup_size
+from anygpu.lang import Const, barrier, group_id, local_id, unroll, workgroup_size
 from anygpu.linalg._stack import Stack, stack, subtract_product
 from anygpu.linalg._teams import (
     block_of,
     bucket,
     own,
-    set_column,
     team_grid,
     team_index,
     team_memory,
-    team_size,
 )
 
-_COLUMNS = 16  # right-hand sides that a team takes
+_COLUMNS = 64  # right-hand sides that a team takes, where there are many
 
 
 @Kernel
 def _substitute(
     x: Stack, a: Stack, inverses: Stack | None, block: Const[int], unit: Const[bool]
 ) -> None:
-    """As each row is solved, the whole team takes it out of the rows below."""
-    n, lane, sides, given = a.rows, local_id(0), own(x), own(a)
-    column = group_id(1) * workgroup_size(0) + lane
-    factors, rest = team_memory(a, block, block), team_memory(x, block, workgroup_size(0))
-    for place in range(local_id() % team_size(), n * block, team_size()):
-        row, j = place // block, place % block
-        if j < row:
-            factors[row, j] = given[row, j]
-        elif j == row and not unit:
-            factors[j, j] = given[j, j] if inverses is None else own(inverses)[j, 0]
-    set_column(rest, 0, lane, lambda i: sides[i, min(column, x.columns - 1)])
-    for j in range(n):
-        barrier()
-        solved = rest[j, lane]
-        if not unit:
-            solved = solved / factors[j, j] if inverses is None else solved * factors[j, j]
-        for row in range(j + 1 + local_id(1), n, workgroup_size(1)):
-            rest[row, lane] = rest[row, lane].plus(-factors[row, j], solved)
-        if local_id(1) == 0 and column < x.columns and team_index() < x.count:
+    """Each invocation holds a column of `x`, and shifts it up as its rows are solved.
+
+    Row j of `factors` is column j of `a` from the diagonal down, so neither needs an index.
+    """
+    n, team, sides, given = a.rows, workgroup_size(0), own(x), own(a)
+    column, factors = group_id(1) * team + local_id(0), team_memory(a, block, block)
+    rest = [sides[min(i, n - 1), min(column, x.columns - 1)] for i in unroll(block)]
+    run = min(8, max(1, block * block // team))
+    for first in range(0, n * block, run * team):
+        places = [divmod(first + i * team + local_id(0), block) for i in unroll(run)]
+        values = [given[min(j + below, n - 1), min(j, n - 1)] for j, below in places]
+        for (j, below), value in zip(places, values, strict=True):
+            if j < n:
+                if inverses is not None and below == 0:
+                    value = own(inverses)[j, 0]
+                factors[j, below] = value
+    barrier(True)
+    if column < x.columns and team_index() < x.count:
+        for j in range(n):
+            solved = rest[0]
+            if not unit:
+                solved = solved / factors[j, 0] if inverses is None else solved * factors[j, 0]
             sides[j, column] = solved
+            rest = [*(rest[i].plus(-factors[j, i], solved) for i in unroll(1, block)), solved]
 
 
 def solve_lower(a: Array, x: Array, unit: bool = False, inverses: Array | None = None) -> None:
@@ -63,9 +66,8 @@ def solve_lower(a: Array, x: Array, unit: bool = False, inverses: Array | None =
         solve_lower(a[:, half:, half:], x[:, half:], unit, second)
         return
     block = bucket(n)
-    across = 1 if columns <= 2 else min(block, _COLUMNS)
-    down = block if across == 1 else block // 4
-    grid = team_grid(x, across, down, block * (block + across + 2))
+    across = block if columns <= block else simd_lanes(x.device) or _COLUMNS
+    grid = team_grid(x, across, 1, block * (block + 1))
     grid["groups"] = grid["groups"], -(-columns // across)
     diagonal = None if inverses is None else stack(inverses)
     launch(_substitute(stack(x), stack(a), diagonal, block, unit, work=8 * x.size * n, **grid))

@@ -9,7 +9,16 @@ from anygpu._array.dtypes import real_of
 from anygpu._array.kernel import launch
 from anygpu._array.rows import full_workgroup
 from anygpu._runtime.launcher import Kernel
-from anygpu.lang import Vector, group_id, i32, local_id, unroll, workgroup_size, workgroup_sum
+from anygpu.lang import (
+    Vector,
+    barrier,
+    group_id,
+    i32,
+    local_id,
+    unroll,
+    workgroup_size,
+    workgroup_sum,
+)
 from anygpu.linalg._numbers import Number, Reflector
 from anygpu.linalg._stack import Stack, fill, like, stack
 
@@ -35,7 +44,8 @@ def _reduce_column(
     a, vectors, sums, band = [x.at(group_id(1)) for x in (matrices, reflectors, products, bands)]
     n, lane, zero = a.rows, local_id(), a.zero()
     tau, overlap = vectors[k, n], zero
-    rows = [min(k + 1 + group_id() * _ROWS + i, n - 1) for i in unroll(_ROWS)]
+    start, kept = k + 1 + group_id() * _ROWS, a.in_shared(1, 1, _ROWS)
+    rows = [min(start + i, n - 1) for i in unroll(_ROWS)]
     following = min(k + 1, n - 1)
     known = [(vectors[k, i], sums[k & 1, i]) for i in [k, following, *rows]]
     firsts = [a[i, following] for i in [k, *rows]]
@@ -58,19 +68,22 @@ def _reduce_column(
         values = [updated(a[rows[i], j], own[i], column) for i in unroll(_ROWS)]
         totals = [total.plus(value, x) for total, value in zip(totals, values, strict=True)]
         tail += x.square()
+        # This may be all rounding error, so working it out again could give another reflector.
+        if start <= j and j < start + _ROWS:
+            kept[0, j - start] = x
         for i in unroll(_ROWS):
-            if k + 1 + group_id() * _ROWS + i < n:
+            if start + i < n:
                 a[rows[i], j] = values[i]
+    barrier()
     totals = _totals([*totals, zero.of(tail)])
     beta, new_tau, scale = Reflector.of(updated(firsts[0], top, second).conj(), totals[-1].real)
     for i in unroll(_ROWS):
-        if lane == i and k + 1 + group_id() * _ROWS + i < n:
+        if lane == i and start + i < n:
             value = updated(firsts[1 + i], own[i], second)
             if rows[i] == following:  # the rest of this column is not read again
                 a[following, following] = value
             sums[1 - (k & 1), rows[i]] = value.plus(totals[i], scale)
-            x = updated(a[k, rows[i]], top, own[i]).conj()
-            vectors[k + 1, rows[i]] = (x * scale).where(rows[i] > following, zero.of(1))
+            vectors[k + 1, rows[i]] = (kept[0, i] * scale).where(rows[i] > following, zero.of(1))
     if group_id() == 0 and lane == 0:
         band[k, 0] = updated(a[k, k], top, top).real
         band[k, 1] = beta.where(k + 1 < n).real
