@@ -19,7 +19,7 @@ from anygpu.fft import _plan
 from anygpu.fft._passes import End, in_passes, scratch
 
 
-@functools.lru_cache(8)
+@functools.lru_cache(4)
 def _chirp(length: int, padded: int, dtype: DType, device: Device) -> tuple[Array, Array]:
     """`exp(πi j² / length)`, and the spectrum of that for `j` of both signs."""
     half_turns = np.arange(length, dtype=np.int64) ** 2 % (2 * length)
