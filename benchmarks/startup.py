@@ -49,7 +49,7 @@ def child(options):
     marks = [
         (held(), resident("VmRSS")) for n, _ in enumerate(tokens, 1) if n in (8, options.tokens)
     ]
-    cache = sum(state.nbytes for state in model._requests.engine.states) / MIB
+    cache = model._requests.engine.states.nbytes / MIB
     weights = model._checkpoint.nbytes / MIB
     print(
         f"file {weights:,.0f} MiB, cache {cache:,.0f} MiB, held {marks[-1][0]:,.0f} MiB:", end=" "

@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import io
 import json
 import os
@@ -9,15 +10,18 @@ import subprocess
 import sys
 import time
 
+import gguf
+import numpy as np
 import pytest
 
 from anygpu import llm
 from anygpu._runtime.discovery import get_device
-from anygpu.cli import run_command
+from anygpu.cli import app, run_command
 from anygpu.cli._terminal import show
 from anygpu.llm import _synthetic
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._synthetic import SHAPES, write_model
+from anygpu.llm._weights import Weights
 
 ON_CPU = ("--device", "cpu")
 needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -49,9 +53,9 @@ def fed(monkeypatch):
     """How many tokens each step has taken."""
     counts, original = [], Engine.sample
 
-    def sample(engine, feeds):
+    def sample(engine, feeds, follows):
         counts.append(len(feeds[0].tokens))
-        return original(engine, feeds)
+        return original(engine, feeds, follows)
 
     monkeypatch.setattr(Engine, "sample", sample)
     return counts
@@ -103,6 +107,11 @@ def test_a_chat_keeps_its_cache(anygpu, monkeypatch, fed):
         ("run tiny.gguf 0123456789 --raw --context 8", "10 tokens, but the context holds 8"),
         ("bench bare.gguf --context 100", "need a context of 512"),
         ("bench bare.gguf --depth 5000", "trained for a context of 2,048"),
+        ("run tiny.gguf hi --repetition-penalty 0", "repetition_penalty"),
+        ("run tiny.gguf hi --gpu-memory 11", "a size such as"),
+        ("inspect other.gguf", "architecture 'okapi'"),
+        ("perplexity tiny.gguf absent.txt", "absent.txt"),
+        ("perplexity tiny.gguf tiny.gguf", "not UTF-8"),
         ("bench", "MODEL"),
         ("demo --device cpu:3", "no device 'cpu:3'"),
         ("fly", "fly"),
@@ -212,3 +221,37 @@ def test_a_closed_pipe_ends_the_reply_quietly(folder):
         err = process.stderr.read()
     assert process.returncode == 1
     assert b"Error" not in err
+
+
+def test_inspect_predicts_the_cache_and_reads_no_weights(anygpu, monkeypatch):
+    model = llm.load("tiny.gguf", "cpu", 1000, cache_type="q8_0")
+    monkeypatch.setattr(Weights, "load", None)
+    flags = ("--context", "1000", "--cache-type", "q8_0", *ON_CPU)
+    status, out, _ = anygpu("inspect", "tiny.gguf", *flags, "--json")
+    found, tensors = json.loads(out), gguf.GGUFReader("tiny.gguf").tensors
+    assert (status, found["family"], [*found["type_bytes"]]) == (0, "llama", ["Q8_0", "F32"])
+    assert found["parameters"] == sum(tensor.n_elements for tensor in tensors)
+    assert found["weight_bytes"] == sum(tensor.n_bytes for tensor in tensors)
+    assert found["cache_bytes"] == sum(cache.nbytes for cache in model._runner.states.of_layers)
+    assert "context  1,000 of 2,048 tokens\n" in anygpu("inspect", "tiny.gguf", *flags)[1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_perplexity_predicts_each_token_once(anygpu, tmp_path, encoding):
+    text, model = "Ein schöner Tag.\n" * 3, llm.load("tiny.gguf", "cpu")
+    ids, scores = model.tokenizer.encode(text), []
+    for first in range(0, len(ids) - 1, 20):
+        targets = ids[first + 1 : first + 21]
+        logits = np.asarray(model.logits(ids[first : first + len(targets)]), np.float64)
+        scores += [*logits[range(len(targets)), targets] - np.log(np.exp(logits).sum(-1))]
+    (file := tmp_path / "text.txt").write_text(text, encoding, newline="\r\n")
+    flags = ("--context", "20", "--json", *ON_CPU)
+    found = json.loads(anygpu("perplexity", "tiny.gguf", str(file), *flags)[1])
+    assert found["tokens"] == len(ids) - 1
+    assert found["perplexity"] == pytest.approx(np.exp(-np.mean(scores)), rel=1e-4)
+
+
+def test_every_option_of_load_is_a_flag_of_each_command_that_takes_a_model():
+    options = inspect.signature(llm.load).parameters.keys() - {"progress"}
+    taken = [inspect.signature(each.callback).parameters for each in app.registered_commands]
+    assert [*filter(None, (options - flags.keys() for flags in taken if "source" in flags))] == []

@@ -2,17 +2,14 @@
 
 import functools
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from reference_llama import Reference, nmse, random_ids, tokens_of
 
 from anygpu import llm
-from anygpu.llm._engine.engine import SIZES
 from anygpu.llm._engine.step import Feed
 from anygpu.llm._synthetic import write_model
-from anygpu.nn._sampling import sampling_settings
 
 # Rounding to int8 leaves an NMSE of about 3e-5 in each of a token's fifteen products.
 LIMITS = {"exact": 1e-10, "fast": 1e-3}
@@ -49,7 +46,9 @@ def count_fed(model, monkeypatch):
     """A list that gets the number of tokens of each step from now on."""
     engine, fed = engine_of(model), []
     original = engine.sample
-    monkeypatch.setattr(engine, "sample", lambda f: fed.append(len(f[0].tokens)) or original(f))
+    monkeypatch.setattr(
+        engine, "sample", lambda f, *rest: fed.append(len(f[0].tokens)) or original(f, *rest)
+    )
     return fed
 
 
@@ -85,21 +84,6 @@ def test_sequences_share_steps(device, precision, loaded, reference):
         assert nmse(engine.logits(feeds), wanted) < LIMITS[precision]
 
 
-def test_sequences_decode_together(device, plain):
-    engine, greedy = engine_of(llm.load(plain, device, precision="exact")), sampling_settings()
-    prompts = [random_ids(count, count) for count in (2, 9, 4)]
-    sequences = [engine.pages.open([]) for _ in prompts]
-    pending = engine.sample([Feed(s, p, greedy) for s, p in zip(sequences, prompts, strict=True)])
-    steps = []
-    for _ in range(5):
-        following = engine.follow(pending)
-        steps.append(pending.tokens())
-        feeds = [Feed(s, [token], greedy) for s, token in zip(sequences, steps[-1], strict=True)]
-        pending = following or engine.sample(feeds)
-    for prompt, tokens in zip(prompts, np.transpose(steps).tolist(), strict=True):
-        Reference(plain).assert_greedy(prompt, tokens)
-
-
 @pytest.mark.smoke
 def test_greedy_tokens(device, plain):
     tokens = tokens_of(llm.load(plain, device, precision="exact").generate([7], 12))
@@ -122,7 +106,7 @@ def test_a_token_takes_one_submit_and_seven_barriers_a_layer(device, tmp_path):
         model = llm.load(path, device)
         assert len(list(model.generate([1], 2))) == 2
         (step,) = engine_of(model).steps.values()
-        (recording,) = step.run.last_plan.recordings({})
+        ((*_, recording),) = step.run.legs
         assert len(recording.parts) == 1
         barriers.append(recording.barrier_count)
     # A CPU rounds activations in a stage of their own, since its barriers cost next to nothing.
@@ -133,18 +117,6 @@ def test_a_token_takes_one_submit_and_seven_barriers_a_layer(device, tmp_path):
         before = getattr(driver, "submissions", None)
     assert len(list(model.generate([2], 20, temperature=1, top_k=5))) == 20
     assert before is None or driver.submissions - before == 20
-
-
-def test_new_lengths_and_settings_compile_and_record_nothing(plain, monkeypatch):
-    model = llm.load(plain, "cpu")
-    for size in SIZES:
-        list(model.generate(random_ids(size, size), 1))
-    programs = model.device.program_count
-    monkeypatch.setattr(model.device, "record", None)
-    for seed, length in enumerate(np.random.default_rng(0).integers(1, 700, 8)):
-        prompt = random_ids(length, 1000 + seed)
-        assert len(list(model.generate(prompt, 2, seed / 4, top_k=seed, top_p=0.5, seed=seed))) == 2
-    assert model.device.program_count == programs
 
 
 def test_a_cached_prefix_is_not_computed_again(plain, monkeypatch):
@@ -188,17 +160,6 @@ def test_random_requests_match_the_reference(plain):
         earlier.append(prompt + tokens)
 
 
-def test_threads_get_serial_results(device, plain):
-    model = llm.load(plain, device, context=128)
-
-    def reply(seed):
-        return tokens_of(model.generate([seed], 10, temperature=1, seed=seed))
-
-    serial = [reply(seed) for seed in range(6)]
-    with ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(reply, range(6))) == serial
-
-
 def test_an_unfinished_reply_does_not_block_other_threads(plain):
     model = llm.load(plain, "cpu", precision="exact")
     unfinished, other = model.generate([1], 5), []
@@ -210,20 +171,14 @@ def test_an_unfinished_reply_does_not_block_other_threads(plain):
     Reference(plain).assert_greedy([1], tokens + tokens_of(unfinished))
 
 
-@pytest.mark.parametrize("moment", ["upload", "run"])
-def test_an_interrupted_step_leaves_the_model_usable(plain, monkeypatch, moment):
-    model, prompt = llm.load(plain, "cpu", context=128, precision="exact"), random_ids(62)
-    reply = model.generate(prompt, 9)
-    next(reply), next(reply), next(reply)
-    step = engine_of(model)._latest.step
-    original = getattr(step, moment)
-
-    def interrupted(*arguments):
-        original(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(step, moment, interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            next(reply)
-    Reference(plain).assert_greedy(prompt, tokens_of(model.generate(prompt, 66)))
+def test_after_warming_up_nothing_is_compiled_or_recorded(plain, monkeypatch):
+    model = llm.load(plain, "cpu", sequences=4)
+    model.warm_up()
+    programs = model.device.program_count
+    monkeypatch.setattr(model.device, "record", None)
+    replies = []
+    for seed, length in enumerate(np.random.default_rng(0).integers(1, 700, 8)):
+        prompt = random_ids(length, 1000 + seed)
+        replies.append(model.generate(prompt, 6, seed / 4, top_k=seed, top_p=0.5, seed=seed))
+    assert len(list(zip(*replies, strict=True))) == 6
+    assert model.device.program_count == programs

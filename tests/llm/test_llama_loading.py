@@ -163,7 +163,7 @@ def test_the_cache_follows_the_precision(dense):
         ({"precision": "exact"}, np.float32),
         ({"cache_type": "f32"}, np.float32),
     ):
-        assert llm.load(dense, "cpu", **options)._requests.engine.states[0].dtype == dtype
+        assert llm.load(dense, "cpu", **options)._runner.states.of_layers[0].dtype == dtype
 
 
 def test_the_context_is_fitted_to_memory(reference, tmp_path, monkeypatch):

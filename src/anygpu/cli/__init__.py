@@ -14,6 +14,8 @@ from anygpu.cli.bench import bench
 from anygpu.cli.check import check
 from anygpu.cli.demo import demo
 from anygpu.cli.devices import devices
+from anygpu.cli.inspect import inspect
+from anygpu.cli.perplexity import perplexity
 from anygpu.cli.run import run
 from anygpu.cli.tune import tune
 
@@ -27,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, demo, devices, bench, tune, check):
+for command in (run, demo, devices, inspect, bench, perplexity, tune, check):
     app.command()(command)
 
 

@@ -24,16 +24,26 @@ Precision = Annotated[
     Literal["fast", "exact"], Option(help="Exact keeps every activation in float32.")
 ]
 CacheType = Annotated[
-    Literal["f16", "f32"] | None, Option(help="By default f16, or f32 with exact precision.")
+    Literal["f16", "f32", "q8_0"] | None,
+    Option(case_sensitive=False, help="By default f16, or f32 with exact precision."),
 ]
-Temperature = Annotated[float, Option(min=0, help="0 always takes the likeliest token.")]
-TopK = Annotated[int, Option(min=0, help="Draw from only so many tokens; 0 for all.")]
-TopP = Annotated[
-    float, Option(min=0, max=1, help="Draw from the likeliest tokens that hold this probability.")
+GpuMemory = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="The most to take, such as 11GB; the rest runs on the CPU."),
 ]
-MinP = Annotated[
-    float, Option(min=0, max=1, help="Drop tokens below this share of the likeliest one's chance.")
+Sequences = Annotated[
+    int | None, Option(min=1, help="The most replies at once. By default, fitted to memory.")
 ]
+TEMPERATURE = Option(min=0, help="0 always takes the likeliest token.")
+TOP_K = Option(min=0, help="Draw from only so many tokens; 0 for all.")
+TOP_P = Option(min=0, max=1, help="Draw from the likeliest tokens that hold this probability.")
+MIN_P = Option(min=0, max=1, help="Drop tokens below this share of the likeliest one's chance.")
+RepetitionPenalty = Annotated[
+    float | None, Option(help="Divides the logits of tokens seen so far; 1 for none.")
+]
+PresencePenalty = Annotated[float, Option(help="Lowers the logit of each token in the reply.")]
+FrequencyPenalty = Annotated[float, Option(help="Lowers it again for each time that it is there.")]
+Stop = Annotated[list[str] | None, Option(help="End a reply before this text. May be repeated.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Profile = Annotated[
     Path | None,

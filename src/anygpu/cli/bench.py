@@ -17,14 +17,16 @@ def bench(
     generate: Annotated[int, Option(min=0, help="Tokens to decode; 0 skips that test.")] = 128,
     depth: Annotated[int, Option(min=0, help="Tokens already in the cache for both.")] = 0,
     repeats: Annotated[int, Option(min=1, help="Timed runs, after one to warm up.")] = 5,
-    temperature: options.Temperature = 0.0,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    min_p: options.MinP = 0.0,
+    temperature: Annotated[float, options.TEMPERATURE] = 0.0,
+    top_k: Annotated[int, options.TOP_K] = 0,
+    top_p: Annotated[float, options.TOP_P] = 1.0,
+    min_p: Annotated[float, options.MIN_P] = 0.0,
     context: options.Context = None,
     quantize: options.Quantize = None,
     precision: options.Precision = "fast",
     cache_type: options.CacheType = None,
+    gpu_memory: options.GpuMemory = None,
+    sequences: options.Sequences = None,
     profile: options.Profile = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -41,12 +43,13 @@ def bench(
     if context is not None and context < needed:
         raise ValueError(f"these tests need a context of {needed:,}, not {context:,}")
     started = time.perf_counter()
-    model = llm.load(source, device, context, quantize, precision, cache_type)
+    rest = quantize, precision, cache_type, gpu_memory
+    model = llm.load(source, device, context, *rest, sequences=sequences)
     model.device.synchronize()
     load_seconds = time.perf_counter() - started
     if model.context < needed:  # the default is tried first, since it is what `run` would use
         del model
-        model = llm.load(source, device, needed, quantize, precision, cache_type)
+        model = llm.load(source, device, needed, *rest, sequences=sequences)
     note(f"{model.name} on {model.device} ({model.device.adapter.description})")
 
     stopwatch = Stopwatch(model, settings, depth, repeats)

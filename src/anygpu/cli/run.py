@@ -6,7 +6,6 @@ import contextlib
 import io
 import sys
 import time
-from collections.abc import Generator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,7 +15,7 @@ from anygpu.cli._profiling import check_destination, profiled
 from anygpu.cli._terminal import note, show
 
 if TYPE_CHECKING:
-    from anygpu.llm import Model, Piece
+    from anygpu.llm import Model, Reply
 
 
 def run(
@@ -28,10 +27,14 @@ def run(
     max_tokens: Annotated[
         int | None, typer.Option(min=1, help="For each reply. By default, until it ends.")
     ] = None,
-    temperature: options.Temperature = 0.7,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    min_p: options.MinP = 0.05,
+    temperature: Annotated[float | None, options.TEMPERATURE] = None,
+    top_k: Annotated[int | None, options.TOP_K] = None,
+    top_p: Annotated[float | None, options.TOP_P] = None,
+    min_p: Annotated[float | None, options.MIN_P] = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    presence_penalty: options.PresencePenalty = 0.0,
+    frequency_penalty: options.FrequencyPenalty = 0.0,
+    stop: options.Stop = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes the draws repeatable.")] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
@@ -40,20 +43,39 @@ def run(
     quantize: options.Quantize = None,
     precision: options.Precision = "fast",
     cache_type: options.CacheType = None,
+    gpu_memory: options.GpuMemory = None,
+    sequences: options.Sequences = None,
     profile: options.Profile = None,
 ) -> None:
-    """Answer a prompt, or chat. The reply goes to stdout, and all else to stderr."""
+    """Answer a prompt, or chat. The reply goes to stdout, and all else to stderr.
+
+    Sampling follows the model's own recommendation, or else is at temperature 0.7 with min-p 0.05.
+    """
     from anygpu import llm
-    from anygpu.nn._sampling import sampling_settings
+    from anygpu.llm._options import Sampling
 
     check_destination(profile)
     if raw and prompt is None:
         raise ValueError("--raw continues a text, so it needs a prompt")
-    sampling: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
-    sampling_settings(temperature, **sampling)  # refuses bad ones before a long download
-    sampling |= {"max_tokens": max_tokens, "temperature": temperature}
+    flags: dict[str, Any] = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "stop": stop,
+        "seed": seed,
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    Sampling(**given)  # refuses bad ones before a long download
 
-    model = llm.load(source, device, context, quantize, precision, cache_type)
+    model = llm.load(
+        source, device, context, quantize, precision, cache_type, gpu_memory, sequences=sequences
+    )
+    usual = {"temperature": 0.7, **(model.sampling_defaults or {"min_p": 0.05})}
+    sampling = usual | given | {"max_tokens": max_tokens}
     if model.tokenizer is None:
         raise ValueError(f"{model.name} has no tokenizer, so it cannot read text")
     if not raw and not model.tokenizer.has_chat_template:
@@ -72,9 +94,7 @@ def run(
         _show_reply(pieces, [], max_tokens)
 
 
-def _show_reply(
-    pieces: Generator[Piece, None, None], texts: list[str], max_tokens: int | None
-) -> None:
+def _show_reply(pieces: Reply, texts: list[str], max_tokens: int | None) -> None:
     """The texts are added to `texts`, where they outlast an interruption."""
     started = first = last = time.perf_counter()
     ending = ""

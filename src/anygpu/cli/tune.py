@@ -13,6 +13,8 @@ def tune(
     quantize: options.Quantize = None,
     precision: options.Precision = "fast",
     cache_type: options.CacheType = None,
+    gpu_memory: options.GpuMemory = None,
+    sequences: options.Sequences = None,
 ) -> None:
     """Search for the model's fastest tile shapes. Later runs on this driver use them."""
     from anygpu import llm
@@ -20,7 +22,9 @@ def tune(
     from anygpu.llm._speed import Stopwatch
     from anygpu.nn._sampling import sampling_settings
 
-    model = llm.load(source, device, context, quantize, precision, cache_type)
+    model = llm.load(
+        source, device, context, quantize, precision, cache_type, gpu_memory, sequences=sequences
+    )
     note(f"{model.name} on {model.device} ({model.device.adapter.description})")
 
     def report(found: Finding) -> None:

@@ -1,8 +1,19 @@
-"""Language models: load one, then generate text or chat."""
+"""Language models: load one, then generate text, chat or embed."""
 
+from anygpu.llm._engine.choosing import Constraint
 from anygpu.llm._errors import ModelError
 from anygpu.llm._loading import load
-from anygpu.llm._model import Model, Piece
+from anygpu.llm._model import Model
+from anygpu.llm._reply import Piece, Reply
 from anygpu.llm._text import Tokenizer, load_tokenizer
 
-__all__ = ["Model", "ModelError", "Piece", "Tokenizer", "load", "load_tokenizer"]
+__all__ = [
+    "Constraint",
+    "Model",
+    "ModelError",
+    "Piece",
+    "Reply",
+    "Tokenizer",
+    "load",
+    "load_tokenizer",
+]

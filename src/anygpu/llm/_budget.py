@@ -1,66 +1,179 @@
-"""Whether a model fits a device, and how long a context fits beside it."""
+"""How long a context fits beside a model, and what must move to the CPU if the model does not."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
+import bisect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from anygpu import Device
 from anygpu._runtime.launcher import binding_limit
 from anygpu._runtime.pool import size_text
-from anygpu.llm._engine.engine import SIZES
-from anygpu.llm._engine.network import PAGE_SIZE, Network, PagedState
-from anygpu.llm._engine.pages import pages_for
+from anygpu.llm._engine.engine import size_for, step_sizes
+from anygpu.llm._engine.network import PAGE_SIZE, Network, SharedState
+from anygpu.llm._engine.room import SIZES, Room, pages_for
 from anygpu.llm._errors import ModelError
 
 LONGEST_DEFAULT_CONTEXT = 16384
-_LEAST_DEFAULT_CONTEXT = 512
+_MODEST_CONTEXT, _LEAST_DEFAULT_CONTEXT = 4096, 512
+_DEFAULT_SEQUENCES = 32
+_SEQUENCES_WITH_OWN_STATE = (16, 8, 4, 1)
 _LIVE_ROWS = 4  # of the widest activations, in one step
+_LAYER = re.compile(r"blk\.(\d+)\.")
 
 
-def fit_context(
-    name: str,
-    network: Network,
-    weight_bytes: int,
-    cache_dtype: np.dtype[Any],
-    device: Device,
-    context: int | None,
-) -> int:
-    """`context` if it fits. By default, one that leaves half of the spare memory to others."""
-    if context is not None and context > network.trained_context:
-        raise ModelError(
-            f"{name} was trained for a context of {network.trained_context:,} tokens,"
-            f" not {context:,}"
+def free_memory(device: Device) -> int:
+    return device.capabilities.memory_bytes - device.pool.used
+
+
+def check_context(name: str, trained: int, context: int | None) -> None:
+    if context is not None and context > trained:
+        raise ModelError(f"{name} was trained for a context of {trained:,} tokens, not {context:,}")
+
+
+class Placement(NamedTuple):
+    """What runs on the CPU rather than on the chosen device."""
+
+    experts: tuple[int, ...] = ()  # the layers whose routed experts do
+    layers: tuple[int, ...] = ()
+
+    def moves(self, tensor: str) -> bool:
+        layer = int(match[1]) if (match := _LAYER.match(tensor)) else None
+        return layer in self.layers or (layer in self.experts and "_exps." in tensor)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The memory that a model takes. `weights` has the bytes of each tensor."""
+
+    network: Network
+    weights: Mapping[str, int]
+    cache_dtype: Any
+
+    def room(self, context: int, sequences: int, tokens: int | None = None) -> Room:
+        return Room.of(self.network.states, context, sequences, tokens)
+
+    def arrays(self, room: Room) -> list[list[int]]:
+        """The bytes of each layer's state."""
+        return [room.array_bytes(state, self.cache_dtype) for state in self.network.states]
+
+    def cache(self, room: Room) -> int:
+        return sum(map(sum, self.arrays(room)))
+
+    def scratch(self, room: Room) -> int:
+        """The step of each size keeps its own."""
+        rows = len(SIZES) + 2 * size_for(room.sequences) * (room.sequences > 1)
+        activations = _LIVE_ROWS * self.network.widest_row * sum(SIZES)
+        return 4 * (activations + self.network.vocabulary * rows)
+
+    def total(self, room: Room) -> int:
+        return sum(self.weights.values()) + self.cache(room) + self.scratch(room)
+
+    def moved(self, room: Room, placement: Placement) -> int:
+        arrays = self.arrays(room)
+        weights = sum(size for name, size in self.weights.items() if placement.moves(name))
+        return weights + sum(sum(arrays[layer]) for layer in placement.layers)
+
+    def placements(self) -> Iterator[Placement]:
+        """Each moves more than the last. Experts go first, since a token reads few of them."""
+        found = (_LAYER.match(name) for name in self.weights if "_exps." in name)
+        sparse = tuple(sorted({int(match[1]) for match in found if match}))
+        yield from (Placement(sparse[:count]) for count in range(len(sparse) + 1))
+        states = self.network.states
+        for count in range(1, len(states) + 1):
+            # Layers that share a cache stay together.
+            if not any(isinstance(s, SharedState) and s.layer < count for s in states[count:]):
+                yield Placement(sparse, tuple(range(count)))
+
+
+def _longest(most: int, fits: Callable[[int], bool]) -> int:
+    """The most tokens, up to `most` and otherwise in whole pages, that fit; perhaps none."""
+    candidates = range(PAGE_SIZE, pages_for(most) * PAGE_SIZE + 1, PAGE_SIZE)
+    count = bisect.bisect_left(candidates, True, key=lambda tokens: not fits(min(tokens, most)))
+    return min(count * PAGE_SIZE, most)
+
+
+class Budget:
+    """Fits a model into `limit` bytes of a device, or into all that is free there."""
+
+    def __init__(self, name: str, needs: Needs, device: Device, limit: int | None) -> None:
+        self._name, self._needs, self._device = name, needs, device
+        self._free = min(free_memory(device), limit or free_memory(device))
+        self._spare = self._free - sum(needs.weights.values())
+        # Unless told how much to take, leave half of the spare memory to others.
+        self._share = 1.0 if limit else 0.5
+
+    def room(self, context: int | None, sequences: int | None) -> Room:
+        """With a given number of `sequences`, the cache grows towards a context for each."""
+        needs, trained = self._needs, self._needs.network.trained_context
+        most = context or min(trained, LONGEST_DEFAULT_CONTEXT)
+        count = sequences or self._default_sequences(most)
+        count = min(count, step_sizes(needs.network.widest_row, self._device)[-1])
+
+        def longest(most: int, share: float | None) -> int:
+            return _longest(most, lambda tokens: self._fits(needs.room(tokens, count), share))
+
+        if context is None:
+            context = max(longest(most, self._share), longest(min(most, _MODEST_CONTEXT), 1.0))
+            if context < min(most, _LEAST_DEFAULT_CONTEXT):
+                on_host = self._device.name == "cpu"  # or else a little more moves there
+                wanted = _LEAST_DEFAULT_CONTEXT if on_host else _MODEST_CONTEXT
+                context = longest(min(most, wanted), None) or min(most, PAGE_SIZE)
+        if not self._fits(needs.room(context, count), None):
+            raise MemoryError(
+                f"a context of {context:,} for {count} sequences makes a layer's cache larger than"
+                f" the {size_text(binding_limit(self._device))} that {self._device} takes at once;"
+                f" {self._advice(context, count)}"
+            )
+        tokens = _longest(
+            context * (sequences or 1),
+            lambda tokens: self._fits(needs.room(context, count, tokens), self._share),
         )
-    free = device.capabilities.memory_bytes - device.pool.used
-    # The step of each size keeps its own scratch memory.
-    scratch = 4 * (_LIVE_ROWS * network.widest_row * sum(SIZES) + network.vocabulary * len(SIZES))
-    layer_pages = [
-        s.page_bytes(cache_dtype) for s in network.states if isinstance(s, PagedState)
-    ] or [1]
+        return needs.room(context, count, max(tokens, context))
 
-    def tokens_in(room: int) -> int:
-        pages = min(room // sum(layer_pages), binding_limit(device) // max(layer_pages))
-        return (pages - 1) * PAGE_SIZE  # one is the spare page
+    def holds(self, room: Room) -> bool:
+        return self._needs.total(room) <= self._free
 
-    spare = free - weight_bytes - scratch
-    if context is None:
-        modest = max(tokens_in(spare // 2), _LEAST_DEFAULT_CONTEXT)
-        context = min(network.trained_context, LONGEST_DEFAULT_CONTEXT, modest)
-    if context <= tokens_in(spare):
-        return context
-    cache = (pages_for(context) + 1) * sum(layer_pages)
-    advice = "use a smaller model, a smaller quantization or another device"
-    if tokens_in(spare) > 0:
-        advice = f"a context of {tokens_in(spare):,} would fit"
-    if cache <= spare:
+    def placement(self, room: Room, host: Device | None) -> Placement | None:
+        """The least that must move to `host`; None if that is everything."""
+        needs, total = self._needs, self._needs.total(room)
+        if self.holds(room):
+            return Placement()
+        where = f"{self._device} has {size_text(self._free)} free"
+        if host is not None:
+            enough = (p for p in needs.placements() if total - needs.moved(room, p) <= self._free)
+            placement = next(enough, None)
+            if (total if placement is None else needs.moved(room, placement)) <= free_memory(host):
+                return placement
+            where += f" and {host} {size_text(free_memory(host))}"
         raise MemoryError(
-            f"a context of {context:,} makes a layer's cache larger than the"
-            f" {size_text(binding_limit(device))} that {device} takes at once; {advice}"
+            f"{self._name} needs {size_text(total)} ({size_text(sum(needs.weights.values()))} of"
+            f" weights, {size_text(needs.cache(room))} for a context of {room.context:,}), but"
+            f" {where}; {self._advice(room.context, room.sequences)}"
         )
-    raise MemoryError(
-        f"{name} needs {size_text(weight_bytes + cache + scratch)} ({size_text(weight_bytes)} of"
-        f" weights, {size_text(cache)} for a context of {context:,}), but {device} has"
-        f" {size_text(free)} free; {advice}"
-    )
+
+    def _fits(self, room: Room, share: float | None) -> bool:
+        """Whether each array fits a binding, and all of them that share of the spare memory."""
+        arrays = [size for layer in self._needs.arrays(room) for size in layer]
+        if max(arrays, default=0) > binding_limit(self._device):
+            return False
+        return share is None or sum(arrays) <= share * (self._spare - self._needs.scratch(room))
+
+    def _default_sequences(self, context: int) -> int:
+        needs = self._needs
+        alone = needs.room(context, 1)
+        counts = _SEQUENCES_WITH_OWN_STATE
+        for count in counts if alone.forgets else (_DEFAULT_SEQUENCES, *counts):
+            room = needs.room(context, count)
+            bindable = not room.slots or self._fits(needs.room(PAGE_SIZE, count), None)
+            if bindable and needs.total(room) - needs.total(alone) <= self._free / 32:
+                return count
+        return 1
+
+    def _advice(self, context: int, sequences: int) -> str:
+        fitting = _longest(context, lambda n: self._fits(self._needs.room(n, sequences), 1.0))
+        if fitting:
+            return f"a context of {fitting:,} would fit"
+        return "use a smaller model, a smaller quantization or another device"

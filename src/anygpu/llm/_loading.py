@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import operator
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import cast
 
-import anygpu as ag
-from anygpu import Device
+from anygpu import Device, DeviceError
 from anygpu._runtime.discovery import get_device
-from anygpu.llm._budget import fit_context
+from anygpu._runtime.pool import size_text
+from anygpu.llm._budget import Budget, Placement, free_memory
+from anygpu.llm._engine.encoding import Encoding
 from anygpu.llm._engine.engine import Engine
-from anygpu.llm._engine.network import Precision
-from anygpu.llm._families import family_of
+from anygpu.llm._engine.network import Encoder, Precision
 from anygpu.llm._files import Progress, Source, open_checkpoint
 from anygpu.llm._model import Model
-from anygpu.llm._text import tokenizer_of
-from anygpu.llm._weights import Weights
-
-_CACHE_TYPES = {"f16": ag.float16, "f32": ag.float32}
+from anygpu.llm._outline import Outline, Recipe
+from anygpu.llm._text import Tokenizer, tokenizer_of
 
 
-def _choice(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value.lower() not in choices:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
-    return value.lower()
+def _host_of(device: Device) -> Device | None:
+    """Where the rest goes, of a model too large for the device."""
+    try:
+        host = get_device("cpu")
+    except DeviceError:
+        return None
+    return None if host is device else host
 
 
 def load(
@@ -36,7 +38,9 @@ def load(
     quantize: str | None = None,
     precision: Precision = "fast",
     cache_type: str | None = None,
+    gpu_memory: int | str | None = None,
     *,
+    sequences: int | None = None,
     progress: Progress | bool = True,
 ) -> Model:
     """Load a GGUF file, a folder of safetensors files, or a model named on Hugging Face.
@@ -47,32 +51,86 @@ def load(
     `quantize`, "q8_0" or "q4_0", converts each matrix that this makes smaller as it is read.
 
     `precision="fast"` lets matrix products round their activations, and `"exact"` keeps them in
-    float32. `cache_type`, "f16" or "f32", follows the precision by default.
+    float32. `cache_type`, "f16", "f32" or "q8_0", follows the precision by default.
+
+    What does not fit in the device's memory, or in `gpu_memory` (bytes, or a size such as "11GB"),
+    runs on the CPU, with a warning: first experts, then whole layers.
+
+    Up to `sequences` replies run at once, and more wait. By default that is up to 32, and they
+    share one context's worth of cache. If it is given, each gets its own as far as memory allows.
 
     `progress` is True for bars on stderr, False for none, or a function that gets a name, the
     bytes done and their total.
     """
-    exact = _choice("precision", precision, ("fast", "exact")) == "exact"
-    precision = "exact" if exact else "fast"
-    if quantize is not None:
-        quantize = _choice("quantize", quantize, ("q8_0", "q4_0")).upper()
-    if cache_type is None:
-        cache_type = "f32" if exact else "f16"
-    cache_dtype = _CACHE_TYPES[_choice("cache_type", cache_type, _CACHE_TYPES)]
-    if context is not None and operator.index(context) < 1:
-        raise ValueError(f"context must be 1 or more, not {context}")
+    recipe = Recipe(context, quantize, precision, cache_type, gpu_memory, sequences)
     place = get_device(device)
+    outline = Outline(open_checkpoint(source, progress), place, recipe)
+    return (_load_encoder if outline.is_encoder else _load_decoder)(outline, progress)
 
-    checkpoint = open_checkpoint(source, progress)
-    family, weights = family_of(checkpoint), Weights(checkpoint, place, quantize)
-    outline = family(checkpoint, weights, precision)
-    checkpoint.check_all_used()
-    context = fit_context(checkpoint.name, outline, weights.nbytes, cache_dtype, place, context)
-    with ThreadPoolExecutor(1) as meanwhile, _reporting(checkpoint.name, progress) as report:
-        tokenizer = meanwhile.submit(tokenizer_of, checkpoint)
-        weights.load(report)
-    network = family(checkpoint, weights, precision)
-    return Model(checkpoint, Engine(network, place, context, cache_dtype), context, tokenizer)
+
+def _load_decoder(outline: Outline, progress: Progress | bool) -> Model:
+    checkpoint, device = outline.checkpoint, outline.device
+    recipe, needs = outline.recipe, outline.needs
+    budget = Budget(checkpoint.name, needs, device, outline.limit)
+    room = budget.room(recipe.context, recipe.sequences)
+    host = None if budget.holds(room) else _host_of(device)
+    placement = budget.placement(room, host)
+    if placement is None:
+        return _load_decoder(_on_the_host(outline), progress)
+    tensors, layers = {}, {}
+    if host is not None:
+        tensors = {name: host for name in needs.weights if placement.moves(name)}
+        layers = dict.fromkeys(placement.layers, host)
+        _warn(outline, f"{_described(placement)} ({size_text(needs.moved(room, placement))})")
+    tokenizer = _read(outline, tensors, progress)
+    engine = Engine(outline.build(), device, room, recipe.cache_dtype, layers, bool(tensors))
+    return Model(checkpoint, engine, room.context, tokenizer)
+
+
+def _load_encoder(outline: Outline, progress: Progress | bool) -> Model:
+    device, size = outline.device, sum(outline.needs.weights.values())
+    if size > (free := min(free_memory(device), outline.limit or size)):
+        if _host_of(device) is None:
+            raise MemoryError(
+                f"{outline.checkpoint.name} has {size_text(size)} of weights, but {device} has"
+                f" {size_text(free)} free"
+            )
+        return _load_encoder(_on_the_host(outline), progress)
+    context = outline.recipe.context or outline.network.trained_context
+    tokenizer = _read(outline, {}, progress)
+    encoding = Encoding(cast(Encoder, outline.build()), device, context)
+    return Model(outline.checkpoint, encoding, context, tokenizer)
+
+
+def _described(placement: Placement) -> str:
+    def counted(layers: Collection[int]) -> str:
+        return f"{len(layers)} layer{'s' * (len(layers) > 1)}"
+
+    experts = set(placement.experts) - set(placement.layers)
+    parts = [counted(placement.layers)] * bool(placement.layers)
+    return " and ".join(parts + [f"the experts of {counted(experts)}"] * bool(experts))
+
+
+def _on_the_host(outline: Outline) -> Outline:
+    _warn(outline, "all of it")
+    return Outline(outline.checkpoint, get_device("cpu"), outline.recipe)
+
+
+def _warn(outline: Outline, what: str) -> None:
+    limit = outline.limit
+    where = f"{size_text(limit)} of {outline.device}" if limit else f"{outline.device}'s memory"
+    name = outline.checkpoint.name
+    warnings.warn(f"{name} does not fit in {where}, so the CPU runs {what}", stacklevel=2)
+
+
+def _read(
+    outline: Outline, elsewhere: dict[str, Device], progress: Progress | bool
+) -> Future[Tokenizer | None]:
+    name = outline.checkpoint.name
+    with ThreadPoolExecutor(1) as meanwhile, _reporting(name, progress) as report:
+        tokenizer = meanwhile.submit(tokenizer_of, outline.checkpoint)
+        outline.weights.load(report, elsewhere)
+    return tokenizer
 
 
 @contextmanager

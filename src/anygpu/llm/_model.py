@@ -2,50 +2,44 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+import anygpu as ag
 from anygpu import Array, Device
+from anygpu.llm._engine.encoding import Encoding
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._engine.requests import Requests
+from anygpu.llm._engine.scheduler import Request
 from anygpu.llm._errors import ModelError
 from anygpu.llm._files import Checkpoint
+from anygpu.llm._options import ReplyOptions, Sampling
+from anygpu.llm._reply import Reply
 from anygpu.llm._text import Tokenizer
-from anygpu.nn._sampling import sampling_settings
 
-
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """One generated token, and the text that it completes, which may be empty.
-
-    Only the last piece has a `finish_reason`: "stop" if it is an end token, which has no text,
-    or "length" if `max_tokens` or the context ran out.
-    """
-
-    token: int
-    text: str
-    finish_reason: Literal["stop", "length"] | None = None
+# Templates may write the start of a past reply otherwise than that of the coming one.
+_LOOSE_END_OF_CHATS = 8
 
 
 class Model:
-    """A language model on a device; see `load`. Threads may share one, and take turns."""
+    """A language model on a device; see `load`. Threads may share one, and then share its steps."""
 
     def __init__(
         self,
         checkpoint: Checkpoint,
-        engine: Engine,
+        runner: Engine | Encoding,
         context: int,
         tokenizer: Future[Tokenizer | None],
     ) -> None:
         self._checkpoint = checkpoint
-        self._requests = Requests(engine)
+        self._runner = runner
+        self._shared = Requests(runner) if isinstance(runner, Engine) else None
         self._context = context
         self._tokenizer = tokenizer  # if it is unsupported, that matters only to those who use it
 
@@ -58,7 +52,7 @@ class Model:
 
     @property
     def device(self) -> Device:
-        return self._requests.engine.device
+        return self._runner.device
 
     @property
     def context(self) -> int:
@@ -67,58 +61,107 @@ class Model:
 
     @property
     def vocabulary_size(self) -> int:
-        return self._requests.engine.network.vocabulary
+        return self._runner.network.vocabulary
 
     @property
     def tokenizer(self) -> Tokenizer | None:
         """The model's own; None if its files hold none."""
         return self._tokenizer.result()
 
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The options that the model's files recommend, as in `model.chat(messages, **these)`."""
+        given = dataclasses.asdict(self._checkpoint.sampling)
+        if given["top_k"] is not None:
+            given["top_k"] = max(given["top_k"], 0)  # some write -1 for none
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def _requests(self) -> Requests:
+        if self._shared is None:
+            raise ModelError(f"{self.name} is an embedding model, and generates no text")
+        return self._shared
+
     def logits(self, ids: ArrayLike) -> Array:
         """Float32 of shape (len(ids), vocabulary_size), computed from an empty context."""
-        return self._requests.logits(self._checked(ids))
+        return self._logits_in_steps(ids, ())
+
+    def _logits_in_steps(self, ids: ArrayLike, sizes: Iterable[int]) -> Array:
+        checked, start = self._checked(ids), 0
+        with self._requests.logits(checked, sizes) as steps:
+            shape = len(checked), self.vocabulary_size
+            result = ag.empty(shape, dtype=ag.float32, device=self.device)
+            for rows in steps:
+                result[start : start + len(rows)] = rows
+                start += len(rows)
+        return result
 
     def generate(
         self,
         prompt: str | ArrayLike,
         max_tokens: int | None = 64,
         temperature: float = 0.0,
-        *,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        seed: int | None = None,
-    ) -> Generator[Piece, None, None]:
+        **options: Unpack[ReplyOptions],
+    ) -> Reply:
         """Continue a text or a list of token ids, a piece at a time.
 
         With `max_tokens=None`, only an end token or a full context stops it. Temperature 0 takes
-        the likeliest token. Otherwise the logits are divided by it, then `top_k`, `top_p` and
-        `min_p` filter in that order; their defaults turn them off. Without a `seed`, each call
-        draws afresh.
+        the likeliest token. The options apply in this order, and all are off by default:
+
+        - `repetition_penalty` divides the logit of each token in the prompt or the reply so far,
+          or multiplies it if it is negative.
+        - `presence_penalty` is subtracted for each token in the reply, and `frequency_penalty`
+          for each time that it is there.
+        - `logit_bias` maps tokens to numbers to add; minus infinity bans one.
+        - `constraint` is a `Constraint`, which says at each step what tokens may come.
+        - After the division by the temperature, `top_k`, `top_p` and `min_p` filter.
+        - `seed` repeats the draws, which are otherwise fresh for each call.
+        - `stop` is a string or a list of them. The text ends before the first that appears.
+        - `logprobs`, from 0 to 20, gives each piece its log-probability and so many alternatives,
+          as the model has them before any of the above.
         """
-        settings = sampling_settings(temperature, top_k, top_p, min_p, seed)
+        sampling = Sampling(temperature, **options)
         if isinstance(prompt, str):
             prompt = self._needed_tokenizer().encode(prompt, add_special=True)
-        return self._start(prompt, max_tokens, settings, continues=True)
+        return self._reply(prompt, max_tokens, sampling, in_chat=False)
 
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         max_tokens: int | None = 64,
         temperature: float = 0.0,
-        *,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        seed: int | None = None,
-    ) -> Generator[Piece, None, None]:
+        **options: Unpack[ReplyOptions],
+    ) -> Reply:
         """As `generate`, for the reply to messages like `{"role": "user", "content": "Hi"}`.
 
         The start of a conversation that is still in the cache is not computed again.
         """
-        settings = sampling_settings(temperature, top_k, top_p, min_p, seed)
+        sampling = Sampling(temperature, **options)
         ids = self._needed_tokenizer().encode_chat(messages)
-        return self._start(ids, max_tokens, settings, continues=False)
+        return self._reply(ids, max_tokens, sampling, in_chat=True)
+
+    def embed(self, texts: Iterable[str | ArrayLike]) -> Array:
+        """Float32 of shape (len(texts), width), pooled and normalised as the model prescribes.
+
+        Each text is a string or a list of token ids. One that is too long is an error, never cut.
+        """
+        if not isinstance(self._runner, Encoding):
+            raise ModelError(f"{self.name} generates text, and is not an embedding model")
+        if isinstance(texts, str):
+            raise TypeError("embed takes a list of texts, not one string")
+        ids = [
+            self._needed_tokenizer().encode(text, add_special=True)
+            if isinstance(text, str)
+            else text
+            for text in texts
+        ]
+        return self._runner.embed([self._checked(each) for each in ids])
+
+    def warm_up(self) -> None:
+        """Compile and record every size of step now, so that no later prompt waits for that."""
+        if self._shared is not None:
+            with self._shared.alone() as engine:
+                engine.warm_up()
 
     def _needed_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -134,7 +177,7 @@ class Model:
                 f"token ids are a flat list of integers, not {values.dtype} of shape {values.shape}"
             )
         if len(values) > self.context:
-            trained = self._requests.engine.network.trained_context
+            trained = self._runner.network.trained_context
             raise ModelError(
                 f"the prompt has {len(values):,} tokens, but the context holds {self.context:,};"
                 " shorten it" + (", or set a longer context" if len(values) <= trained else "")
@@ -146,11 +189,10 @@ class Model:
         checked: list[int] = values.tolist()
         return checked
 
-    def _start(
-        self, ids: ArrayLike, max_tokens: int | None, settings: NDArray[np.int32], continues: bool
-    ) -> Generator[Piece, None, None]:
-        """Not itself a generator, so that bad arguments raise at the call."""
-        prompt = self._checked(ids)
+    def _reply(
+        self, ids: ArrayLike, max_tokens: int | None, sampling: Sampling, in_chat: bool
+    ) -> Reply:
+        requests, prompt = self._requests, self._checked(ids)
         count = self.context - len(prompt)
         if not count:
             raise ModelError(
@@ -160,23 +202,10 @@ class Model:
             if operator.index(max_tokens) < 0:
                 raise ValueError(f"max_tokens must be 0 or more, not {max_tokens}")
             count = min(count, max_tokens)
-        return self._pieces(self._requests.tokens(prompt, count, settings), count, continues)
-
-    def _pieces(
-        self, tokens: Generator[int, None, None], count: int, continues: bool
-    ) -> Generator[Piece, None, None]:
-        tokenizer = self.tokenizer
+        tokenizer = self._needed_tokenizer() if sampling.stops else self.tokenizer
         end_ids = self._checkpoint.end_ids if tokenizer is None else tokenizer.end_ids
-        stream = None if tokenizer is None else tokenizer.stream(continues=continues)
-        last = None
-        with closing(tokens):
-            for number, token in enumerate(tokens, 1):
-                ends = token in end_ids
-                text = stream.push(token) if stream and not ends else ""
-                if ends or number == count:
-                    text += stream.finish() if stream else ""
-                    last = Piece(token, text, "stop" if ends else "length")
-                    break
-                yield Piece(token, text)
-        if last:  # the cache is free for the next request by the time that this is seen
-            yield last
+        extras = sampling.extras(prompt, self.vocabulary_size)
+        loose_end = _LOOSE_END_OF_CHATS * in_chat
+        request = Request(prompt, count, sampling.settings, end_ids, extras, loose_end)
+        stream = None if tokenizer is None else tokenizer.stream(continues=not in_chat)
+        return Reply(requests, request, stream, sampling.stops)

@@ -65,7 +65,8 @@ class Stopwatch:
         requests = self._model._requests
         if self._history:
             list(requests.tokens(self._history, 1, self._settings))
-        requests.engine.pages.forget_idle(but_for=self._history)
+        with requests.alone() as engine:
+            engine.pages.forget_idle(but_for=self._history)
         self._model.device.synchronize()
         return self._history + self._random_ids(fed)
 

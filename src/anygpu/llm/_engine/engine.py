@@ -3,126 +3,118 @@
 from __future__ import annotations
 
 import bisect
-from typing import Any, cast
-
-import numpy as np
+from collections.abc import Mapping
+from typing import Any
 
 from anygpu import Array, Device
 from anygpu._runtime.launcher import binding_limit
-from anygpu.llm._engine.network import Network, PagedState, RecurrentState
-from anygpu.llm._engine.pages import Pages, pages_for
+from anygpu.llm._engine.crossing import Elsewhere
+from anygpu.llm._engine.network import Network
+from anygpu.llm._engine.pages import Pages
+from anygpu.llm._engine.room import SIZES, Room, States
 from anygpu.llm._engine.step import Bucket, Feed, Step
-from anygpu.nn._sampling import NO_TOKEN
 
-SIZES = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 # A further step reads every weight again, which takes as long as about so many more tokens do.
 _MOST_PADDING_ON_CPUS, _MOST_PADDING_ON_GPUS = 31, 127
+_MOST_LOGITS_KEPT = 1 << 23
 
 
-def _size_for(count: int) -> int:
+def size_for(count: int) -> int:
     return SIZES[bisect.bisect_left(SIZES, count)]
 
 
-class Pending:
-    """A step's sampled tokens, one for each feed, on their way to the host."""
-
-    __slots__ = ("_read", "_tokens", "feeds", "step")
-
-    def __init__(self, step: Step, feeds: list[Feed]) -> None:
-        self.step = step
-        self.feeds = feeds
-        self._read = step.sampled._read_later()
-        self._tokens: list[int] | None = None
-
-    def tokens(self) -> list[int]:
-        if self._tokens is None:
-            self._tokens = self._read().tolist()[: len(self.feeds)]
-        if NO_TOKEN in self._tokens:
-            raise FloatingPointError(
-                "the model's logits are NaN or infinite: its file is damaged, or it needs "
-                'precision "exact"'
-            )
-        return self._tokens
+def step_sizes(widest_row: int, device: Device) -> list[int]:
+    return [size for size in SIZES if 4 * widest_row * size <= binding_limit(device)] or [1]
 
 
 class Engine:
-    """Owns a model's cache, which holds `context` tokens in all. One thread calls it at a time."""
+    """Owns a model's cache and its traced steps. One thread calls it at a time.
+
+    `elsewhere` gives the device of each layer that is not on `device`. A model `is_split` if any
+    of its weights are not.
+    """
 
     def __init__(
-        self, network: Network, device: Device, context: int, cache_dtype: np.dtype[Any]
+        self,
+        network: Network,
+        device: Device,
+        room: Room,
+        cache_dtype: Any,
+        elsewhere: Mapping[int, Device],
+        is_split: bool,
     ) -> None:
-        self.network = network
-        self.device = device
-        recurrent = any(isinstance(state, RecurrentState) for state in network.states)
-        self.pages = Pages(pages_for(context), reuses=not recurrent)
-        self.states: list[Any] = []
-        for state in network.states:
-            if isinstance(state, PagedState):
-                self.states.append(state.allocate(self.pages.count + 1, cache_dtype, device))
-            elif isinstance(state, RecurrentState):
-                self.states.append(state.allocate(3, device))
-            else:
-                self.states.append(state and self.states[state.layer])
+        self.network, self.device, self.room = network, device, room
+        devices = [elsewhere.get(layer, device) for layer in range(len(network.states))]
+        for layer, other in elsewhere.items():
+            network.layers[layer] = Elsewhere(network.layers[layer], other, device)
+        self.states = States(network.states, room, cache_dtype, devices)
+        self.pages = Pages(room, self.states.copy_page)
         self.steps: dict[Bucket, Step] = {}
-        self._queues_work = not device.capabilities.simd_registers
-        self._latest: Pending | None = None
+        self.sizes = step_sizes(network.widest_row, device)
+        # If so, `sample` returns before the device has done the work.
+        self.queues_work = not (device.capabilities.simd_registers or is_split)
 
     def chunk_length(self, remaining: int, all_logits: bool = False) -> int:
-        """How many of a prompt's remaining tokens its next step should take."""
-        widest = max(self.network.widest_row, self.network.vocabulary * all_logits)
-        sizes = [size for size in SIZES if 4 * widest * size <= binding_limit(self.device)] or [1]
+        """How many of the tokens that wait the next step should take."""
+        sizes = self.sizes
+        if all_logits:
+            sizes = step_sizes(max(self.network.widest_row, self.network.vocabulary), self.device)
         if remaining >= sizes[-1]:
             return sizes[-1]
         place = bisect.bisect_left(sizes, remaining)
-        allowed = _MOST_PADDING_ON_GPUS if self._queues_work else _MOST_PADDING_ON_CPUS
+        allowed = _MOST_PADDING_ON_GPUS if self.queues_work else _MOST_PADDING_ON_CPUS
         return remaining if sizes[place] - remaining <= allowed else sizes[place - 1]
 
     def logits(self, feeds: list[Feed]) -> Array:
         """Run a step, for the logits of all its tokens in order."""
         count = sum(len(feed.tokens) for feed in feeds)
-        step = self._step(Bucket(_size_for(count), _size_for(len(feeds)), samples=False))
-        logits = cast(Array, self._run(step, feeds))
-        for sequence, tokens, _ in feeds:
-            sequence.extend(tokens)
-        return logits[:count]
+        bucket = Bucket(size_for(count), size_for(len(feeds)), False, count == len(feeds))
+        # The logits of a long step are large, so only one such step is kept.
+        if bucket not in self.steps and self._is_bulky(bucket):
+            self.steps = {b: step for b, step in self.steps.items() if not self._is_bulky(b)}
+        return self._run(bucket, feeds).logits[:count].copy()
 
-    def sample(self, feeds: list[Feed]) -> Pending:
-        """Queue a step that samples the next token of each sequence."""
-        count = sum(len(feed.tokens) for feed in feeds)
-        step = self._step(
-            Bucket(_size_for(count), _size_for(len(feeds)), True, count == len(feeds))
-        )
-        self._run(step, feeds)
-        for sequence, tokens, _ in feeds:
-            sequence.extend(tokens)
-        self._latest = Pending(step, feeds)
-        return self._latest
+    def sample(self, feeds: list[Feed], follows: bool = False) -> Step:
+        """Queue a step that samples the next token of each sequence.
 
-    def follow(self, pending: Pending) -> Pending | None:
-        """Queue the step that feeds `pending`'s tokens back, and only then wait for them.
-
-        So the device never waits for the host. None where that is impossible, or gains nothing.
+        One that `follows` a step of one token for each of the same sequences takes its ids from
+        that step, on the device.
         """
-        step = pending.step
-        if not (self._queues_work and pending is self._latest and step.bucket.one_token_each):
-            return None
-        self._run(step, pending.feeds, keep_ids=True)
-        following = Pending(step, pending.feeds)
-        for feed, token in zip(pending.feeds, pending.tokens(), strict=True):
-            feed.sequence.extend([token])
-        self._latest = following
-        return following
+        return self._run(
+            self._bucket(sum(len(f.tokens) for f in feeds), len(feeds)), feeds, follows
+        )
+
+    def warm_up(self) -> None:
+        """Trace every step that `sample` can take."""
+        for size in self.sizes[: bisect.bisect_left(self.sizes, self.room.context) + 1]:
+            for sequences in (1, 2, size):
+                if sequences == 1 or min(size, self.room.sequences) > 1:
+                    limit = size_for(self.room.sequences)
+                    self._step(self._bucket(size, sequences if sequences <= limit else 2))
+
+    def _is_bulky(self, bucket: Bucket) -> bool:
+        return not bucket.samples and bucket.tokens * self.network.vocabulary > _MOST_LOGITS_KEPT
+
+    def _bucket(self, tokens: int, sequences: int) -> Bucket:
+        size = size_for(tokens)
+        if tokens == sequences:
+            return Bucket(size, size, samples=True, one_token_each=True)
+        # Prompts that share a step are not worth a trace for each number of them.
+        rows = 1 if sequences == 1 else min(size, size_for(self.room.sequences))
+        return Bucket(size, rows, samples=True)
 
     def _step(self, bucket: Bucket) -> Step:
         if bucket not in self.steps:
-            pages = self.pages.count
-            self.steps[bucket] = Step(self.network, self.states, bucket, pages, self.device)
+            self.steps[bucket] = Step(self.network, self.states, bucket, self.room, self.device)
         return self.steps[bucket]
 
-    def _run(self, step: Step, feeds: list[Feed], keep_ids: bool = False) -> Array | None:
-        self._latest = None
-        sequences = [feed.sequence for feed in feeds]
+    def _run(self, bucket: Bucket, feeds: list[Feed], keep_ids: bool = False) -> Step:
+        step = self._step(bucket)
         for sequence, tokens, _ in feeds:
-            self.pages.reserve(sequence, len(sequence.tokens) + len(tokens), sequences)
-        step.upload(feeds, keep_ids)
-        return step.run()
+            if not self.pages.reserve(sequence, len(sequence.tokens) + len(tokens)):
+                raise MemoryError("the sequences of a step do not fit in the cache together")
+        step.inputs.upload(feeds, keep_ids)
+        step.run()
+        for sequence, tokens, _ in feeds:
+            sequence.extend(tokens)
+        return step

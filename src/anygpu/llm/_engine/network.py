@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
 
 import anygpu as ag
 from anygpu import Array, Device, nn
@@ -20,7 +21,6 @@ class Cache(nn.KVCache):
     """What a layer with a `PagedState` gets, and passes on to `Batch.attend`."""
 
     window: int | None
-    kept_values: int
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,18 @@ class PagedState:
     kv_heads: int
     head_size: int
     window: int | None = None
-    value_size: int | None = None  # if values are narrower than keys, as in latent attention
+    value_size: int | None = None  # in latent attention: the values are so much of the keys
 
     def page_bytes(self, dtype: Any) -> int:
-        """`dtype` is a float type or "Q8_0"."""
-        if isinstance(dtype, str):
-            return 2 * PAGE_SIZE * self.kv_heads * FORMATS[dtype].row_bytes(self.head_size)
-        return int(2 * PAGE_SIZE * self.kv_heads * self.head_size * dtype.itemsize)
+        """Of the keys alone. `dtype` is a float type or "Q8_0"."""
+        size = self.head_size
+        row = FORMATS[dtype].row_bytes(size) if isinstance(dtype, str) else size * dtype.itemsize
+        return PAGE_SIZE * self.kv_heads * row
 
     def allocate(self, pages: int, dtype: Any, device: Device) -> Cache:
-        cache = Cache(pages, PAGE_SIZE, self.kv_heads, self.head_size, dtype=dtype, device=device)
-        cache.window, cache.kept_values = self.window, self.value_size or self.head_size
+        shape = pages, PAGE_SIZE, self.kv_heads, self.head_size
+        cache = Cache(*shape, latent=self.value_size, dtype=dtype, device=device)
+        cache.window = self.window
         return cache
 
 
@@ -50,12 +51,11 @@ class RecurrentState:
 
     shapes: tuple[tuple[int, ...], ...]
 
-    @property
-    def slot_bytes(self) -> int:
-        return 4 * sum(map(math.prod, self.shapes))
-
     def allocate(self, slots: int, device: Device) -> tuple[Array, ...]:
-        return tuple(ag.zeros((slots, *s), dtype=ag.float32, device=device) for s in self.shapes)
+        pools = tuple(ag.empty((slots, *s), dtype=ag.float32, device=device) for s in self.shapes)
+        for pool in pools:
+            pool[FRESH_SLOT] = np.zeros(pool.shape[1:], np.float32)
+        return pools
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,6 @@ class Batch:
         v: Array | None,
         cache: Cache,
         precision: Precision,
-        window: int | None = None,
         *,
         scale: float | None = None,
         softcap: float | None = None,
@@ -118,22 +117,19 @@ class Batch:
     ) -> Array:
         """Add the keys and values to the cache, then attend causally within each sequence.
 
-        A layer with a `SharedState` has None for both.
+        A layer with a `SharedState` has None for both, and a latent cache needs no values.
         """
         slots, table = self.paging[cache.window]
-        if k is not None and v is not None:
-            if cache.kept_values < cache.head_size:
-                v = ag.concat([v, k[..., cache.kept_values :]], axis=-1)
-            cache.write(slots, k, v)
-        heads = nn.paged_attention(
+        if k is not None:
+            cache.write(slots, k, None if cache.latent else v)
+        return nn.paged_attention(
             *(q, cache, table, self.sequences, self.positions),
-            window=window or cache.window,
+            window=cache.window,
             scale=scale,
             softcap=softcap,
             sinks=sinks,
             precision=precision,
         )
-        return heads[..., : cache.kept_values]
 
 
 class Network(Protocol):
@@ -147,7 +143,10 @@ class Network(Protocol):
     trained_context: int
     widest_row: int  # the most numbers that one token's activations hold, logits aside
     layers: list[Any]
-    states: list[Any]  # a `State` for each layer
+
+    @property
+    def states(self) -> Sequence[State]:
+        """One for each layer."""
 
     def __call__(self, batch: Batch, states: list[Any]) -> Array:
         """The float32 logits of the wanted tokens, given what each `State` allocates."""

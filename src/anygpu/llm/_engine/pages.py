@@ -1,99 +1,230 @@
-"""Which pages of the cache hold which sequence."""
+"""Which pages and recurrent slots hold which sequence, and what a new prompt can reuse.
+
+Sequences share whole pages, and nothing counts owners: when a free list runs out, it is rebuilt
+from what the sequences hold. So an interruption at any moment loses no memory.
+"""
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
+from numpy.typing import NDArray
 
-from anygpu.llm._engine.network import PAGE_SIZE, SPARE_SLOT
+from anygpu.llm._engine.network import FRESH_SLOT, PAGE_SIZE, SPARE_SLOT
+from anygpu.llm._engine.room import Room, Window, pages_for
 
-SPARE_PAGE = 0  # padding tokens write here
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+SPARE_PAGE = 0  # padding tokens write here; in a table, it stands for no page
+UNKNOWN = -1  # a token that the device has, and the host not yet
+_MOST_IDLE = 64
+_WORTH_COPYING = 16  # tokens
 
 
 class Sequence:
-    """The tokens whose state is in the cache. When room runs out, it may lose its last ones."""
+    """The tokens whose state is in the cache."""
 
-    __slots__ = ("in_use", "page_count", "pages", "slot", "step_starts", "tokens")
+    __slots__ = ("in_use", "next_slot", "slot", "step_starts", "tables", "tokens")
 
-    def __init__(self, most_pages: int) -> None:
+    def __init__(self, room: Room) -> None:
         self.tokens: list[int] = []
         self.step_starts: list[int] = []
-        self.pages = np.full(most_pages, SPARE_PAGE, np.int32)
-        self.page_count = 0
+        self.tables = {group: np.zeros(pages_for(room.context), np.int32) for group in room.pages}
+        self.slot = FRESH_SLOT  # holds the recurrent state after the last token
+        self.next_slot = FRESH_SLOT  # its own, for the next step to write; FRESH_SLOT if none yet
         self.in_use = True
-        self.slot = SPARE_SLOT + 1
 
     def extend(self, tokens: list[int]) -> None:
         self.step_starts.append(len(self.tokens))
         self.tokens += tokens
+        self.slot = self.next_slot
+
+    def truncate(self, length: int) -> None:
+        del self.tokens[length:]
+        del self.step_starts[bisect.bisect_left(self.step_starts, length) :]
+        for table in self.tables.values():
+            table[pages_for(length) :] = SPARE_PAGE
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+    low, high = 0, min(len(first), len(second)) if first[:1] == second[:1] else 0
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low
+
+
+def _first_page(position: int, window: Window) -> int:
+    """The first that a token still attends to."""
+    return 0 if window is None else max(position - window + 1, 0) // PAGE_SIZE
 
 
 class Pages:
-    """A finished sequence keeps its pages until they are needed, so that a prompt can reuse it."""
+    """A finished sequence keeps its memory until that is needed, so that a prompt can reuse it."""
 
-    def __init__(self, count: int, reuses: bool = True) -> None:
-        self.count, self._reuses = count, reuses
-        self._free = list(range(count, SPARE_PAGE, -1))  # low ones first: they are touched already
-        self._sequences: list[Sequence] = []  # oldest first
+    def __init__(self, room: Room, copy_page: Callable[[Window, int, int], None]) -> None:
+        self.room = room
+        self._copy_page = copy_page
+        self._free: dict[Window, list[int]] = {group: [] for group in room.pages}
+        self._free_slots: list[int] = []
+        self._sequences: list[Sequence] = []  # the least recently used first
+
+    @property
+    def in_use(self) -> int:
+        return sum(sequence.in_use for sequence in self._sequences)
 
     def open(self, prompt: list[int]) -> Sequence:
         """A sequence that holds as much of `prompt` as can be reused, but never all of it."""
-        self._sequences = [s for s in self._sequences if s.in_use or s.page_count]
-        idle = [(_shared_length(s.tokens, prompt), s) for s in self._sequences if not s.in_use]
-        # A few shared tokens are not worth the loss of a long conversation.
-        idle = [(n, s) for n, s in idle if n >= PAGE_SIZE or 2 * n >= len(s.tokens)]
-        if not (idle and self._reuses):
-            self._sequences.append(Sequence(self.count))
-            return self._sequences[-1]
-        shared, sequence = max(idle, key=lambda pair: pair[0])
-        if shared and shared == len(prompt):
-            # Steps of other sizes round differently, and a repeated request should not differ.
-            shared = sequence.step_starts[bisect.bisect_left(sequence.step_starts, shared) - 1]
-        self.truncate(sequence, shared)
-        self._sequences.remove(sequence)
-        self._sequences.append(sequence)
-        sequence.in_use = True
+        source, length = self._best_source(prompt)
+        if source is None:
+            self._sequences.append(sequence := Sequence(self.room))
+            return sequence
+        self._sequences.append(sequence := self._copy_of(source, length))
+        if not source.in_use:
+            self._sequences.remove(source)
+            if self.room.forgets or length < len(source.tokens):
+                self._sequences.append(source)
+        if length % PAGE_SIZE and not self._unshare(sequence, length // PAGE_SIZE):
+            sequence.truncate(0)
+            sequence.slot = FRESH_SLOT
         return sequence
 
-    def truncate(self, sequence: Sequence, length: int) -> None:
-        del sequence.tokens[length:]
-        del sequence.step_starts[bisect.bisect_left(sequence.step_starts, length) :]
-        while sequence.page_count > pages_for(length):
-            sequence.page_count -= 1
-            self._free.append(int(sequence.pages[sequence.page_count]))
+    def checkpoint(self, sequence: Sequence) -> None:
+        """Keep the sequence as it is now, for as long as there is room."""
+        saved = self._copy_of(sequence, len(sequence.tokens))
+        sequence.next_slot = FRESH_SLOT
+        self._sequences.append(saved)
+        self.close(saved)
+
+    def close(self, sequence: Sequence, keep: bool = True) -> None:
+        if sequence in self._sequences:
+            self._sequences.remove(sequence)
+        if keep and sequence.tokens:
+            sequence.truncate(len(sequence.tokens))
+            sequence.in_use = False
+            self._sequences.append(sequence)
+        idle = [sequence for sequence in self._sequences if not sequence.in_use]
+        if len(idle) > _MOST_IDLE:
+            self._sequences.remove(idle[0])
+
+    def close_all(self) -> None:
+        """After a step was cut short, which may have advanced recurrent states unrecorded."""
+        for sequence in [sequence for sequence in self._sequences if sequence.in_use]:
+            self.close(sequence, keep=not self.room.slots)
 
     def forget_idle(self, but_for: list[int]) -> None:
-        for sequence in self._sequences:
-            if not sequence.in_use and sequence.tokens != but_for:
-                self.truncate(sequence, 0)
+        self._sequences = [s for s in self._sequences if s.in_use or s.tokens == but_for]
 
-    def reserve(self, sequence: Sequence, length: int, keep: Collection[Sequence]) -> None:
-        """Make room for `length` tokens, at the cost of sequences outside `keep` if need be."""
-        while sequence.page_count * PAGE_SIZE < length:
-            if not self._free:
-                self._reclaim(keep)
-            sequence.pages[sequence.page_count] = self._free.pop()
-            sequence.page_count += 1
+    def longest_match(self, prompt: list[int]) -> int:
+        """How much of a prompt some sequence has, even if it cannot go back there."""
+        return max((_shared_length(s.tokens, prompt) for s in self._sequences), default=0)
 
-    def _reclaim(self, keep: Collection[Sequence]) -> None:
-        # Counted afresh, since an interruption can drop a page between two owners.
-        held = {int(page) for s in self._sequences for page in s.pages[: s.page_count]}
-        self._free = [page for page in range(self.count, SPARE_PAGE, -1) if page not in held]
-        if self._free:
-            return
-        others = [s for s in self._sequences if s.page_count and s not in keep]
-        if not others:
-            raise MemoryError(f"the sequences of a step exceed {self.count * PAGE_SIZE} tokens")
-        victim = min(others, key=lambda sequence: sequence.in_use)
-        self.truncate(victim, (victim.page_count - 1) * PAGE_SIZE)
+    def fits(self, prompt: list[int], beside: Collection[Sequence]) -> bool:
+        """Whether the prompt has room without these, and each of them one more page."""
+        if not beside:
+            return True
+        source, length = self._best_source(prompt)
+        for group, count in self.room.pages.items():
+            held = self._held(group, beside)
+            needed = pages_for(min(len(prompt), group or len(prompt)) + 1)
+            if source is not None and group is None:
+                needed -= int(held[source.tables[group][: length // PAGE_SIZE]].sum())
+            if needed + len(beside) > count - int(held[SPARE_PAGE + 1 :].sum()):
+                return False
+        return True
+
+    def reserve(self, sequence: Sequence, length: int) -> bool:
+        """Make room to go on to `length` tokens, at the cost of idle sequences if need be."""
+        start = len(sequence.tokens)
+        for group, table in sequence.tables.items():
+            if (first := _first_page(start, group)) and table[first - 1]:
+                table[:first] = SPARE_PAGE
+            for index in range(start // PAGE_SIZE, pages_for(length)):
+                if not table[index]:
+                    if not self._find_page(group):
+                        return False
+                    table[index] = self._free[group].pop()
+        if self.room.slots and sequence.next_slot == FRESH_SLOT:
+            if not self._find_slot():
+                return False
+            sequence.next_slot = self._free_slots.pop()
+        return True
+
+    def _best_source(self, prompt: list[int]) -> tuple[Sequence | None, int]:
+        best: tuple[Sequence | None, int] = None, 0
+        best_rank = 0, 0
+        for source in self._sequences:
+            shared = length = _shared_length(source.tokens, prompt)
+            if shared and shared == len(prompt):
+                # Steps of other sizes round differently, and a repeated request should not differ.
+                length = source.step_starts[bisect.bisect_left(source.step_starts, shared) - 1]
+            if length < min(_WORTH_COPYING, len(source.tokens)):
+                length = 0
+            if (shared, length) > best_rank and self._can_resume(source, length):
+                best, best_rank = (source if length else None, length), (shared, length)
+        return best
+
+    def _can_resume(self, source: Sequence, length: int) -> bool:
+        if self.room.slots and (source.in_use or length != len(source.tokens)):
+            return False
+        return all(table[_first_page(length, group)] for group, table in source.tables.items())
+
+    def _copy_of(self, source: Sequence, length: int) -> Sequence:
+        copy = Sequence(self.room)
+        copy.tokens, copy.step_starts = source.tokens[:length], source.step_starts.copy()
+        copy.tables = {group: table.copy() for group, table in source.tables.items()}
+        copy.slot = source.slot
+        copy.truncate(length)
+        for group, table in copy.tables.items():
+            table[: _first_page(length, group)] = SPARE_PAGE
+        return copy
+
+    def _unshare(self, sequence: Sequence, index: int) -> bool:
+        """A page of its own for a sequence that will add to one."""
+        for group, table in sequence.tables.items():
+            shared, table[index] = int(table[index]), SPARE_PAGE
+            # This may free the shared page, but its contents last until a step runs.
+            if not self._find_page(group):
+                return False
+            own = self._free[group].pop()
+            if own != shared:
+                self._copy_page(group, shared, own)
+            table[index] = own
+        return True
+
+    def _held(self, group: Window, sequences: Collection[Sequence]) -> NDArray[np.bool_]:
+        held = np.zeros(self.room.pages[group] + 1, np.bool_)
+        held[SPARE_PAGE] = True
+        for sequence in sequences:
+            held[sequence.tables[group]] = True
+        return held
+
+    def _find_page(self, group: Window) -> bool:
+        while not self._free[group]:
+            # Low ones first, since they have been touched already.
+            self._free[group] = np.flatnonzero(~self._held(group, self._sequences))[::-1].tolist()
+            if not self._free[group] and not self._evict():
+                return False
+        return True
+
+    def _find_slot(self) -> bool:
+        while not self._free_slots:
+            held = {slot for s in self._sequences for slot in (s.slot, s.next_slot)}
+            slots = range(self.room.slots - 1, SPARE_SLOT, -1)
+            self._free_slots = [slot for slot in slots if slot not in held]
+            if not self._free_slots and not self._evict():
+                return False
+        return True
+
+    def _evict(self) -> bool:
+        """The oldest idle sequence loses its last page, or all if it cannot go back."""
+        victim = next((sequence for sequence in self._sequences if not sequence.in_use), None)
+        if victim is None:
+            return False
+        if not self.room.forgets and (kept := pages_for(len(victim.tokens)) - 1):
+            others = self._held(None, [s for s in self._sequences if s is not victim])
+            if not others[victim.tables[None][:kept]].all():
+                victim.truncate(kept * PAGE_SIZE)
+                return True
+        self._sequences.remove(victim)
+        return True

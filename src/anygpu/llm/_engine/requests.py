@@ -1,108 +1,128 @@
-"""Whole requests of one sequence each, from any number of threads."""
+"""Requests from any number of threads.
+
+There is no thread of the engine's own. A reader that lacks a token runs the next step, for all the
+requests there are, unless another is doing so already.
+"""
 
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
 
-import anygpu as ag
 from anygpu import Array
-from anygpu.llm._engine.engine import Engine, Pending
-from anygpu.llm._engine.pages import Sequence
+from anygpu.llm._engine.choosing import Choice
+from anygpu.llm._engine.engine import Engine
+from anygpu.llm._engine.scheduler import Request, Scheduler
 from anygpu.llm._engine.step import Feed
 
-_PATIENCE_SECONDS = 1.0
-
-
-class _Turns:
-    """A lock that a thread keeps between its steps, unless it stays away for long.
-
-    Requests that alternated might push one another out of the cache at every token, yet a reply
-    that nobody reads to its end must not block the others for ever.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._thread: int | None = None
-        self._left_at = 0.0
-
-    def __enter__(self) -> None:
-        thread = threading.get_ident()
-        while True:
-            self._lock.acquire()
-            away = time.monotonic() - self._left_at
-            if self._thread in (None, thread) or away > _PATIENCE_SECONDS:
-                self._thread = thread
-                return
-            self._lock.release()
-            time.sleep(0.005)
-
-    def __exit__(self, *error: object) -> None:
-        self._left_at = time.monotonic()
-        self._lock.release()
-
-    def give_up(self) -> None:
-        """Takes no lock, since the garbage collector may call it at any moment."""
-        if self._thread == threading.get_ident():
-            self._thread = None
+_LONGEST_WAIT = 0.25  # seconds, in case an interruption swallowed the call to wake
 
 
 class Requests:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._turns = _Turns()
+        self.scheduler = Scheduler(engine)
+        self._changed = threading.Condition(threading.Lock())
+        self._driver: int | None = None  # the thread that is using the engine
+        self._waiting_alone: set[int] = set()  # threads that want it to themselves, and go first
 
-    def logits(self, ids: list[int]) -> Array:
-        engine = self.engine
-        result = ag.empty((len(ids), engine.network.vocabulary), device=engine.device)
-        with self._turns:
-            sequence = engine.pages.open([])
+    def submit(self, request: Request) -> None:
+        self.scheduler.arrivals.append(request)
+
+    def next_choice(self, request: Request) -> Choice | None:
+        """None once the request is over."""
+        thread = self._entering_thread()
+        while not (request.unread or request.done):
             try:
-                while (start := len(sequence.tokens)) < len(ids):
-                    stop = start + engine.chunk_length(len(ids) - start, all_logits=True)
-                    result[start:stop] = engine.logits([Feed(sequence, ids[start:stop])])
+                with self._changed:
+                    if self._driver is None and not self._waiting_alone:
+                        self._driver = thread
+                    elif not (request.unread or request.done):
+                        self._changed.wait(_LONGEST_WAIT)
+                if self._driver == thread and not request.unread:
+                    self.scheduler.advance()
             finally:
-                engine.pages.truncate(sequence, 0)
-                sequence.in_use = False
-                self._turns.give_up()
-        return result
+                self._leave(thread)
+        if request.unread:
+            return request.unread.popleft()
+        if request.error is not None:
+            raise request.error
+        return None
+
+    def cancel(self, request: Request) -> None:
+        """Never waits. If a step is running, the request's memory is freed when that ends."""
+        request.done, thread = True, threading.get_ident()
+        if self._driver == thread:
+            return
+        try:
+            with self._changed:
+                if self._driver is None:
+                    self._driver = thread
+                self._changed.notify_all()
+            if self._driver == thread:
+                self.scheduler.tidy()
+        finally:
+            self._leave(thread)
+
+    @contextmanager
+    def alone(self) -> Iterator[Engine]:
+        """The engine, while replies wait."""
+        thread = self._entering_thread()
+        try:
+            with self._changed:
+                self._waiting_alone.add(thread)
+                while self._driver is not None:
+                    self._changed.wait(_LONGEST_WAIT)
+                self._driver = thread
+            self.scheduler.tidy()
+            yield self.engine
+        finally:
+            self._waiting_alone.discard(thread)
+            self._leave(thread)
+
+    def _entering_thread(self) -> int:
+        thread = threading.get_ident()
+        if self._driver == thread:
+            raise RuntimeError("a constraint cannot use the model that it constrains")
+        return thread
+
+    def _leave(self, thread: int) -> None:
+        if self._driver == thread:
+            self._driver = None
+            with self._changed:
+                self._changed.notify_all()
 
     def tokens(
         self, prompt: list[int], count: int, settings: NDArray[np.int32]
     ) -> Generator[int, None, None]:
         """`count` tokens that continue the prompt, whatever they are."""
-        engine, known = self.engine, list(prompt)
-        with self._turns:
-            sequence = engine.pages.open(known)
-        queued: Pending | None = None
+        self.submit(request := Request(prompt, count, settings))
         try:
-            for remaining in reversed(range(count)):
-                with self._turns:
-                    pending = queued or self._catch_up(sequence, known, settings)
-                    queued = engine.follow(pending) if remaining else None
-                    (token,) = pending.tokens()
-                known.append(token)
-                yield token
+            while (choice := self.next_choice(request)) is not None:
+                yield choice.token
         finally:
-            sequence.in_use = False
-            self._turns.give_up()
+            request.done = True  # no more than this, since the garbage collector may be the caller
 
-    def _catch_up(
-        self, sequence: Sequence, known: list[int], settings: NDArray[np.int32]
-    ) -> Pending:
-        """Feed whatever the cache lacks: a prompt, one new token, or what others pushed out."""
-        earlier: Pending | None = None
-        while True:
-            start = len(sequence.tokens)
-            left = len(known) - start
-            stop = start + (1 if left == 1 else self.engine.chunk_length(left))
-            pending = self.engine.sample([Feed(sequence, known[start:stop], settings)])
-            if earlier:
-                earlier.tokens()  # so that Ctrl-C leaves little of a long prompt in the queue
-            if stop == len(known):
-                return pending
-            earlier = pending
+    @contextmanager
+    def logits(self, ids: list[int], sizes: Iterable[int] = ()) -> Iterator[Iterator[Array]]:
+        """From an empty context, a step's worth at a time. `sizes` are those of the first ones."""
+        with self.alone() as engine:
+            sequence, given = engine.pages.open([]), iter(sizes)
+
+            def steps() -> Iterator[Array]:
+                while (start := len(sequence.tokens)) < len(ids):
+                    usual = engine.chunk_length(len(ids) - start, all_logits=True)
+                    tokens = ids[start : start + next(given, usual)]
+                    for request in reversed(self.scheduler.live):
+                        if not engine.pages.reserve(sequence, start + len(tokens)):
+                            self.scheduler.evict(request)
+                    yield engine.logits([Feed(sequence, tokens)])
+
+            try:
+                yield steps()
+            finally:
+                engine.pages.close(sequence, keep=False)

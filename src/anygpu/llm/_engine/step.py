@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import anygpu as ag
 from anygpu import Array, Device
+from anygpu.llm._engine.crossing import Recorded
 from anygpu.llm._engine.network import (
     FRESH_SLOT,
     PAGE_SIZE,
     SPARE_SLOT,
     Batch,
     Network,
+    PagedState,
     Paging,
     Segments,
 )
 from anygpu.llm._engine.pages import SPARE_PAGE, Sequence
+from anygpu.llm._engine.room import Room, States, Window, pages_for
 from anygpu.nn._sampling import COUNTER, SETTINGS_WORDS, sample
 
 _ALIGNMENT = 4  # words, for kernels that load vectors
@@ -40,79 +43,95 @@ class Bucket(NamedTuple):
     one_token_each: bool = False
 
 
-class Step:
-    """All inputs share one array, with the ids first.
+class Inputs:
+    """All that changes between steps, in one array with the ids first."""
 
-    Sampled tokens overwrite the ids, so that the next step can start before the host has them.
-    """
+    def __init__(self, bucket: Bucket, room: Room, device: Device) -> None:
+        self._bucket, self._room = bucket, room
+        tokens, rows = (bucket.tokens,), (bucket.sequences,)
+        shapes: dict[object, tuple[int, ...]] = dict.fromkeys(("ids", "positions", "rows"), tokens)
+        shapes |= dict.fromkeys(("wanted", "sources", "targets"), rows)
+        shapes |= {"starts": (bucket.sequences + 1,), "settings": (*rows, SETTINGS_WORDS)}
+        # Padding has a row of its own: as part of a sequence, it would reach before the window.
+        table = bucket.sequences + (bucket.tokens > 1), pages_for(room.context)
+        for group in room.pages:
+            shapes |= {("slots", group): tokens, ("table", group): table}
+        places, end = {}, 0
+        for name, shape in shapes.items():
+            start = end + -end % _ALIGNMENT
+            end = start + math.prod(shape)
+            places[name] = slice(start, end)
+        host = np.zeros(end, np.int32)
+        whole, later = ag.asarray(host, device=device), places["positions"].start
+        self._all, self._all_but_ids = (whole, host), (whole[later:], host[later:])
+        self._host = {name: host[at].reshape(shapes[name]) for name, at in places.items()}
+        self.arrays = {name: whole[at].reshape(shapes[name]) for name, at in places.items()}
+        self._host["starts"][:] = np.arange(bucket.sequences + 1)
 
-    def __init__(
-        self, network: Network, states: list[Any], bucket: Bucket, pages: int, device: Device
-    ) -> None:
-        self.bucket = bucket
-        tokens, sequences = bucket.tokens, bucket.sequences
-        sizes = [tokens] * 4 + [sequences, sequences * SETTINGS_WORDS, sequences * pages]
-        sizes += [sequences + 1, sequences, sequences]
-        ends = np.cumsum([size + -size % _ALIGNMENT for size in sizes]).tolist()
-        fields = [
-            slice(start, start + size) for start, size in zip([0, *ends], sizes, strict=False)
-        ]
-        self._host = host = np.zeros(ends[-1], np.int32)
-        self._inputs = inputs = ag.asarray(host, device=device)
-        self._all_but_ids = inputs[ends[0] :], host[ends[0] :]
-
-        *rows, settings, table, self._starts, self._sources, self._targets = (
-            host[field] for field in fields
-        )
-        self._ids, self._positions, self._slots, self._sequences, self._wanted = rows
-        self._settings = settings.reshape(sequences, SETTINGS_WORDS)
-        self._table = table.reshape(sequences, pages)
-
-        ids, positions, slots, owners, wanted, sampling, page_table, *walk = (
-            inputs[f] for f in fields
-        )
-        chosen = wanted if bucket.samples and not bucket.one_token_each else None
-        paging = Paging(slots, page_table.reshape(sequences, pages))
-        segments = Segments(*walk, bucket.one_token_each)
-        batch = Batch(ids, positions, owners, chosen, defaultdict(lambda: paging), segments)
-        self.sampled = sampled = ids[:sequences]
-
-        def step() -> Array | None:
-            logits = network(batch, states)
-            if not bucket.samples:
-                return logits
-            sample(logits, sampling.reshape(sequences, SETTINGS_WORDS), out=sampled)
-            return None
-
-        self.run = ag.jit(step)
+    def batch(self, windows: set[Window]) -> Batch:
+        arrays, bucket, group = self.arrays, self._bucket, self._room.group
+        wanted = arrays["wanted"] if bucket.samples and not bucket.one_token_each else None
+        paging = {w: Paging(arrays["slots", group(w)], arrays["table", group(w)]) for w in windows}
+        walk = arrays["starts"], arrays["sources"], arrays["targets"], bucket.one_token_each
+        tokens = arrays["ids"], arrays["positions"], arrays["rows"]
+        return Batch(*tokens, wanted, paging, Segments(*walk))
 
     def upload(self, feeds: list[Feed], keep_ids: bool = False) -> None:
-        start = 0
+        host, start = self._host, 0
         for row, (sequence, tokens, settings) in enumerate(feeds):
             first, stop = len(sequence.tokens), start + len(tokens)
             # Indexing by a number takes a tenth of the time of the array operations.
             where = start if len(tokens) == 1 else slice(start, stop)
             positions = first if len(tokens) == 1 else np.arange(first, first + len(tokens))
-            self._ids[start:stop] = tokens
-            self._positions[where] = positions
-            pages = sequence.pages[positions // PAGE_SIZE]
-            self._slots[where] = pages * PAGE_SIZE + positions % PAGE_SIZE
-            self._sequences[where] = row
-            self._wanted[row] = stop - 1
-            self._table[row] = sequence.pages
+            host["ids"][start:stop] = tokens
+            host["positions"][where] = positions
+            host["rows"][where] = row
+            host["wanted"][row] = stop - 1
+            for group, table in sequence.tables.items():
+                pages = table[positions // PAGE_SIZE]
+                host["slots", group][where] = pages * PAGE_SIZE + positions % PAGE_SIZE
+                host["table", group][row] = table
             if settings is not None:
-                self._settings[row] = settings
-                self._settings[row, COUNTER] = first + len(tokens)
-            self._starts[row + 1] = stop
-            self._sources[row] = sequence.slot if first else FRESH_SLOT
-            self._targets[row] = sequence.slot
+                host["settings"][row] = settings
+                host["settings"][row, COUNTER] = first + len(tokens)
             start = stop
-        for row in range(len(feeds), self.bucket.sequences):
-            self._starts[row + 1] = row + 1 if self.bucket.one_token_each else start
-            self._sources[row], self._targets[row] = FRESH_SLOT, SPARE_SLOT
-        if start < self.bucket.tokens:
-            self._ids[start:] = self._positions[start:] = 0
-            self._slots[start:] = SPARE_PAGE * PAGE_SIZE
-            self._sequences[start:] = len(feeds) - 1
-        target, values = self._all_but_ids if keep_ids else (self._inputs, self._host)
+        if start < self._bucket.tokens:
+            host["ids"][start:] = host["positions"][start:] = 0
+            host["rows"][start:] = self._bucket.sequences
+            for group in self._room.pages:
+                host["slots", group][start:] = SPARE_PAGE * PAGE_SIZE
+        if len(feeds) < self._bucket.sequences:
+            host["settings"][len(feeds) :] = 0  # greedy, which is the quickest
+        if self._room.slots:
+            self._set_segments(feeds)
+        target, values = self._all_but_ids if keep_ids else self._all
         target[...] = values
+
+    def _set_segments(self, feeds: list[Feed]) -> None:
+        host, padding = self._host, self._bucket.sequences - len(feeds)
+        host["sources"][:] = [feed.sequence.slot for feed in feeds] + [FRESH_SLOT] * padding
+        host["targets"][:] = [feed.sequence.next_slot for feed in feeds] + [SPARE_SLOT] * padding
+        if not self._bucket.one_token_each:
+            host["starts"][1:] = np.cumsum([len(feed.tokens) for feed in feeds] + [0] * padding)
+
+
+class Step:
+    """Sampled tokens overwrite the ids, so the next step can start before the host has them."""
+
+    def __init__(
+        self, network: Network, states: States, bucket: Bucket, room: Room, device: Device
+    ) -> None:
+        self.bucket = bucket
+        self.inputs = inputs = Inputs(bucket, room, device)
+        self.settings = inputs.arrays["settings"]
+        self.sampled = inputs.arrays["ids"][: bucket.sequences]
+        batch = inputs.batch({s.window for s in network.states if isinstance(s, PagedState)})
+        rows = bucket.sequences if bucket.samples else bucket.tokens
+        self.logits: Array = ag.empty((rows, network.vocabulary), dtype=ag.float32, device=device)
+
+        def step() -> None:
+            self.logits[...] = network(batch, states.of_layers)
+            if bucket.samples:
+                sample(self.logits, self.settings, out=self.sampled)
+
+        self.run = Recorded(step)

@@ -1,0 +1,77 @@
+"""What a model is and what it needs, found without reading its weights."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from anygpu import Device
+from anygpu._runtime.discovery import get_device
+from anygpu.llm._budget import Budget, free_memory
+from anygpu.llm._engine.network import Precision
+from anygpu.llm._files import Source, open_checkpoint
+from anygpu.llm._outline import Outline, Recipe
+
+
+@dataclass(frozen=True)
+class Inspection:
+    name: str
+    family: str
+    format: str
+    embeds: bool
+    parameters: int
+    file_bytes: int
+    type_bytes: dict[str, int]  # in the files, the largest share first
+    trained_context: int
+    context: int
+    cache_type: str
+    weight_bytes: int
+    cache_bytes: int
+    scratch_bytes: int
+    needed_bytes: int
+    device: str
+    free_bytes: int
+
+
+def inspect_model(
+    source: Source,
+    device: Device | str | None = None,
+    context: int | None = None,
+    quantize: str | None = None,
+    precision: Precision = "fast",
+    cache_type: str | None = None,
+    gpu_memory: int | str | None = None,
+    sequences: int | None = None,
+) -> Inspection:
+    """As `load` with the same options would find it. A model that does not fit is no error."""
+    recipe = Recipe(context, quantize, precision, cache_type, gpu_memory, sequences)
+    place = get_device(device)
+    outline = Outline(checkpoint := open_checkpoint(source, True), place, recipe)
+    needs, trained = outline.needs, outline.network.trained_context
+    cache = scratch = 0
+    if not outline.is_encoder:
+        room = Budget(checkpoint.name, needs, place, outline.limit).room(context, sequences)
+        context, cache, scratch = room.context, needs.cache(room), needs.scratch(room)
+    types: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        types[tensor.type] += tensor.nbytes
+    weights = sum(needs.weights.values())
+    return Inspection(
+        name=checkpoint.name,
+        family=checkpoint.architecture,
+        format=checkpoint.format,
+        embeds=outline.is_encoder,
+        parameters=sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()),
+        file_bytes=checkpoint.nbytes,
+        type_bytes=dict(types.most_common()),
+        trained_context=trained,
+        context=context or trained,
+        cache_type=recipe.cache_type,
+        weight_bytes=weights,
+        cache_bytes=cache,
+        scratch_bytes=scratch,
+        needed_bytes=weights + cache + scratch,
+        device=place.name,
+        free_bytes=min(free_memory(place), outline.limit or free_memory(place)),
+    )
