@@ -27,6 +27,8 @@ def twins(random, shape, dtype, device, special=False, high=6):
     parts = list(zip(order, steps, leads, strict=True))
     whole = [shape[axis] * abs(step) + lead for axis, step, lead in parts]
     values = np.asarray(random.integers(0 if dtype.kind in "bu" else -high, high, whole))
+    if dtype.kind == "c":
+        values = np.asarray(values + 1j * random.integers(-high, high, whole))
     values = values.astype(dtype)
     if special and is_float(dtype) and values.size:
         count = random.integers(3)
