@@ -40,6 +40,14 @@ _SOURCES = {
 }
 
 if _typing.TYPE_CHECKING:
+    from anygpu import fft as fft
+    from anygpu import lang as lang
+    from anygpu import linalg as linalg
+    from anygpu import llm as llm
+    from anygpu import nn as nn
+    from anygpu import quant as quant
+    from anygpu import random as random
+    from anygpu import special as special
     from anygpu._array.aliases import *  # noqa: F403
     from anygpu._array.arithmetic import *  # noqa: F403
     from anygpu._array.creation import *  # noqa: F403
@@ -56,12 +64,15 @@ if _typing.TYPE_CHECKING:
     from anygpu._array.triangles import *  # noqa: F403
     from anygpu._array.views import *  # noqa: F403
     from anygpu._routines import *  # noqa: F403
+    from anygpu.linalg import matrix_transpose as matrix_transpose
+    from anygpu.linalg import tensordot as tensordot
+    from anygpu.linalg import vecdot as vecdot
 else:
 
     def _sources() -> _typing.Iterator[tuple[_typing.Any, _typing.Sequence[str]]]:
         for source, names in _SOURCES.items():
             module = _import_module(f"anygpu.{source}")
-            yield module, [n for n in names if hasattr(module, n)] if names else module.__all__
+            yield module, names or module.__all__
 
     def __getattr__(name: str) -> _typing.Any:
         if name in _SUBPACKAGES:

@@ -65,7 +65,9 @@ SHAPINGS = [
 @pytest.mark.parametrize("seed", range(3 * len(SHAPINGS)))
 def test_shaping(device, seed):
     random, shaping = np.random.default_rng(seed), SHAPINGS[seed % len(SHAPINGS)]
-    a, x = twins(random, some_shape(random, (0, 1, 2, 3, 5)), some_dtype(random, device, "bfc"), device, True)
+    a, x = twins(
+        random, some_shape(random, (0, 1, 2, 3, 5)), some_dtype(random, device, "bfc"), device, True
+    )
     for call in (shaping, ag.jit(shaping)):
         assert_same(call(ag, x), shaping(np, a), a.dtype)
 
@@ -101,6 +103,7 @@ def test_limits_and_kinds():
         (lambda x: ag.arange(200, dtype=ag.int8), OverflowError, "199 out of bounds for int8"),
         (lambda x: ag.linspace(0, 1, -1), ValueError, "num cannot be -1"),
         (lambda x: ag.zeros(2**60, device="cpu"), MemoryError, "cannot hold one array"),
+        (lambda x: ag.jit(ag.copy)(ag.broadcast_to(x, (2**50, 2, 3))), MemoryError, "cannot hold"),
         (lambda x: ag.zeros([1] * 65), ValueError, "at most 64 axes"),
         (lambda x: ag.asarray([x, x[0]]), ValueError, "different shapes"),
         (lambda x: ag.asarray(["a"]), TypeError, "no dtype <U1"),

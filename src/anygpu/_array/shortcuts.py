@@ -57,7 +57,11 @@ class _Shortcut:
     __slots__ = ("device", "packers", "reports_errors", "result", "sizes", "steps")
 
     def __init__(
-        self, commands: list[Command], given: list[Storage], made: list[Storage], numbers: list[Number]
+        self,
+        commands: list[Command],
+        given: list[Storage],
+        made: list[Storage],
+        numbers: list[Number],
     ) -> None:
         self.device: Device = given[0].device
         self.sizes = [storage.size for storage in made]
@@ -75,7 +79,9 @@ class _Shortcut:
             ]
             launches = command.launches(places, Hazards())
             for launch in launches:
-                spans = [s if type(s.allocation) is int else Span(-1, 0, s.size) for s in launch.spans]
+                spans = [
+                    s if type(s.allocation) is int else Span(-1, 0, s.size) for s in launch.spans
+                ]
                 step = launch._replace(spans=tuple(spans))
                 self.steps.append(_Step(step, command.work / len(launches), number_places))
 
@@ -135,7 +141,8 @@ def _traced(
         len(numbers) != number_count
         or not (returned or result is None)
         or any(not s.placeholder or s.extent or s.device is not given[0].device for s in made)
-        or sum(s.size for s in made if s not in returned) > _MOST_SCRATCH_BYTES
+        or sum(s.size for s in made if s not in returned)
+        > max(_MOST_SCRATCH_BYTES, sum(s.size for s in given) // 8)
     ):
         return None
     shortcut = _Shortcut(commands, given, made, numbers)

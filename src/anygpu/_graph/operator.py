@@ -16,6 +16,8 @@ from anygpu._runtime.storage import NO_VALUES, Storage
 
 T = TypeVar("T")
 
+_SURELY_FITS = 1 << 28
+
 
 class Operator:
     """One call with its arrays. Its shapes have been checked and its results allocated."""
@@ -75,7 +77,9 @@ def new_storage(device: Device, size: int, extent: tuple[int, int] | None = None
     trace = _trace.get()
     storage = Storage(device, size, trace is not None, extent)
     if trace is not None:
-        trace.placeholders.add(storage)
+        trace.placeholders.add(storage)  # it may be fused away, so any size will do
+    elif size > _SURELY_FITS:
+        device.pool.check_size(size)  # before any work is planned for it
     return storage
 
 

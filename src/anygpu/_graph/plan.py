@@ -24,6 +24,8 @@ class Plan:
         # Still tracing, so that scratch arrays are placeholders and operators can share them.
         with tracing(lowering := Trace(trace.placeholders)):
             for operator in rewrite(trace.operators, kept):
+                for storage in operator.writes():
+                    storage.device.pool.check_size(storage.size)
                 commands += operator.prepare()
                 lowering.write_counts.update(operator.writes())
         self.commands = [command for command in commands if 0 not in command.groups]

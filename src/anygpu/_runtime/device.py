@@ -40,6 +40,7 @@ from anygpu.lang._target import Target
 
 CHECKED = "checked"  # tests every memory access of every kernel
 _MOST_DISCARDED = 16
+_WORTH_STARTING = 2e8  # operations that take a fast GPU longer than a submission takes the host
 _NO_PLACES: Mapping[Storage, Span] = {}
 
 
@@ -94,6 +95,7 @@ class Device:
         self._programs: dict[Hashable, Program] = {}
         self._hazards = Hazards()
         self._queued_work = 0.0
+        self._worth_starting = _WORTH_STARTING
         self._error_possible = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -227,20 +229,23 @@ class Device:
             launches = command.launches(_NO_PLACES, self._hazards)
             self._error_possible |= command.program.reports_errors
             for launch in launches:
-                self._queued_work += command.work / len(launches)
-                if self._queued_work > self.work_per_submission:
-                    driver.flush()
-                    self._queued_work = command.work / len(launches)
-                driver.dispatch(launch)
+                self._dispatch(driver, launch, command.work / len(launches))
 
     def dispatch_alone(self, driver: Driver, launch: Launch, work: float) -> None:
         """Queue a launch between barriers, which cost less than looking for conflicts would."""
         self._hazards.seen = None
+        self._dispatch(driver, launch, work)
+
+    def _dispatch(self, driver: Driver, launch: Launch, work: float) -> None:
         self._queued_work += work
         if self._queued_work > self.work_per_submission:
             driver.flush()
             self._queued_work = work
         driver.dispatch(launch)
+        # An idle device should start early; the busier it is, the longer the next batch may wait.
+        if self._worth_starting <= self._queued_work < self.work_per_submission:
+            driver.flush()
+            self._worth_starting, self._queued_work = 2 * self._queued_work, 0.0
 
     def expect_errors(self) -> Span:
         """The error word, which the next read will now look at."""
@@ -311,6 +316,7 @@ class Device:
             if self._error_possible:
                 spans.append(self.error_word._replace(size=4))
             self._error_possible, self._queued_work = False, 0.0
+            self._worth_starting = _WORTH_STARTING
             wait = driver.download(spans)
 
         def finish() -> Bytes:
@@ -331,7 +337,7 @@ class Device:
     def synchronize(self) -> None:
         with self as driver:
             driver.synchronize()
-            self._queued_work = 0.0
+            self._queued_work, self._worth_starting = 0.0, _WORTH_STARTING
             while self.discarded:
                 driver.discard(self.discarded.popleft())
 

@@ -142,12 +142,15 @@ class Pool:
             self.reserved -= chunk.size
             self.driver.free(chunk.allocation)
 
-    def _grow(self, size: int) -> None:
+    def check_size(self, size: int) -> None:
         if size > self.largest:
             raise MemoryError(
                 f"{self.name} cannot hold one array of {size_text(size)}; "
                 f"its limit is {size_text(self.largest)}"
             )
+
+    def _grow(self, size: int) -> None:
+        self.check_size(size)
         self.trim()
         roomy = min(max(self.reserved // 16, _SMALLEST_CHUNK), _LARGEST_CHUNK, self.largest)
         roomy -= roomy % size  # equal sizes tend to follow one another
