@@ -1,86 +1,105 @@
-"""The steps of docs/tutorial.md: a matrix times a vector, checked and timed at each.
+"""The steps of docs/tutorial.md: a product of square matrices, checked and timed at each.
 
-python examples/tutorial.py [rows and columns, a multiple of 4]
+python examples/tutorial.py [rows and columns, a multiple of 64]
 """
 
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 import anygpu as ag
 from anygpu.lang import (
     Buffer,
-    Const,
+    Vector,
+    barrier,
     f32,
+    f32x4,
     global_id,
     group_id,
+    helper,
     i32,
     local_id,
+    shared,
     unroll,
-    workgroup_size,
-    workgroup_sum,
 )
 
-WORKGROUP = 128  # every device allows this many
-CALLS, ROUNDS = 10, 7
+CALLS, ROUNDS = 5, 5
 
 
-@ag.kernel
-def row_each(y: Buffer[f32], a: Buffer[f32], x: Buffer[f32], n: i32) -> None:
-    row, total = global_id(), 0.0
-    if row < n:
-        for column in range(n):
-            total += a[row * n + column] * x[column]
-        y[row] = total
+@helper
+def dot(a: Buffer[f32], b: Buffer[f32], n: i32, row: i32, column: i32) -> f32:
+    total = 0.0
+    for k in range(n):
+        total += a[row * n + k] * b[k * n + column]
+    return total
 
 
-def shared_row(y: Buffer[f32], a: Buffer[f32], x: Buffer[f32], n: i32) -> None:
-    row, total = group_id(), 0.0
-    for column in range(local_id(), n, workgroup_size()):
-        total += a[row * n + column] * x[column]
-    total = workgroup_sum(total)
-    if local_id() == 0:
-        y[row] = total
+def down_columns(c: Buffer[f32], a: Buffer[f32], b: Buffer[f32], n: i32) -> None:
+    row, column = global_id(0), global_id(1)
+    c[row * n + column] = dot(a, b, n, row, column)
 
 
-def wide_loads(y: Buffer[f32], a: Buffer[f32], x: Buffer[f32], n: i32) -> None:
-    row, total = group_id(), 0.0
-    for column in range(4 * local_id(), n, 4 * workgroup_size()):
-        total += sum(a.load(row * n + column, 4) * x.load(column, 4))
-    total = workgroup_sum(total)
-    if local_id() == 0:
-        y[row] = total
+def along_rows(c: Buffer[f32], a: Buffer[f32], b: Buffer[f32], n: i32) -> None:
+    row, column = global_id(1), global_id(0)
+    c[row * n + column] = dot(a, b, n, row, column)
 
 
-def many_rows(y: Buffer[f32], a: Buffer[f32], x: Buffer[f32], n: i32, rows: Const[int]) -> None:
-    first, totals = group_id() * rows, [0.0] * rows
-    for column in range(4 * local_id(), n, 4 * workgroup_size()):
-        part = x.load(column, 4)
-        for i in unroll(rows):
-            totals[i] += sum(a.load((first + i) * n + column, 4) * part)
-    for i in unroll(rows):
-        total = workgroup_sum(totals[i])
-        if local_id() == 0:
-            y[first + i] = total
+def in_registers(c: Buffer[f32], a: Buffer[f32], b: Buffer[f32], n: i32) -> None:
+    row, column = 8 * global_id(1), 4 * global_id(0)
+    totals: list[Vector[f32]] = [f32x4(0.0)] * 8
+    for k in range(0, n, 4):
+        rights = [b.load((k + j) * n + column, 4) for j in range(4)]
+        for i in unroll(8):
+            left = a.load((row + i) * n + k, 4)
+            for j in unroll(4):
+                totals[i] += rights[j] * left[j]
+    for i in unroll(8):
+        c.store((row + i) * n + column, totals[i])
 
 
-def steps(y: ag.Array, a: ag.Array, x: ag.Array) -> dict[str, Callable[[], None]]:
-    n, checked = len(x), ag.kernel(shared_row)
-    plain, wide, many = (ag.kernel(f, checked=False) for f in (shared_row, wide_loads, many_rows))
+def in_tiles(c: Buffer[f32], a: Buffer[f32], b: Buffer[f32], n: i32) -> None:
+    a_tile, b_tile = shared(f32, 64 * 32), shared(f32, 32 * 64)
+    top, first = 64 * group_id(1), 64 * group_id(0)
+    row, column = 8 * local_id(1), 4 * local_id(0)
+    totals: list[Vector[f32]] = [f32x4(0.0)] * 8
+    for start in range(0, n, 32):
+        for part in unroll(4):
+            at = 4 * (128 * part + 16 * local_id(1) + local_id(0))
+            a_tile.store(at, a.load((top + at // 32) * n + start + at % 32, 4))
+            b_tile.store(at, b.load((start + at // 64) * n + first + at % 64, 4))
+        barrier()  # the tiles are whole
+        for k in range(0, 32, 4):
+            rights = [b_tile.load((k + j) * 64 + column, 4) for j in range(4)]
+            for i in unroll(8):
+                left = a_tile.load((row + i) * 32 + k, 4)
+                for j in unroll(4):
+                    totals[i] += rights[j] * left[j]
+        barrier()  # everyone has finished with them
+    for i in unroll(8):
+        c.store((top + row + i) * n + first + column, totals[i])
+
+
+def steps(c: ag.Array, a: ag.Array, b: ag.Array) -> dict[str, Callable[[], None]]:
+    n = len(c)
+
+    def step(function: Callable[..., None], checked: bool, *threads: int) -> Callable[[], None]:
+        kernel = ag.kernel(function, checked=checked)
+        return partial(kernel, c, a, b, n, threads=threads, workgroup=(16, 8))
 
     def built_in() -> None:
-        y[...] = a @ x
+        c[...] = a @ b
 
     return {
-        "1. an invocation for each row": lambda: row_each(y, a, x, n, threads=n),
-        "2. a workgroup for each row": lambda: checked(y, a, x, n, groups=n, workgroup=WORKGROUP),
-        "3. no index checks": lambda: plain(y, a, x, n, groups=n, workgroup=WORKGROUP),
-        "4. 16-byte loads": lambda: wide(y, a, x, n, groups=n, workgroup=WORKGROUP),
-        "5. four rows at once": lambda: many(y, a, x, n, 4, groups=n // 4, workgroup=WORKGROUP),
-        "`a @ x`": built_in,
+        "1. an invocation for each result": step(down_columns, True, n, n),
+        "2. neighbours load neighbours": step(along_rows, True, n, n),
+        "3. no index checks": step(along_rows, False, n, n),
+        "4. a block in registers": step(in_registers, False, n // 4, n // 8),
+        "5. tiles in shared memory": step(in_tiles, False, n // 4, n // 8),
+        "`a @ b`": built_in,
     }
 
 
@@ -101,20 +120,19 @@ def seconds_for(step: Callable[[], None]) -> float:
     return statistics.median(times[1:]) / CALLS
 
 
-def main(n: int = 8192) -> None:
-    if n % 4:
-        sys.exit(f"the size must be a multiple of 4, not {n}")
-    rng = ag.random.default_rng(0)
-    y, a, x = ag.empty(n), rng.standard_normal((n, n)), rng.standard_normal(n)
-    wanted, named = np.asarray(a) @ np.asarray(x), steps(y, a, x)
+def main(n: int = 2048) -> None:
+    if n % 64:
+        sys.exit(f"the size must be a multiple of 64, not {n}")
+    c, (a, b) = ag.empty((n, n)), ag.random.default_rng(0).standard_normal((2, n, n))
+    wanted, named = np.asarray(a) @ np.asarray(b), steps(c, a, b)
     for name, step in named.items():
-        y[...] = np.nan  # a step must not pass on the result of the one before
+        c[...] = np.nan  # a step must not pass on the result of the one before
         step()
-        np.testing.assert_allclose(np.asarray(y), wanted, atol=1e-4 * n**0.5, err_msg=name)
-    print(f"| {n} x {n} on {a.device} | ms | GB/s |\n|---|--:|--:|")
+        np.testing.assert_allclose(np.asarray(c), wanted, atol=1e-4 * n**0.5, err_msg=name)
+    print(f"| {n} x {n} on {a.device} | ms | TFLOP/s |\n|---|--:|--:|")
     for name, step in named.items():
         seconds = seconds_for(step)
-        print(f"| {name} | {seconds * 1e3:.3f} | {a.nbytes / seconds / 1e9:.0f} |")
+        print(f"| {name} | {seconds * 1e3:.2f} | {2 * n**3 / seconds / 1e12:.1f} |")
 
 
 if __name__ == "__main__":

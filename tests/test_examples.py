@@ -8,7 +8,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SIZES = {"heat_stencil": 70, "k_means": 2000, "n_body": 100, "option_pricing": 4000, "tutorial": 36}
+SIZES = {
+    "heat_stencil": 70,
+    "k_means": 2000,
+    "n_body": 100,
+    "option_pricing": 4000,
+    "tutorial": 128,
+}
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
