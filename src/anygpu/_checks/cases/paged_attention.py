@@ -167,6 +167,7 @@ CASES = [
         for heads, options in _OPTIONS
     ),
     _attention_case("decode", _BATCHES["decode"], (2, 1, 8), "exact"),
+    _attention_case("decode of twelve", [(9 * i, 1) for i in range(12)], (8, 2, 64), "fast"),
     _attention_case("long decode", [(5000, 1)], (8, 2, 128), "fast", Tier.FULL),
     *(
         Case(

@@ -79,6 +79,11 @@ class PagedBatch(Batch):
         return Tile(walk, first, page=checked_index(page, self.pages), slot=first % self.page_size)
 
 
+def _has_runs(tokens: int, page_table: Array) -> bool:
+    """Whether neighbouring tokens are likely to share keys. Only the speed depends on it."""
+    return tokens > max(FEW_TOKENS, 2 * len(page_table))
+
+
 @dataclass(eq=False)
 class PagedAttention(Attention):
     q: Array
@@ -102,7 +107,7 @@ class PagedAttention(Attention):
 
     def commands(self) -> Iterable[Command]:
         (tokens, heads, size), device, cache = self.q.shape, self.q.device, self.cache
-        sharing, many = heads // cache.heads, tokens > FEW_TOKENS
+        sharing, many = heads // cache.heads, _has_runs(tokens, self.page_table)
         sequences, capacity = len(self.page_table), self.page_table.shape[1] * cache.page_size
         longest = min(capacity, self.window or capacity)
         batch = PagedBatch(
@@ -190,7 +195,7 @@ def paged_attention(
     device_of(name, [array._storage for array in arrays if array is not None])
     result = allocate((*q.shape[:2], cache.latent or cache.head_size), q.dtype, q.device)
     factor = q.shape[2] ** -0.5 if scale is None else scale
-    fast, tokens = is_fast(name, precision), "many" if q.shape[0] > FEW_TOKENS else "few"
+    fast, tokens = is_fast(name, precision), "many" if _has_runs(len(q), page_table) else "few"
     heads = q.shape[1] // cache.heads, cache.head_size, cache.latent
     common = Output.plain(result), factor, softcap, sinks
     with _probe.verified(q.device, *heads, cache.dtype, tokens, precision):

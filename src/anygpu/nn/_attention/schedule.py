@@ -14,7 +14,7 @@ from anygpu.nn._attention import flash, matrix
 from anygpu.nn._attention.batch import LOG2_E, Batch, Source
 from anygpu.nn._attention.results import MOST_PARTS, STATE, Results, channel_lanes, join_parts
 
-FEW_TOKENS = 8  # up to here, a workgroup takes one token, and the keys are cut into parts
+FEW_TOKENS = 8  # up to here at least, a workgroup takes one token, and keys are cut into parts
 _GROUPS_PER_UNIT = 4  # what keeps a device busy while some workgroups wait for memory
 
 Tiling = flash.Tiling | matrix.Tiling

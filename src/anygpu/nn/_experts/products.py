@@ -163,7 +163,7 @@ class ExpertMatVec(ExpertProduct, MatVec):
         device, format, chunks = self.x.device, self.weights[0]._format, self.weights[0]._chunks
         if slots == 1:
             sizes = 1, self._row_tiles * self.rows, chunks, len(self.weights)
-            return matvec.choose_tiling(device, format, *sizes)
+            return matvec.choose_tiling(device, format, *sizes)._replace(tiles=1)
         limit = device.target.max_workgroup // slots
         most = min(matvec.MOST_THREADS // slots, limit) // TILE_ROWS
         slices = -(-chunks // -(-chunks // most))

@@ -42,6 +42,7 @@ from anygpu.quant._format import GROUP, TILE_ROWS, Codes, Format, Tiles
 
 Sums = list[list[float]]  # by weight, then by token
 MOST_THREADS = 512
+_LARGE_CODEBOOK = 8192  # bytes
 TOKEN_TILES = 8  # neighbouring workgroups that reuse a tile of weights while it is in cache
 
 
@@ -79,6 +80,8 @@ def choose_tiling(
     slices = min(8 if chunks <= 8 or (together > 4 and not short) else 16, limit // TILE_ROWS)
     if together > 1:
         return Tiling(together, slices, tiles=2 // weights if together > 2 else 1)
+    if not short and shared_codebook_words(format, device.target):
+        return Tiling(1, slices, tiles=2 // weights)  # one copy serves both
     tiling = Tiling(1, slices, pieces=pieces_within(format, slices * TILE_ROWS, limit * short))
     if chunks >= 32 and tiles <= units and 2 * tiling.threads <= limit:
         return tiling._replace(slices=2 * slices)  # one workgroup is all that a compute unit gets
@@ -166,8 +169,9 @@ def normed(sums: Sums, x: Staged, starts: Sequence[int]) -> Sums:
 
 
 def shared_codebook_words(format: Format, limits: Target) -> int:
-    """A gather from shared memory is several times quicker than one through a GPU's cache."""
-    return format.codebook_words if 16 * format.codebook_words <= limits.shared_bytes else 0
+    """A gather from a large codebook touches so many lines of the cache that a copy is quicker."""
+    words = format.codebook_words
+    return words if _LARGE_CODEBOOK <= 4 * words <= limits.shared_bytes // 4 else 0
 
 
 class Walk:
