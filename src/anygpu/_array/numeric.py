@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, Literal
 
 import ml_dtypes
@@ -21,9 +22,10 @@ from anygpu._array.complexes import Complex, by_kind
 from anygpu._array.dtypes import DType
 from anygpu._array.formulas import analytic
 from anygpu._array.terms import identity
-from anygpu.lang import _floats, bitcast, fma, select
+from anygpu.lang import _floats, bitcast, select
 from anygpu.lang import expm1 as exp_minus_one  # noqa: F401
 from anygpu.lang import log1p as log_one_plus  # noqa: F401
+from anygpu.lang._extended import Extended
 
 __all__ = [
     "ceil",
@@ -88,8 +90,9 @@ def _to_decimals(decimals: int, halves: str) -> Function:
     rounding, scale = _ROUNDINGS[halves], 10.0 ** abs(decimals)
 
     def over_scale(x: Any) -> Any:
-        quotient = x / scale  # which a GPU may miss by 2.5 ULP
-        return quotient + fma(quotient, -scale, x) / scale
+        """A GPU's own quotient may be 2.5 ULP out."""
+        divisor = Extended.constant(Fraction(10 ** abs(decimals)), _floats.format_of(x))
+        return Extended.of(x).over(divisor).rounded()
 
     def one(x: Any) -> Any:
         scaled = x * scale if decimals > 0 else over_scale(x)
@@ -127,7 +130,7 @@ def round(
     if decimals == 0 or (decimals > 0 and not inexact):
         return compute("round", _ROUNDINGS[halves], x, takes="bifc", out=out)
     held = dtypes.widened(dtype)
-    most = int(math.log10(np.finfo(held).max if inexact else np.iinfo(held).max))
+    most = int(math.log10(1 / float(np.finfo(held).tiny) if inexact else np.iinfo(held).max))
     if abs(decimals) > most:
         raise ValueError(f"round: {dtype} takes from -{most} to {most} decimals, not {decimals}")
     function = _to_decimals(decimals, halves) if inexact else _to_multiple(10**-decimals, halves)

@@ -104,7 +104,7 @@ class Source:
         imag = select(held, imag * sign, 0.0) if signals.is_complex else like(real, 0.0)
         if signals.weights is None:
             return Complex(real, imag)
-        (weight,) = signals.weights.load([select(held, position, 0)], 1)
+        weight: Complex = signals.weights.load([select(held, position, 0)], 1)[0]
         return Complex(real, imag) * weight.conjugate()
 
 

@@ -26,7 +26,7 @@ def _about_two(n: int) -> float:
     k, end = n + 1, 1000.0
     rest = end ** (1 - k) / (k - 1) + end**-k / 2 + k * end ** (-k - 1) / 12
     rest -= k * (k + 1) * (k + 2) * end ** (-k - 3) / 720
-    return (-1) ** k * math.fsum([rest, *(float(m) ** -k for m in range(2, int(end)))]) / k
+    return math.pow(-1, k) * math.fsum([rest, *(float(m) ** -k for m in range(2, int(end)))]) / k
 
 
 def _of_positive(x: Any) -> Any:

@@ -67,7 +67,7 @@ def _upper_tail(x: Any, variance: float) -> Any:
 
 def _central_erf(x: Any, reach: float) -> Any:
     def coefficient(n: int) -> float:
-        return 2 / _ROOT_PI * (-1) ** n / (math.factorial(n) * (2 * n + 1))
+        return 2 / _ROOT_PI * math.pow(-1, n) / (math.factorial(n) * (2 * n + 1))
 
     return x * series(x * x, coefficient, reach**2)
 
