@@ -283,6 +283,7 @@ def test_python_floats_beside_float64_keep_their_precision(device):
         (ag.jit(lambda x: ag.unique(x)), RuntimeError, "unique gives a shape that depends"),
         (lambda x: ag.searchsorted(x, 1), ValueError, "one dimension"),
         (lambda x: ag.average(x, weights=x[0]), ValueError, "average: weights of shape"),
+        (lambda x: ag.average(x, 0, [1, -1]), ZeroDivisionError, "sum to zero"),
         (lambda x: ag.convolve(x, x), ValueError, "two rows"),
         (lambda x: ag.interp(x, x[0], x[0, 1:]), ValueError, "one length"),
         (lambda x: ag.median([1]), TypeError, "median takes an anygpu array"),

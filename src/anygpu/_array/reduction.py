@@ -6,15 +6,18 @@ import builtins
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from anygpu._array import dtypes, terms
+from anygpu._array.arithmetic import minimum, where
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import assign, ones
 from anygpu._array.dtypes import DType, is_inexact
 from anygpu._array.elementwise import halves, widest_axis
-from anygpu._array.layout import Shape, axis_indices
+from anygpu._array.layout import Layout, Shape, axis_indices
 from anygpu._array.parts import check_ordered, is_complex, parts_of
 from anygpu._array.reducing import Reduction, fold_of
 from anygpu._array.reduction_kernels import Fold, FoldKind
@@ -35,6 +38,12 @@ def axes_of(name: str, x: Array, axis: Axes) -> tuple[int, ...]:
     return tuple(sorted(axis_indices(name, axis, x.ndim)))
 
 
+class _Part(NamedTuple):
+    key: tuple[slice, ...]
+    term: Term
+    shape: Shape
+
+
 def reduce_into(
     out: Array, fold: Fold, term: Term, shape: Shape, axes: tuple[int, ...], mean: bool = False
 ) -> None:
@@ -46,23 +55,41 @@ def reduce_into(
     if axis is None:
         apply(Reduction(Output.plain(out), fold, term, shape, axes, length if mean else None))
         return
-    pieces = [(key, terms.indexed(term, key)) for key in halves(shape, axis)]
-    shapes = [
-        (*shape[:axis], len(range(shape[axis])[k[axis]]), *shape[axis + 1 :]) for k, _ in pieces
+    parts = [
+        _Part(key, terms.indexed(term, key), Layout.dense(shape).indexed(key).shape)
+        for key in halves(shape, axis)
     ]
     if axis not in axes:
-        for (key, piece), part in zip(pieces, shapes, strict=True):
-            reduce_into(out[key], fold, piece, part, axes, mean)
-    elif fold.locates:
-        raise ValueError(f"arg{fold.kind}: {length:,} values are more than {out.device} can search")
-    else:
-        both = allocate((2, *out.shape), dtypes.check(fold.element.dtype, out.device), out.device)
-        for half, ((_, piece), part) in enumerate(zip(pieces, shapes, strict=True)):
-            reduce_into(both[half], fold, piece, part, axes)
-        rest: Term = Input(both)
-        if mean:
-            rest = Call(operator.truediv, (rest, Number(float(length), both.dtype)), both.dtype)
-        reduce_into(out[None], fold, rest, both.shape, (0,))
+        for part in parts:
+            reduce_into(out[part.key], fold, part.term, part.shape, axes, mean)
+        return
+    if fold.locates and length > np.iinfo(out.dtype).max:
+        raise ValueError(f"arg{fold.kind}: {out.device} has no index for {length:,} values")
+    both = allocate((2, *out.shape), np.dtype(fold.element.dtype), out.device)
+    for half, part in zip(both, parts, strict=True):
+        reduce_into(half, replace(fold, locates=False), part.term, part.shape, axes)
+    if fold.locates:
+        _locate_in_halves(out, fold, both, parts, axes)
+        return
+    rest: Term = Input(both)
+    if mean:
+        rest = Call(operator.truediv, (rest, Number(float(length), both.dtype)), both.dtype)
+    reduce_into(out[None], fold, rest, both.shape, (0,))
+
+
+def _locate_in_halves(
+    out: Array, fold: Fold, extremes: Array, parts: list[_Part], axes: tuple[int, ...]
+) -> None:
+    """Given each half's extreme. Where they tie, either half may hold the earlier position."""
+    cut = len(parts[0].key) - 1
+    runs = [math.prod(part.shape[axis] for axis in axes if axis >= cut) for part in parts]
+    places, loses = (allocate(extremes.shape, out.dtype, out.device) for _ in range(2))
+    for half, (part, run) in enumerate(zip(parts, runs, strict=True)):
+        reduce_into(places[half], fold, part.term, part.shape, axes)
+        places[half] += (places[half] // run + half) * runs[1 - half]
+        own_first = Input(extremes[::-1] if half else extremes)
+        reduce_into(loses[half][None], fold, own_first, extremes.shape, (0,))
+    assign(out, minimum(*where(loses == 0, places, places[::-1])))
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,7 @@ class Case:
     tier: Tier = Tier.DEFAULT
     launches: int | None = None  # the most that `jit` may take on contiguous inputs
     large: Large | None = None
+    traceable: bool = True  # False where the values decide a shape, so that `jit` refuses
 
     @property
     def name(self) -> str:

@@ -159,6 +159,8 @@ def run_case(case: Case, device: Device, thorough: bool = False) -> Outcome:
         ways = [(view, jit) for view in ("dense", *VIEWS) for jit in (False, True)]
     trial = _Trial(case, inputs, device)
     for view, jit in ways:
+        if jit and not case.traceable:
+            continue
         way = f"{'under jit' if jit else 'eager'}, {view} inputs"
         try:
             trial.run(view, jit)

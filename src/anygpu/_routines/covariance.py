@@ -13,7 +13,7 @@ from anygpu._array.complexes import Complex
 from anygpu._array.creation import full
 from anygpu._array.joining import concat
 from anygpu._array.layout import axis_indices
-from anygpu._array.operands import arrays_of
+from anygpu._array.operands import arrays_of, beside
 from anygpu._array.parts import is_complex
 from anygpu._array.reduction import Axes, Over, inexact_dtype
 from anygpu._array.views import broadcast_to
@@ -33,7 +33,20 @@ def _spread_weights(x: Array, weights: Array, axis: Axes) -> Array:
         )
     ordered = weights._view(weights._layout.permuted([axes.index(one) for one in sorted(axes)]))
     key = tuple(slice(None) if one in axes else None for one in range(x.ndim))
-    return broadcast_to(ordered[key], x.shape)
+    return ordered[key]
+
+
+def _weighted_mean(over: Over, x: Array, weights: Array | None) -> tuple[Array, Array]:
+    """And the sum of the weights; both in the `kept` shape, and in 32 bits or more."""
+    wide = dtypes.widened(inexact_dtype(x))
+    if weights is None:
+        count = full(over.kept, over.count, dtype=wide, device=x.device)
+        return over.total(x, wide, mean=True), count
+    wide = dtypes.promote(wide, weights.dtype)
+    total = over.total(broadcast_to(weights, x.shape), wide)
+    if not is_tracing() and not reduction.all(total):
+        raise ZeroDivisionError(f"{over.name}: the weights sum to zero")
+    return over.total(x.astype(wide, copy=False) * weights, wide) / total, total
 
 
 def average(
@@ -45,21 +58,17 @@ def average(
     *,
     keepdims: bool = False,
 ) -> Any:
-    """The weighted mean, and if `returned` also the sum of the weights. Where that is 0, NaN or
-    infinity. The weights have the shape of `x`, or of its `axis`."""
-    over = Over.of("average", x, axis, keepdims)
-    if weights is None:
-        result = reduction.mean(x, axis, keepdims=keepdims)
-        if not returned:
-            return result
-        return result, full(result.shape, over.count, dtype=result.dtype, device=x.device)
-    weights = _spread_weights(x, arrays_of("average", x, weights)[1], axis)
-    dtype = dtypes.promote(inexact_dtype(x), weights.dtype)
-    wide = dtypes.widened(dtype)
-    total = over.total(weights, wide)
-    mean = over.total(x.astype(wide, copy=False) * weights, wide) / total
-    result, total = (over.shaped(part.astype(dtype, copy=False)) for part in (mean, total))
-    return (result, total) if returned else result
+    """The weighted mean, and if `returned` also the sum of the weights.
+
+    The weights have the shape of `x`, or of its `axis`.
+    """
+    over, dtype = Over.of("average", x, axis, keepdims), inexact_dtype(x)
+    if weights is not None:
+        weights = _spread_weights(x, beside("average", x, weights), axis)
+        dtype = dtypes.promote(dtype, weights.dtype)
+    parts = _weighted_mean(over, x, weights)[: 1 + bool(returned)]
+    results = tuple(over.shaped(part.astype(dtype, copy=False)) for part in parts)
+    return results if returned else results[0]
 
 
 def _variables(name: str, x: Array, y: Any, rowvar: bool) -> Array:
@@ -77,7 +86,7 @@ def _variables(name: str, x: Array, y: Any, rowvar: bool) -> Array:
 
 
 def _observation_weights(rows: Array, weights: Any) -> Array:
-    found = arrays_of("cov", rows, weights)[1]
+    found = beside("cov", rows, weights)
     if found.shape != rows.shape[1:]:
         raise ValueError(f"cov: weights of shape {found.shape} for {rows.shape[1]} observations")
     if not is_tracing() and reduction.any(found < 0):
@@ -90,7 +99,7 @@ def _covariance(rows: Array, ddof: float, fweights: Any = None, aweights: Any = 
     rows = rows.astype(dtypes.widened(inexact_dtype(rows)), copy=False)
     given = [_observation_weights(rows, w) for w in (fweights, aweights) if w is not None]
     weights = functools.reduce(operator.mul, given) if given else None
-    centre, total = average(rows, 1, weights, returned=True, keepdims=True)
+    centre, total = _weighted_mean(Over.of("cov", rows, 1, True), rows, weights)
     centred, total = rows - centre, total.real
     weighted = centred if weights is None else centred * weights
     if aweights is None:
