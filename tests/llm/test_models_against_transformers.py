@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from reference_llama import Reference, log_softmax, nmse, random_ids, tokens_of
+from reference_llama import Reference, log_softmax, nmse, tokens_of
 
 import anygpu as ag
 from anygpu import llm
@@ -93,35 +93,28 @@ def test_the_fast_path_is_as_close_as_llama_cpp(kind, limit):
         assert divergence <= limit, device
 
 
-LLAMA_3 = {
-    "rope_type": "llama3",
-    "rope_theta": 50_000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 256,
-}
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("llama", {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}),
-        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
-        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 1e4}}),
-        ("mistral", {"sliding_window": 100}),
-    ],
-    ids=["llama 3", "biases and odd heads", "linear scaling", "window"],
-)
-def test_random_models_at_long_positions(family, options, torch, transformers, tmp_path):
-    sizes = {"hidden_size": 96, "intermediate_size": 200, "num_hidden_layers": 2, "vocab_size": 515}
-    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **options)
-    torch.manual_seed(0)
-    theirs, ids = transformers.AutoModelForCausalLM.from_config(config), random_ids(1536)
+def test_real_gpt2(torch, transformers):
+    name = "openai-community/gpt2"
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name)
+    ids = transformers.AutoTokenizer.from_pretrained(name).encode(ENGLISH)[:128]
     with torch.no_grad():
-        for parameter in theirs.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
         expected = theirs(torch.tensor([ids])).logits[0].numpy()
-    theirs.save_pretrained(tmp_path)
-    assert nmse(llm.load(tmp_path, "cpu", precision="exact").logits(ids), expected) < 1e-8
+        reply = theirs.generate(torch.tensor([ids[:9]]), max_new_tokens=12, do_sample=False)
+    for device in hardware():
+        ours = llm.load(name, device, precision="exact", progress=False)
+        assert ours.tokenizer.encode(ENGLISH)[:128] == ids
+        assert nmse(ours.logits(ids), expected) < 1e-10
+        assert tokens_of(ours.generate(ids[:9], 12, temperature=0)) == reply[0, 9:].tolist()
+
+
+def test_real_minilm(torch, transformers):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", [*PROMPTS, ENGLISH[:900]]
+    theirs = transformers.AutoModel.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    with torch.no_grad():
+        states = [theirs(**tokenizer(text, return_tensors="pt"))[0][0] for text in texts]
+    expected = torch.nn.functional.normalize(torch.stack([x.mean(0) for x in states])).numpy()
+    for device in hardware():
+        for precision, limit in (("exact", 1e-10), ("fast", 1e-5)):
+            ours = llm.load(name, device, precision=precision, progress=False)
+            assert nmse(ours.embed(texts), expected) < limit

@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
+from anygpu import llm
 from anygpu.llm._errors import ModelError
 from anygpu.llm._files import open_checkpoint
 from anygpu.llm._synthetic import SHAPES, TYPES, write_model
@@ -68,3 +69,18 @@ def test_a_refusal_leaves_an_old_file_alone(tmp_path, shape, options, message):
     with pytest.raises(ModelError, match=message):
         write_model(path, shape, **options)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+HYBRID = replace(SHAPES["tiny"], architecture="qwen35", layers=4, delta_heads=4, types="Q8_0")
+SINKS = replace(
+    SHAPES["tiny"], architecture="gpt-oss", experts=4, experts_used=2, window=5, types="MXFP4_MOE"
+)
+
+
+@pytest.mark.parametrize("shape", [HYBRID, SINKS], ids=lambda shape: shape.architecture)
+def test_single_steps_give_the_logits_of_a_prompt(tmp_path, shape):
+    model = llm.load(write_model(tmp_path / "model.gguf", shape), "cpu", precision="exact")
+    ids = list(range(16))
+    whole = np.asarray(model.logits(ids))
+    assert 0.5 < whole.std() < 2
+    np.testing.assert_allclose(model._logits_in_steps(ids, [1] * 16), whole, atol=1e-4)

@@ -124,6 +124,10 @@ MODELS = {
     "llama-biases": Tiny(
         "llama", rope("linear", factor=3.0) | {"attention_bias": True, "mlp_bias": True}, fused=True
     ),
+    "llama-odd-sizes": Tiny(
+        "llama",
+        {"hidden_size": 96, "intermediate_size": 200, "num_attention_heads": 6, "head_dim": 24},
+    ),
     "mistral": Tiny("mistral", {"sliding_window": WINDOW}, converts=False),
     "mistral3": Tiny(
         "ministral3", yarn(mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1), "mistral3"

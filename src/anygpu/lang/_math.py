@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from anygpu.lang import _exponential
 from anygpu.lang._angles import sin_cos
-from anygpu.lang._angles import sin_cos_of_phase as sin_cos_of_phase
 from anygpu.lang._builder import builder
 from anygpu.lang._floats import (
     clamp,

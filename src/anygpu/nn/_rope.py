@@ -21,7 +21,7 @@ from anygpu._graph.operator import apply
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Kernel, device_of
 from anygpu.lang import Buffer, Const, f32, global_id, i32, mul_high, select, u32
-from anygpu.lang._math import sin_cos_of_phase
+from anygpu.lang._angles import sin_cos_of_phase
 from anygpu.nn._checking import check_floats
 from anygpu.nn._dividing import bindable
 from anygpu.nn._rope_kernel import Rope

@@ -91,7 +91,7 @@ class Checkpoint:
         for kind in ("weight", "bias"):
             if (tensor := self.tensors.get(f"{fused}.{kind}")) is None:
                 continue
-            if tensor.shape[-2:][:1] != (total * repeats,):
+            if tensor.shape[-2:][:1] != (total * repeats,) or min(parts.values()) < 1:
                 raise ModelError(
                     f"{self.path}: tensor {tensor.name} is {tensor.shape}, but the settings imply"
                     f" {total * repeats} rows"

@@ -52,9 +52,7 @@ class Settings:
 
     def size(self, *keys: str, default: int | None = None) -> int:
         """An integer that is safe to divide by."""
-        return self._checked(
-            keys, default, "a positive integer", lambda value: type(value) is int and value > 0
-        )
+        return self._checked(keys, default, "a positive integer", _is_size)
 
     def number(self, *keys: str, default: float | None = None) -> float:
         return float(self._checked(keys, default, "a finite number", _is_finite))
@@ -109,6 +107,10 @@ class Settings:
             names = [name for name in map(self._expand, keys) if "{arch}" not in name]
             raise ModelError(f"{self.origin} lacks the setting {' or '.join(names or keys)}")
         return default
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and 0 < value < 1 << 63
 
 
 def _is_finite(value: Any) -> bool:

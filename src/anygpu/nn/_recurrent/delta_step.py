@@ -34,12 +34,19 @@ _THREADS, _MOST_HELD = 512, 64
 
 def one_workgroup_tiling(device: Device, heads: int, values: int, keys: int) -> Tiling | None:
     """If a head's state fits in the registers of one workgroup."""
-    tiling = choose_tiling(device, (1, heads, values, keys), False)
-    teams = math.gcd(values, min(_THREADS, device.target.max_workgroup) // tiling.team)
-    fits = values // teams * keys <= _MOST_HELD * tiling.team
-    if device.capabilities.simd_registers or tiling.ragged or not fits:
+    tiling, target = choose_tiling(device, (1, heads, values, keys), False), device.target
+    teams = math.gcd(values, min(_THREADS, target.max_workgroup) // tiling.team)
+    rows, threads = values // teams, teams * tiling.team
+    # A team that is wider than a subgroup adds up its sums in shared memory.
+    sums = 0 if tiling.team <= (target.subgroup_size or 0) and threads >= 128 else 3 + 2 * rows
+    if (
+        device.capabilities.simd_registers
+        or tiling.ragged
+        or rows * keys > _MOST_HELD * tiling.team
+        or 4 * ((sums + 1) * threads + 2 * keys + values) > target.shared_bytes
+    ):
         return None
-    return replace(tiling, rows=values // teams)
+    return replace(tiling, rows=rows)
 
 
 @Kernel

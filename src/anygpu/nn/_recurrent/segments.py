@@ -29,6 +29,8 @@ from anygpu.lang import (
 from anygpu.nn._activation import _silu
 from anygpu.nn._recurrent.walk import Place, Rule, Tiling, choose_tiling, restore, save, share_of
 
+_TOKENS_AHEAD = 2
+
 
 class Segments(Protocol):
     """Sequence s has the tokens from `starts[s]` up to `starts[s + 1]`; those after are padding.
@@ -185,24 +187,28 @@ def _walk_runs(
     tiling: Tiling,
     sequences: i32,
     tokens: i32,
-    ahead: Const[bool],
+    ahead: Const[int],
 ) -> None:
     first, end, source, target = runs.load(4 * group_id(1), 4)
     place, is_real = share_of(tiling)
     stores = is_real & (local_id() % tiling.team == 0)
     own = place.head * tiling.values + place.value
     state = restore(states, Place(tiling, source, place.head, place.value))
-    if ahead:
-        upcoming = rule.load(place, min(first, tokens - 1))
-    for token in range(first, end):
-        if ahead:  # so that memory's delay passes during the step
-            loaded, upcoming = upcoming, rule.load(place, min(token + 1, end - 1))
-        else:
-            loaded = rule.load(place, token)
-        state, outputs = rule.step(place, state, *loaded)
-        if stores:
-            for i in unroll(tiling.rows):
-                y[token * tiling.heads * tiling.values + own + i] = outputs[i]
+    # Loads run some tokens ahead, so that memory's delay passes during the steps.
+    upcoming = [rule.load(place, min(first + i, tokens - 1)) for i in range(ahead)]
+    for start in range(first, end, ahead or 1):
+        for turn in unroll(ahead or 1):
+            token = start + turn
+            if ahead:
+                loaded = upcoming[turn]
+                upcoming[turn] = rule.load(place, min(token + ahead, tokens - 1))
+            else:
+                loaded = rule.load(place, token)
+            if not turn or token < end:
+                state, outputs = rule.step(place, state, *loaded)
+                if stores:
+                    for i in unroll(tiling.rows):
+                        y[token * tiling.heads * tiling.values + own + i] = outputs[i]
     if is_real:
         save(states, [target, place.head], place, state)
     if stores & (group_id(1) == sequences - 1):
@@ -219,9 +225,10 @@ def walk_runs(rule: Rule, states: Array, tokens: int, segments: Segments) -> Arr
     device, runs, (_, heads, values, keys) = states.device, packed_runs(segments), states.shape
     tiling, lanes = choose_tiling(device, (1, heads, values, keys), False), simd_lanes(device)
     y, workgroup = allocate((tokens, heads, values), dtypes.float32, device), lanes or 64
+    ahead = 0 if lanes or segments.one_token_each else _TOKENS_AHEAD
     launch(
         _walk_runs(
-            *(y, strided(states), runs, rule, tiling, len(runs), tokens, not lanes),
+            *(y, strided(states), runs, rule, tiling, len(runs), tokens, ahead),
             groups=(-(-heads * values // tiling.rows * tiling.team // workgroup), len(runs)),
             workgroup=workgroup,
             work=16 * y.size * keys,

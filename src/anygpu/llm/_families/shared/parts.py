@@ -65,7 +65,7 @@ class Parts:
 
     @property
     def eps(self) -> float:
-        return self.settings.number(*_EPS)
+        return self.settings.positive(*_EPS)
 
     def refusal(self, what: str) -> ModelError:
         return ModelError(f"{self.settings.origin}: {what} is not supported")

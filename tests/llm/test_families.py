@@ -1,0 +1,231 @@
+"""Every family against transformers, from safetensors and from llama.cpp's conversion of them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny_families
+from reference_llama import nmse
+from safetensors.numpy import load_file, save_file
+from tiny_families import IDS, MODELS, TEXTS, write_pooling
+
+from anygpu import llm
+from anygpu.llm._families import family_of
+from anygpu.llm._files import open_checkpoint
+from anygpu.llm._weights import Weights
+
+pytestmark = pytest.mark.oracle
+DECODERS = [name for name in MODELS if name != "bert"]
+# Between them, these have every kernel that the others have.
+ON_EVERY_DEVICE = [
+    *("mistral3", "qwen2", "qwen3.5-moe", "gemma3", "gemma4", "phi3-long"),
+    *("gpt-oss-mxfp4", "deepseek", "mamba2", "gpt2"),
+]
+STEPS = [64, 1, 1, 1]  # past the window, and into a second page
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    converter = Path(os.environ.get("ANYGPU_TEST_VOCABULARIES", "absent")).absolute().parent
+    if not (converter / "convert_hf_to_gguf.py").exists():
+        pytest.skip("ANYGPU_TEST_VOCABULARIES does not name the models folder of llama.cpp")
+    folder = tmp_path_factory.mktemp("families")
+    command = [sys.executable, tiny_families.__file__, converter, folder]
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=one_thread)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return folder
+
+
+def files_of(models, name):
+    return [models / name] + [models / name / "model.gguf"] * MODELS[name].converts
+
+
+def load(source, name, device="cpu", precision="exact", **options):
+    return llm.load(source, device, precision=precision, **MODELS[name].load, **options)
+
+
+def errors(model, folder, sizes):
+    """The NMSE of each token's logits, when they are fed in steps of these sizes."""
+    count = sum(sizes)
+    expected = np.load(folder / "expected.npy")[:count]
+    ours = np.asarray(model._logits_in_steps(IDS[:count], sizes), np.float64)
+    return ((ours - expected) ** 2).sum(-1) / (expected**2).sum(-1)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_both_formats_at_long_positions_and_token_by_token(models, name):
+    for source in files_of(models, name):
+        sizes = [1] * 30 + [512, 1, 512, 64, 64, 5] + [1] * 12
+        assert errors(load(source, name), models / name, sizes).max() < 1e-7, source
+
+
+@pytest.mark.parametrize("name", ON_EVERY_DEVICE)
+def test_on_every_device(models, name, device):
+    model = load(files_of(models, name)[-1], name, device)
+    assert errors(model, models / name, STEPS).max() < 1e-8
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_the_fast_path(models, name):
+    """It rounds keys and values to 11 bits, and with 4-bit weights, activations to 8."""
+    found = errors(load(models / name, name, precision="fast"), models / name, STEPS)
+    limit = 1e-3 if name.endswith("mxfp4") else 2e-5
+    assert np.quantile(found, 0.9) < limit  # a near tie may pick another expert
+    assert np.median(found[-3:]) < limit
+
+
+def edited(models, name, tmp_path, **changes):
+    folder = Path(shutil.copytree(models / name, tmp_path / name))
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(changes)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+OLDER_CONFIGS = {
+    "llama-3": {"rope_theta": 50_000.0, "rope_scaling": tiny_families.LLAMA_3["rope_parameters"]},
+    "gemma3": {
+        "layer_types": None,
+        "rope_local_base_freq": 1e3,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "phi3-long": {
+        "rope_theta": 50_000.0,
+        "partial_rotary_factor": 0.75,
+        "rope_scaling": {
+            "type": "su",
+            "short_factor": [1.0] * 6,
+            "long_factor": np.linspace(1, 9, 6).tolist(),
+        },
+    },
+    "qwen2-window": {"layer_types": None},
+    "gpt-oss": {
+        "layer_types": None,
+        "rope_theta": 50_000.0,
+        "rope_scaling": {
+            "type": "yarn",
+            "original_max_position_embeddings": 256,
+            "truncate": False,
+        },
+    },
+}
+
+
+@pytest.mark.parametrize("name", OLDER_CONFIGS)
+def test_configs_of_older_transformers_as_saved_on_windows(models, name, tmp_path):
+    folder = edited(models, name, tmp_path, rope_parameters=None, **OLDER_CONFIGS[name])
+    text = json.dumps(json.loads((folder / "config.json").read_text()), indent=1)
+    (folder / "config.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert errors(load(folder, name), folder, STEPS).max() < 1e-8
+
+
+def test_long_rope_keeps_to_its_first_context_unless_asked(models):
+    for source in files_of(models, "phi3-long"):
+        assert llm.load(source, "cpu").context == 64
+
+
+def test_layers_that_guess_ahead_are_left_out(models, tmp_path):
+    folder = edited(models, "deepseek", tmp_path, num_nextn_predict_layers=1)
+    tensors = load_file(folder / "model.safetensors")
+    extra = {n.replace(".1.", ".2.", 1): t for n, t in tensors.items() if "layers.1." in n}
+    extra["model.layers.2.eh_proj.weight"] = tensors["lm_head.weight"]
+    save_file(tensors | extra, folder / "model.safetensors")
+    assert errors(load(folder, "deepseek"), folder, STEPS).max() < 1e-8
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("gemma3", {"use_bidirectional_attention": True}, "attends both ways"),
+        ("gemma3", {"layer_types": ["full_attention"]}, "reaches layer 1"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "no earlier cache"),
+        ("mamba2", {"time_step_limit": [0.001, 100.0]}, "time_step_limit"),
+        ("mamba2", {"n_groups": 3}, "3 groups among 8 heads"),
+        ("qwen3.5", {"linear_num_key_heads": 1}, "settings imply"),
+        ("deepseek", {"n_group": 3}, "2 of 3 groups"),
+        ("phi3", {"intermediate_size": 10**15}, "settings imply"),
+        ("gpt-oss", {"num_experts_per_tok": 9}, "9 of 8 experts"),
+        ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "quantization 'awq'"),
+        ("bert", {"position_embedding_type": "relative_key"}, "relative_key"),
+    ],
+    ids=str,
+)
+def test_what_is_not_supported_is_refused_with_the_reason(models, name, changes, cause, tmp_path):
+    with pytest.raises(llm.ModelError, match=cause):
+        llm.load(edited(models, name, tmp_path, **changes), "cpu")
+
+
+def spoiled(values, random):
+    """A copy of nested settings, with one of them changed to something that it should not be."""
+    key = random.choice(sorted(values))
+    if isinstance(values[key], dict) and values[key] and random.random() < 0.9:
+        return values | {key: spoiled(values[key], random)}
+    wrong = [None, 0, 1, 3, -1, 10**15, 10**400, 0.5, -1e300, "\x1b[2J", [], [0], {}, True]
+    return values | {key: wrong[random.integers(len(wrong))]}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_any_wrong_setting_gives_a_clear_error(models, name, tmp_path):
+    folder, random, refused = edited(models, name, tmp_path), np.random.default_rng(0), []
+    config = json.loads((folder / "config.json").read_text())
+    for _ in range(25):
+        inner = config.get("text_config")
+        wrong = (
+            config | {"text_config": spoiled(inner, random)} if inner else spoiled(config, random)
+        )
+        (folder / "config.json").write_text(json.dumps(wrong))
+        try:
+            checkpoint = open_checkpoint(folder)
+            family_of(checkpoint)(checkpoint, Weights(checkpoint, None, None), "exact")
+        except llm.ModelError as error:
+            refused.append(str(error))
+    assert refused
+    assert all(message.isprintable() for message in refused)
+
+
+def pooled(models, function):
+    ends = np.cumsum([len(text) for text in TEXTS])[:-1]
+    return np.stack([function(x) for x in np.split(np.load(models / "bert/expected.npy"), ends)])
+
+
+def unit_mean(x):
+    return x.mean(0) / np.linalg.norm(x.mean(0))
+
+
+def test_bert_from_both_formats(models, device):
+    for source in files_of(models, "bert"):
+        assert nmse(load(source, "bert", device).embed(TEXTS), pooled(models, unit_mean)) < 1e-10
+
+
+@pytest.mark.parametrize(
+    ("pooling", "function"),
+    [
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda x: x[0]),
+        ({"pooling_mode": "lasttoken"}, lambda x: x[-1]),
+        ({"pooling_mode_max_tokens": True}, lambda x: x.max(0)),
+        (None, lambda x: x.mean(0)),
+    ],
+)
+def test_each_pooling(models, pooling, function, tmp_path):
+    folder = edited(models, "bert", tmp_path)
+    if pooling is None:
+        (folder / "modules.json").unlink()
+    else:
+        write_pooling(folder, **pooling)
+    assert nmse(load(folder, "bert").embed(TEXTS), pooled(models, function)) < 1e-10
+
+
+def test_other_poolings_are_refused(models, tmp_path):
+    folder = edited(models, "bert", tmp_path)
+    write_pooling(folder, "Dense", pooling_mode="mean")
+    with pytest.raises(llm.ModelError, match="module 'Dense'"):
+        load(folder, "bert")
+    write_pooling(folder, pooling_mode_cls_token=True, pooling_mode_mean_tokens=True)
+    with pytest.raises(llm.ModelError, match="cls_token and mean_tokens"):
+        load(folder, "bert")
