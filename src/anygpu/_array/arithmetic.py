@@ -12,10 +12,10 @@ from typing import Any
 
 from anygpu import lang
 from anygpu._array import dtypes
+from anygpu._array.applying import Binary, finish, result_dtype
 from anygpu._array.applying import Operand as Operand
 from anygpu._array.applying import binary as binary
 from anygpu._array.applying import compute as compute
-from anygpu._array.applying import Binary, finish, result_dtype
 from anygpu._array.applying import operands_of as operands_of
 from anygpu._array.applying import unary as unary
 from anygpu._array.array import Array
@@ -25,7 +25,7 @@ from anygpu._array.formulas import analytic
 from anygpu._array.layout import broadcast_shapes
 from anygpu._array.shortcuts import shortened
 from anygpu._array.terms import Call, Term, identity
-from anygpu.lang import helper, isinf, isnan, select
+from anygpu.lang import helper, i32, i64, isinf, isnan, select
 
 __all__ = [
     "abs",
@@ -84,12 +84,20 @@ def _float_divmod(a: Any, b: Any) -> tuple[Any, Any]:
     return quotient, select(undefined, math.nan, lang.copysign(select(wraps, rest + b, rest), b))
 
 
+@helper
+def _whole_divmod(a: Any, b: Any) -> tuple[Any, Any]:
+    if a.type.size == 8 and a.type.is_signed and (builtins.abs(a) | builtins.abs(b)) >> 31 == 0:
+        short = divmod(i32(a), i32(b))  # which vector units can do, unlike the long one
+        return i64(short[0]), i64(short[1])
+    return divmod(a, b)
+
+
 def _floor_divide(a: Any, b: Any) -> Any:
-    return _float_divmod(a, b)[0] if a.type.is_float else select(b == 0, 0, a // b)
+    return _float_divmod(a, b)[0] if a.type.is_float else select(b == 0, 0, _whole_divmod(a, b)[0])
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    return _float_divmod(a, b)[1] if a.type.is_float else select(b == 0, 0, a % b)
+    return _float_divmod(a, b)[1] if a.type.is_float else select(b == 0, 0, _whole_divmod(a, b)[1])
 
 
 @helper
@@ -139,7 +147,10 @@ def _comparison(name: str, function: Callable[..., Any], takes: str, doc: str) -
         try:
             return within_range(x1, x2, out=out)
         except OverflowError:  # an integer beyond the array's dtype compares as infinity does
-            far = [(math.inf if x > 0 else -math.inf) if isinstance(x, Integral) else x for x in (x1, x2)]
+            far = [
+                (math.inf if x > 0 else -math.inf) if isinstance(x, Integral) else x
+                for x in (x1, x2)
+            ]
             return within_range(*far, out=out)
 
     return compare

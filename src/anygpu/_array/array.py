@@ -217,31 +217,11 @@ class Array:
     def __deepcopy__(self, memo: Any) -> Array:
         return self.copy()
 
-    def _text(self, **options: Any) -> str:
-        """The values as NumPy prints them. Of a large array, only the corners are read."""
-        printing = np.get_printoptions()
-        edge, corners = printing["edgeitems"], self
-        if self.size <= printing["threshold"]:
-            return np.array2string(np.asarray(self), **options)
-        for axis, extent in enumerate(self.shape):
-            if extent > 2 * edge + 1:  # one entry more is kept, for NumPy to leave out
-                ends = [
-                    corners[(slice(None),) * axis + (part,)]
-                    for part in (slice(edge + 1), slice(extent - edge, None))
-                ]
-                corners = _function("concat")(ends, axis)
-        return np.array2string(np.asarray(corners), threshold=0, **options)
-
     def __repr__(self) -> str:
-        if self._storage.placeholder or is_tracing():
-            return f"<traced Array of shape {self.shape}, {self.dtype}>"
-        hidden = self.size > np.get_printoptions()["threshold"] or (self.ndim > 1 and not self.size)
-        shape = f", shape={self.shape}" if hidden else ""
-        text = self._text(separator=", ", prefix="Array(")
-        return f"Array({text}{shape}, dtype={self.dtype}, device='{self.device}')"
+        return str(_function("printing.as_text")(self, labelled=True))
 
     def __str__(self) -> str:
-        return repr(self) if self._storage.placeholder or is_tracing() else self._text()
+        return str(_function("printing.as_text")(self, labelled=False))
 
     def __format__(self, specification: str) -> str:
         return format(self.item() if specification else str(self), specification)

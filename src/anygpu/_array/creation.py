@@ -20,8 +20,20 @@ from anygpu._runtime.device import Device
 from anygpu._runtime.discovery import get_device
 
 __all__ = [
-    "array", "asarray", "ascontiguousarray", "astype", "copy", "empty", "empty_like", "from_dlpack", "full", "full_like",
-    "ones", "ones_like", "zeros", "zeros_like",
+    "array",
+    "asarray",
+    "ascontiguousarray",
+    "astype",
+    "copy",
+    "empty",
+    "empty_like",
+    "from_dlpack",
+    "full",
+    "full_like",
+    "ones",
+    "ones_like",
+    "zeros",
+    "zeros_like",
 ]
 
 DeviceLike = Device | str | None
@@ -54,7 +66,9 @@ def _host_values(data: Any, dtype: Any, device: Device) -> NDArray[Any]:
 def _nested(items: Any, dtype: Any, device: Device) -> Array:
     """Lists of arrays are joined where they are."""
     parts = [
-        item if isinstance(item, int | float | complex) else asarray(item, dtype=dtype, device=device)
+        item
+        if isinstance(item, int | float | complex)
+        else asarray(item, dtype=dtype, device=device)
         for item in items
     ]
     shapes = {getattr(part, "shape", ()) for part in parts}
@@ -186,7 +200,11 @@ def ones(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = 
 def _like(x: Array, dtype: Any, device: DeviceLike) -> dict[str, Any]:
     if not isinstance(x, Array):
         raise TypeError(f"the model for a new array is an anygpu array, not {type(x).__name__}")
-    return {"shape": x.shape, "dtype": x.dtype if dtype is None else dtype, "device": device or x.device}
+    return {
+        "shape": x.shape,
+        "dtype": x.dtype if dtype is None else dtype,
+        "device": device or x.device,
+    }
 
 
 def empty_like(x: Array, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
@@ -194,7 +212,9 @@ def empty_like(x: Array, /, dtype: Any = None, *, device: DeviceLike = None) -> 
     return empty(**_like(x, dtype, device))
 
 
-def full_like(x: Array, /, fill_value: Any, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def full_like(
+    x: Array, /, fill_value: Any, dtype: Any = None, *, device: DeviceLike = None
+) -> Array:
     """As `full`, with the shape of `x`, and by default its dtype and device."""
     return full(fill_value=fill_value, **_like(x, dtype, device))
 
@@ -207,14 +227,6 @@ def zeros_like(x: Array, /, dtype: Any = None, *, device: DeviceLike = None) -> 
 def ones_like(x: Array, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """Ones with the shape of `x`, and by default its dtype and device."""
     return ones(**_like(x, dtype, device))
-
-
-def __getattr__(name: str) -> Any:
-    if name != "arange":
-        raise AttributeError(name)
-    from anygpu._array.ranges import arange
-
-    return arange
 
 
 def as_term(value: Any, shape: Shape, dtype: DType, device: Device) -> Term:

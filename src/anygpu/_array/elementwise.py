@@ -24,7 +24,7 @@ from anygpu.lang._target import MAX_BUFFERS
 
 _LONGEST_TERM = 96
 _FEW_ELEMENTS = 256  # for so few, compiling a kernel that fits their layout never pays
-_TURNS_ON_CPU = 64  # keeps the cost of starting a workgroup small
+_TURNS_ON_CPU = 128  # keeps the cost of starting a workgroup small
 
 
 @Kernel
@@ -36,11 +36,13 @@ def _elementwise(out: Writer, rows: i32, runs: i32, width: Const[int], turns: Co
             if first + local_id(0) < runs:
                 out.store_run(row, (first + local_id(0)) * width, width, (), ())
         else:
-            for start in range(
-                first, first + min(runs - first, turns * workgroup_size(0)), workgroup_size(0)
-            ):
-                if start + local_id(0) < runs:
-                    out.store_run(row, (start + local_id(0)) * width, width, (), ())
+            lanes = workgroup_size(0)
+            count = min(runs - first, turns * lanes)
+            end = first + count // lanes * lanes
+            for start in range(first, end, lanes):  # whole turns need no mask
+                out.store_run(row, (start + local_id(0)) * width, width, (), ())
+            if local_id(0) < count % lanes:
+                out.store_run(row, (end + local_id(0)) * width, width, (), ())
 
 
 @dataclass(eq=False)

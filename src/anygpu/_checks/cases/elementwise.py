@@ -29,11 +29,11 @@ def _same(name: str, variant: str, inputs: Inputs, call: Callable[..., Any], **m
 
 
 def _floats(d: Draw) -> tuple[Any, ...]:
-    return d.sprinkled(d.normal(5, 37), *_SPECIAL), d.sprinkled(d.normal(5, 37), *_SPECIAL)
+    return d.sprinkled(d.normal(9, 37), *_SPECIAL), d.sprinkled(d.normal(9, 37), *_SPECIAL)
 
 
 def _integers(d: Draw) -> tuple[Any, ...]:
-    return d.integers(-50, 50, 5, 37), d.integers(-4, 5, 5, 37)
+    return d.integers(-50, 50, 9, 37), d.integers(-4, 5, 9, 37)
 
 
 def _store(x: Any, key: Any, values: Any) -> None:
@@ -46,12 +46,12 @@ def _shifted_add(x: Any) -> None:
 
 CASES = [
     _named("add", "f32", _floats, tier=Tier.SMOKE, large=_squares(2)),
-    _named("add", "f16", lambda d: [d.normal(3, 25, dtype=np.float16) for _ in "ab"], limit=1e-6),
-    _named("add", "long rows", lambda d: (d.normal(3, 2501), d.normal(2501))),
+    _named("add", "f16", lambda d: [d.normal(11, 25, dtype=np.float16) for _ in "ab"], limit=1e-6),
+    _named("add", "long rows", lambda d: (d.normal(11, 2501), d.normal(2501))),
     _named("multiply", "broadcast", lambda d: (d.normal(3, 1, 20), d.normal(5, 1))),
-    _named("multiply", "int8", lambda d: [d.integers(-128, 128, 41, dtype=np.int8) for _ in "ab"]),
-    _named("subtract", "int64", lambda d: (d.integers(0, 2**62, 41, dtype=np.int64), 2**40)),
-    _named("divide", "f32", lambda d: (d.normal(5, 37), d.uniform(0.5, 9, 37))),
+    _named("multiply", "int8", lambda d: [d.integers(-128, 128, 341, dtype=np.int8) for _ in "ab"]),
+    _named("subtract", "int64", lambda d: (d.integers(0, 2**62, 341, dtype=np.int64), 2**40)),
+    _named("divide", "f32", lambda d: (d.normal(9, 37), d.uniform(0.5, 9, 37))),
     _named("floor_divide", "int32", _integers),
     _named("remainder", "int32", _integers),
     _named("maximum", "NaN", _floats, limit=0),
@@ -66,26 +66,26 @@ CASES = [
         for name in ("bitwise_and", "bitwise_or", "bitwise_xor")
     ),
     *(
-        _named(name, "int32", lambda d: [d.integers(-99, 99, 41)], tier=Tier.FULL)
+        _named(name, "int32", lambda d: [d.integers(-99, 99, 341)], tier=Tier.FULL)
         for name in ("negative", "abs", "bitwise_invert")
     ),
     _named(
         "pow",
         "negative bases",
-        lambda d: (d.sprinkled(d.normal(99, scale=2), 0, 0), d.integers(0, 5, 99, dtype="f4")),
+        lambda d: (d.sprinkled(d.normal(299, scale=2), 0, 0), d.integers(0, 5, 299, dtype="f4")),
         limit=1e-10,
     ),
-    _named("sqrt", "f32", lambda d: [d.uniform(0, 99, 5, 37)], tier=Tier.FULL),
-    _named("exp", "f32", lambda d: [d.normal(5, 37, scale=3)], limit=1e-11),
-    _named("log", "f32", lambda d: [d.uniform(1e-3, 99, 5, 37)], limit=1e-11),
-    _named("tanh", "large", lambda d: [d.sprinkled(d.normal(99, scale=3), 44, -50, 1e30)]),
-    _named("sin", "far from zero", lambda d: [d.normal(99, scale=1e5)]),
-    _named("cos", "far from zero", lambda d: [d.normal(99, scale=1e5)], tier=Tier.FULL),
+    _named("sqrt", "f32", lambda d: [d.uniform(0, 99, 9, 37)], tier=Tier.FULL),
+    _named("exp", "f32", lambda d: [d.normal(9, 37, scale=3)], limit=1e-11),
+    _named("log", "f32", lambda d: [d.uniform(1e-3, 99, 9, 37)], limit=1e-11),
+    _named("tanh", "large", lambda d: [d.sprinkled(d.normal(299, scale=3), 44, -50, 1e30)]),
+    _named("sin", "far from zero", lambda d: [d.normal(299, scale=1e5)]),
+    _named("cos", "far from zero", lambda d: [d.normal(299, scale=1e5)], tier=Tier.FULL),
     _named("where", "NaN", lambda d: (d.integers(0, 2, 37, dtype=bool), *_floats(d)), limit=0),
     Case(
         "fusion",
         "tanh(x * y + 1) * x - y",
-        lambda d: (d.normal(7, 36), d.normal(7, 36)),
+        lambda d: (d.normal(9, 36), d.normal(9, 36)),
         lambda x, y: ag.tanh(x * y + 1) * x - y,
         lambda x, y: np.tanh(x * y + 1) * x - y,
         launches=1,
@@ -96,7 +96,7 @@ CASES = [
         _same(
             "astype",
             f"to {dtype}",
-            lambda d: [d.normal(3, 25, scale=30)],
+            lambda d: [d.normal(11, 25, scale=30)],
             lambda x, dtype=dtype: x.astype(dtype),
             limit=limit,
             dtype=dtype,

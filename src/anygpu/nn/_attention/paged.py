@@ -10,10 +10,10 @@ import numpy as np
 
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate, upload
-from anygpu._array.creation import arange
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.hooks import Strided
 from anygpu._array.indexing import check_indices
+from anygpu._array.ranges import arange
 from anygpu._array.terms import Output
 from anygpu._graph.operator import apply
 from anygpu._runtime.device import Device
