@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import anygpu as ag
+from anygpu import linalg
 
 SHAPES = [
     (20_000, 3, 3),
@@ -69,8 +70,8 @@ def jobs(device: str, operations: list[str], shapes: list[tuple[int, ...]]) -> I
             inputs += [torch.randn((*shape[:-1], 1), device="cuda")] * (name == "solve")
             options = {"full_matrices": False} if name == "svd" else {}
             arrays = [ag.asarray(x.cpu().numpy(), device=device) for x in inputs]
-            ours = partial(getattr(ag.linalg, name), *arrays, **options)
-            epsilons = residual(name, inputs, ours()) / np.finfo(np.float32).eps
+            ours = partial(getattr(linalg, name), *arrays, **options)
+            epsilons = residual(name, inputs, ours()) / torch.finfo(torch.float32).eps
             theirs = partial(getattr(torch.linalg, name), *inputs, **options)
             yield Job(f"{name} {'x'.join(map(str, shape))}", ours, theirs, epsilons)
 

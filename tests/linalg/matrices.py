@@ -1,10 +1,16 @@
 """Awkward matrices, and ways to run and judge functions of them."""
 
+import os
+
 import numpy as np
 import pytest
 
 import anygpu as ag
 from anygpu._array import dtypes
+
+# Compiling is the cost, so each wider run adds variants.
+FULL = bool(os.environ.get("ANYGPU_TEST_FULL"))
+THOROUGH = FULL or bool(os.environ.get("ANYGPU_TEST_DEVICES"))
 
 
 def adjoint(x):

@@ -1,20 +1,31 @@
 """Residuals and orthogonality, on one workgroup's sizes and on blocked ones."""
 
-import os
 from functools import partial
 
 import numpy as np
 import pytest
-from matrices import adjoint, assert_near, assert_orthonormal, awkward, both_ways, normal, wide
+from matrices import (
+    FULL,
+    THOROUGH,
+    adjoint,
+    assert_near,
+    assert_orthonormal,
+    awkward,
+    both_ways,
+    normal,
+    wide,
+)
 
 import anygpu as ag
 from anygpu import linalg
 
 pytestmark = pytest.mark.many_kernels
 
-FULL = bool(os.environ.get("ANYGPU_TEST_FULL"))
-SQUARES = [("f4", 7), ("f4", 71), ("c16", 7), ("c16", 71)]
-OBLONGS = [("f4", 71, 7), ("f4", 7, 71), ("f4", 1100, 7)]
+SQUARES = [("f4", 7), ("f4", 71), ("c8", 3)]
+OBLONGS = [("f4", 7, 71)]
+if THOROUGH:
+    SQUARES += [("c16", 7), ("c16", 71)]
+    OBLONGS += [("f4", 71, 7), ("f4", 1100, 7), ("f4", 9000, 3)]
 if FULL:
     SQUARES += [(dtype, n) for dtype in ("f4", "f8", "c8") for n in (1, 2, 16, 32, 33, 64, 150)]
     OBLONGS += [
@@ -42,19 +53,30 @@ def test_cholesky_reads_one_triangle(device, random, dtype, n):
         assert_near(adjoint(upper) @ wide(upper), a, 20, dtype)
 
 
+def assert_lu(lower, upper, a):
+    assert abs(lower).max() <= (1.5 if a.dtype.kind == "c" else 1)
+    growth = (abs(wide(lower)) @ abs(upper)).max((1, 2))
+    assert_near(wide(lower) @ upper, a, 10, a.dtype, growth)
+
+
 @pytest.mark.parametrize(("dtype", "m", "n"), SHAPES)
 def test_lu(device, random, dtype, m, n):
-    a = awkward(random, m, n, dtype)[: 3 if m > 200 else None]
+    a = awkward(random, m, n, dtype)
+    if m > 200:  # P would be large, so the swaps are replayed on the host
+        for factors, pivots in both_ways(linalg.lu_factor, device, a):
+            swapped, each = a.copy(), np.arange(len(a))
+            for j, rows in enumerate(pivots.T):
+                swapped[each, j], swapped[each, rows] = swapped[each, rows], swapped[each, j]
+            assert_lu(np.tril(factors, -1) + np.eye(m, n), np.triu(factors[:, :n]), swapped)
+        return
     for p, lower, upper in both_ways(linalg.lu, device, a):
         assert (p.sum(-1) == 1).all() and (p.sum(-2) == 1).all() and np.isin(p, (0, 1)).all()
         assert (lower == np.tril(lower)).all() and (upper == np.triu(upper)).all()
-        assert abs(lower).max() <= (1.5 if a.dtype.kind == "c" else 1)
-        growth = (abs(wide(lower)) @ abs(upper)).max((1, 2))
-        assert_near(p @ (wide(lower) @ upper), a, 10, dtype, growth)
+        assert_lu(lower, upper, adjoint(p) @ a)
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize(("dtype", "n"), SQUARES[:4])
+@pytest.mark.parametrize(("dtype", "n"), SQUARES[:5])
 def test_lu_factor_pivots_as_scipy(device, random, dtype, n):
     scipy_linalg = pytest.importorskip("scipy.linalg")
     a = normal(random, (n, n), dtype)

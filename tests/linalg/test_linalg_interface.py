@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from matrices import THOROUGH
 
 import anygpu as ag
 from anygpu import linalg
@@ -55,7 +56,7 @@ CALLS = [
 
 @pytest.mark.parametrize(("name", "shapes", "options"), CALLS)
 def test_as_numpy(device, name, shapes, options):
-    for jit in (False, True):
+    for jit in (False, True)[: 1 + THOROUGH]:
         assert_as_numpy(device, name, drawn(*shapes), jit, **options)
 
 
@@ -122,7 +123,7 @@ def test_determinants_overflow_only_at_the_end(device):
     np.testing.assert_allclose(logarithm, [0, 180 * np.log(10), -np.inf], rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["cpu", "cpu+floor"])
+@pytest.mark.parametrize("name", ["cpu", "cpu+floor"][: 1 + THOROUGH])
 def test_failures_name_the_matrix(name):
     a = np.tile(np.eye(6, dtype="f4"), (2, 3, 1, 1))
     a[1, 2, :2, :2] = [[41, 47], [41, 47]]
@@ -149,6 +150,7 @@ def test_a_batch_past_one_binding_goes_in_parts(device, monkeypatch):
         (lambda x: linalg.solve(x, x), ValueError, r"are not \(n, n\) and \(n, k\)"),
         (lambda x: linalg.lstsq(x, x[0]), ValueError, r"are not \(m, n\) and \(m, k\)"),
         (lambda x: linalg.lu_solve((x[:, :2], x[0]), x), ValueError, "int32 pivots"),
+        (lambda x: linalg.lu(ag.broadcast_to(x[0], (1 << 21, 3))), ValueError, "1,048,576 rows"),
         (lambda x: linalg.qr(x, mode="raw"), ValueError, "not 'raw'"),
         (lambda x: linalg.eigh(x[:, :2], "lower"), ValueError, "not 'lower'"),
         (lambda x: linalg.matrix_norm(x, ord=3), ValueError, "not 3"),

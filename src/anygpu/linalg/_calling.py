@@ -60,7 +60,8 @@ def _replayed(stage: Stage, arrays: Sequence[Array], options: tuple[Any, ...]) -
     views = tuple((x.device, x.dtype, *x._layout[:2]) for x in arrays)
     key = stage, options, views, currently_off.get()
     with _lock:
-        jitted, _ = _recordings[key] = _recordings.pop(key, None) or (Jitted(stage), size)
+        jitted = _recordings.pop(key)[0] if key in _recordings else Jitted(stage)
+        _recordings[key] = jitted, size
         while (
             len(_recordings) > _RECORDINGS_KEPT
             or sum(held for _, held in _recordings.values()) > room

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, overload
 
-import ml_dtypes
 import numpy as np
 from numpy.linalg import LinAlgError
 
@@ -196,8 +195,7 @@ def svdvals(x: Array, /) -> Array:
 def _significant(x: Array, values: Array, rtol: float | Array | None) -> Array:
     """Which singular values of `x` count."""
     if rtol is None:
-        epsilon = ml_dtypes.finfo(dtypes.real_of(float_dtype("rank", x))).eps
-        rtol = max(x.shape[-2:]) * float(epsilon)
+        rtol = max(x.shape[-2:]) * float(np.finfo(values.dtype).eps)
     return values > values[..., :1] * (rtol[..., None] if isinstance(rtol, Array) else rtol)
 
 

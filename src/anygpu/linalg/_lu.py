@@ -31,6 +31,7 @@ from anygpu.linalg._stack import Stack, copied, fill, like, stack, subtract_prod
 from anygpu.linalg._teams import BAND, BLOCK
 from anygpu.linalg._triangular import solve_lower, solve_upper
 
+_MOST_ROWS = 1 << 20  # one workgroup searches a whole column
 _SWAPPED = 8  # columns for each workgroup
 
 
@@ -56,10 +57,12 @@ def _swap_rows(a: Stack, pivots: Stack, first: i32) -> None:
 
 def _exchange(lu: Array, pivots: Array, first: int) -> None:
     count, others = lu.shape[0], lu.shape[2] - pivots.shape[1]
-    threads = full_workgroup(lu.device)
-    grid = {"groups": (-(-others // _SWAPPED), count), "workgroup": (_SWAPPED, threads // _SWAPPED)}
+    groups, shape = (
+        (-(-others // _SWAPPED), count),
+        (_SWAPPED, full_workgroup(lu.device) // _SWAPPED),
+    )
     if others:
-        launch(_swap_rows(stack(lu), stack(pivots), first, **grid))
+        launch(_swap_rows(stack(lu), stack(pivots), first, groups=groups, workgroup=shape))
 
 
 def _eliminate(lu: Array, start: int, end: int, last: int) -> None:
@@ -74,6 +77,8 @@ def _eliminate(lu: Array, start: int, end: int, last: int) -> None:
 def factor(a: Array) -> tuple[Array, Array]:
     """Both factors in one matrix, and for each step the row that was swapped in."""
     count, m, n = a.shape
+    if m > _MOST_ROWS:
+        raise ValueError(f"LU takes matrices of at most {_MOST_ROWS:,} rows, not {m:,}")
     steps = min(m, n)
     lu, pivots = like(a.mT).mT, like(a, (count, steps), dtypes.int32)  # panels read down columns
     if not a.size:

@@ -158,5 +158,5 @@ def factor_panel(out: Array, pivots: Array, a: Array, first: int) -> None:
     size, held = _team(a)
     teams = max(1, (simd_lanes(a.device) or 128) // size)
     arguments = stack(out), stack(pivots), stack(a), first, bucket(columns), held
-    grid = {"groups": -(-count // teams), "workgroup": (size, 1, teams)}
+    grid: dict[str, Any] = {"groups": -(-count // teams), "workgroup": (size, 1, teams)}
     launch(_lu_in_registers(*arguments, work=4 * a.size * columns, **grid))

@@ -43,17 +43,18 @@ def exponent_of(size: Any) -> Any:
     return clamp((i32(bitcast(size, bits) >> mantissa) & 2 * bias + 1) - bias, 2 - bias, bias - 2)
 
 
-def two_to(exponent: Any, like: Any) -> Any:
+def two_to(exponent: Any, like: Any) -> float:
     kind, bits, mantissa, bias = precision_of(like)
-    return bitcast(bits(exponent + bias) << mantissa, kind)
+    power: float = bitcast(bits(exponent + bias) << mantissa, kind)
+    return power
 
 
-def shrinking(size: Any) -> Any:
+def shrinking(size: Any) -> float:
     """The power of two that brings `size` near 1."""
     return two_to(-exponent_of(size), size)
 
 
-def restoring(size: Any) -> Any:
+def restoring(size: Any) -> float:
     """The inverse of `shrinking`, or NaN if `size` is not finite."""
     return select(is_finite(size), two_to(exponent_of(size), size), math.nan)
 
@@ -95,7 +96,8 @@ class Number(tuple[Any, ...]):
         if len(self) == 1:
             return self.of(select(self[0] < 0, -1.0, 1.0))
         near_one = self * shrinking(self.size())
-        return (near_one / sqrt(near_one.square())).where(self.size() > 0, self.of(1))
+        length: float = sqrt(near_one.square())
+        return (near_one / length).where(self.size() > 0, self.of(1))
 
     def where(self, condition: Any, otherwise: Number | None = None) -> Number:
         """This number if the condition holds, else the other one or zero."""
@@ -135,7 +137,7 @@ class Number(tuple[Any, ...]):
 class Divisor(NamedTuple):
     """Divides many numbers cheaply. A quotient that can be exact is, which a GPU's own is not."""
 
-    scale: Any
+    scale: float
     value: Number
     inverse: Number
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anygpu._array import reduction
 from anygpu._array.array import Array
 from anygpu._array.kernel import launch
 from anygpu._runtime.launcher import Kernel
@@ -33,6 +34,7 @@ from anygpu.linalg._teams import (
 from anygpu.linalg._triangular import solve_lower, solve_upper
 
 _APPLIED_TOGETHER = 128  # reflectors
+_SUMMED_ROWS = 64
 _SHORTEST_PART = 256  # rows
 
 
@@ -107,6 +109,17 @@ def _lower_triangle(row: int, column: int, out: Stack, x: Stack) -> Number:
     return x[row, column].where(row >= column)
 
 
+def _gram(x: Array) -> Array:
+    """`x* x` in short sums. In a long one of like terms, rounding errors all lean one way."""
+    count, rows, columns = x.shape
+    if rows <= _SUMMED_ROWS:
+        return adjoint(x) @ x
+    parts = -(-rows // _SUMMED_ROWS)
+    cut = fill(like(x, (count, parts * _SUMMED_ROWS, columns)), padded, x)
+    cut = cut.reshape(count * parts, _SUMMED_ROWS, columns)
+    return reduction.sum((adjoint(cut) @ cut).reshape(count, parts, columns, columns), axis=1)
+
+
 def reflect(c: Array, vectors: Array, taus: Array, triangular: bool = False) -> None:
     """Multiply `c`, which may be upper `triangular`, by the reflectors in a lower triangle.
 
@@ -117,9 +130,8 @@ def reflect(c: Array, vectors: Array, taus: Array, triangular: bool = False) -> 
     for start in reversed(range(0, taus.shape[1], _APPLIED_TOGETHER)):
         block = slice(start, start + _APPLIED_TOGETHER)
         columns, changed = vectors[:, start:, block], c[:, start:, start * triangular :]
-        rows = adjoint(columns)
-        weights = rows @ changed
-        solve_upper(rows @ columns, weights, inverses=taus[:, block])
+        weights = adjoint(columns) @ changed
+        solve_upper(_gram(columns), weights, inverses=taus[:, block])
         subtract_product(changed, columns, weights)
 
 

@@ -126,12 +126,13 @@ def staged(x: Stack, height: int) -> Stack:
 @helper
 def column_products(x: Stack, j: int, column: int, first: int, sums: Stack) -> None:
     """Row 0 of `sums` gets the adjoint of column `j` times each column, from row `first` down."""
-    down, line, total = workgroup_size(1), local_id(1), x.zero()
+    down, line, totals = workgroup_size(1), local_id(1), [x.zero()] * _RUN
     for top in range(first + line, x.rows, _RUN * down):
         for i in unroll(_RUN):
             row = min(top + i * down, x.rows - 1)
-            added = total.plus(x[row, j].conj(), x[row, column])
-            total = added.where(top + i * down < x.rows, total)
+            added = totals[i].plus(x[row, j].conj(), x[row, column])
+            totals[i] = added.where(top + i * down < x.rows, totals[i])
+    total = sum(totals[1:], totals[0])
     sums[line, local_id(0)] = total
     barrier()
     if down > 1:
