@@ -82,7 +82,8 @@ def _variables(name: str, x: Array, y: Any, rowvar: bool) -> Array:
     if rows[0].shape[1] != rows[-1].shape[1]:
         counts = f"{rows[0].shape[1]} and {rows[-1].shape[1]}"
         raise ValueError(f"{name}: the variables have {counts} observations")
-    return rows[0] if y is None else concat(rows)
+    dtype = functools.reduce(dtypes.promote, map(inexact_dtype, rows))
+    return rows[0] if y is None else concat([part.astype(dtype, copy=False) for part in rows])
 
 
 def _observation_weights(rows: Array, weights: Any) -> Array:

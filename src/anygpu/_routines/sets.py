@@ -155,8 +155,11 @@ def unique_all(x: Array, /) -> UniqueAll:
     return UniqueAll(*_distinct("unique_all", x, (True, True, True)))
 
 
-def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Array:
-    """Whether each of `x1` equals some value of `x2`; with `invert`, whether it equals none."""
+def isin(x1: Any, x2: Any, /, *, assume_unique: bool = False, invert: bool = False) -> Array:
+    """Whether each of `x1` equals some value of `x2`; with `invert`, whether it equals none.
+
+    `assume_unique` is NumPy's hint, and changes nothing.
+    """
     if isinstance(x1, Array):
         x2 = comparable("isin", x1, x2)
     else:
