@@ -249,21 +249,24 @@ def _ranked(row: int, column: int, out: Stack, values: Stack) -> int:
 
 
 @Kernel
-def _scatter_columns(out: Stack, x: Stack, ranks: Stack) -> None:
+def _scatter_columns(out: Stack, x: Stack, ranks: Stack, first: i32) -> None:
     line, column = divmod(global_id(), x.columns)
     matrix, row = divmod(line, x.rows)
     if matrix < x.count:
-        rank = ranks.at(matrix)[column, 0].real
-        if rank < out.columns:
+        rank = ranks.at(matrix)[column, 0].real - first
+        if rank >= 0 and rank < out.columns:
             out.at(matrix).store((row, rank), out.zero().of(x.at(matrix)[row, column].real))
 
 
-def _sort_into(out: Array, x: Array, ranks: Array) -> None:
-    launch(_scatter_columns(stack(out), stack(x), stack(ranks), threads=x.size))
+def _sort_into(out: Array, x: Array, ranks: Array, first: int) -> None:
+    launch(_scatter_columns(stack(out), stack(x), stack(ranks), first, threads=x.size))
 
 
 def solve(bands: Array, vectors: Array | None) -> Array:
-    """Rising eigenvalues, from the diagonal beside the subdiagonal. Fills `vectors`, if given."""
+    """Rising eigenvalues, from the diagonal beside the subdiagonal.
+
+    `vectors` gets those of the largest, as many as it has columns.
+    """
     count, n, _ = bands.shape
     largest = min(_LARGEST_LEAF, _jacobi.largest_side(bands, hermitian=True))
     leaves = 1 << ((n - 1) // largest).bit_length()
@@ -282,7 +285,7 @@ def solve(bands: Array, vectors: Array | None) -> Array:
         couplings = couplings[:, 1::2]
     ranks = fill(like(values, dtype=dtypes.int32), _ranked, values, cost=4 * n)
     rising = like(values, (count, n))
-    _sort_into(rising[:, None], values[:, None], ranks)
+    _sort_into(rising[:, None], values[:, None], ranks, 0)
     if vectors is not None:
-        _sort_into(vectors, rows[:, :n], ranks)
+        _sort_into(vectors, rows[:, :n], ranks, n - vectors.shape[2])
     return fill(rising, restored, rising, peak)

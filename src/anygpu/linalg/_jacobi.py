@@ -31,7 +31,7 @@ Square: TypeAlias = list[Number]  # two by two, row by row
 
 
 def _shared_numbers(size: int, hermitian: bool) -> int:
-    return (2 if hermitian else 3) * size * (size + 1) + 7 * size
+    return (2 if hermitian else 3) * size * (size + 1) + 9 * (size // 2 + 1) + 3 * (size + 1)
 
 
 def largest_side(x: Array, hermitian: bool) -> int:

@@ -5,7 +5,22 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from anygpu.lang import bitcast, clamp, f32, f64, fma, i32, isinf, isnan, select, sqrt, u32, u64
+from anygpu.lang import (
+    Vector,
+    bitcast,
+    clamp,
+    f32,
+    f64,
+    fma,
+    i32,
+    isinf,
+    isnan,
+    select,
+    sqrt,
+    u32,
+    u64,
+    workgroup_sum,
+)
 from anygpu.lang._ir import Type
 
 
@@ -132,6 +147,12 @@ class Number(tuple[Any, ...]):
         if not isinstance(other, Number):
             return Number(part / other for part in self)
         return Divisor.of(other).into(self)
+
+
+def workgroup_totals(numbers: list[Number]) -> list[Number]:
+    parts = len(numbers[0])
+    sums = list(workgroup_sum(Vector(part for number in numbers for part in number)))
+    return [Number(sums[i : i + parts]) for i in range(0, len(sums), parts)]
 
 
 class Divisor(NamedTuple):

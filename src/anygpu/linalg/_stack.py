@@ -18,8 +18,9 @@ from anygpu._array.kernel import launch
 from anygpu._array.layout import Layout, Shape
 from anygpu._array.matmul import Matmul
 from anygpu._array.terms import Call, Input, Output, Result
+from anygpu._errors import DeviceError
 from anygpu._graph.operator import apply
-from anygpu._runtime.launcher import Kernel
+from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel
 from anygpu.lang import Buffer, Const, global_id, i32, shared, struct
 from anygpu.linalg._numbers import Number, restoring, shrinking
 
@@ -84,6 +85,8 @@ def _fill(out: Stack, element: Const[Callable[..., Any]], sources: tuple[Stack, 
 
 def fill(out: Array, element: Callable[..., Any], *sources: Array, cost: int = 16) -> Array:
     """Set each matrix to `element(row, column, out, *sources)`, which runs in a kernel."""
+    if out.size > MAX_ELEMENTS:
+        raise DeviceError(f"matrices of shape {out.shape} have more than 2**31 - 1 elements")
     if out.size:
         stacks = tuple(map(stack, sources))
         launch(_fill(stack(out), element, stacks, threads=out.size, work=cost * out.size))
@@ -97,15 +100,15 @@ def like(x: Array, shape: Shape | None = None, dtype: DType | None = None) -> Ar
 def flags(x: Array, test: Callable[..., Any]) -> Array:
     """Whether `test`, as for `fill`, holds of each matrix. It never does of empty ones."""
     out = like(x, (x.shape[0], 1), int32)
-    return (fill(out, test, x) if x.size else fill(out, _never))[:, 0]
-
-
-def _never(row: int, column: int, out: Stack) -> int:
-    return 0
+    return (fill(out, test, x) if x.size else fill(out, zeros))[:, 0]
 
 
 def copied(row: int, column: int, out: Stack, x: Stack) -> Number:
     return x[row, column]
+
+
+def zeros(row: int, column: int, out: Stack) -> Number:
+    return out.zero()
 
 
 def identity(row: int, column: int, out: Stack) -> Number:

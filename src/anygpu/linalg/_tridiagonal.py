@@ -10,25 +10,17 @@ from anygpu._array.kernel import launch
 from anygpu._array.rows import full_workgroup
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
-    Vector,
     barrier,
     group_id,
     i32,
     local_id,
     unroll,
     workgroup_size,
-    workgroup_sum,
 )
-from anygpu.linalg._numbers import Number, Reflector
-from anygpu.linalg._stack import Stack, fill, like, stack
+from anygpu.linalg._numbers import Number, Reflector, workgroup_totals
+from anygpu.linalg._stack import Stack, fill, like, stack, zeros
 
 _ROWS = 8  # of the matrix, for each workgroup
-
-
-def _totals(numbers: list[Number]) -> list[Number]:
-    parts = len(numbers[0])
-    sums = list(workgroup_sum(Vector(part for number in numbers for part in number)))
-    return [Number(sums[i : i + parts]) for i in range(0, len(sums), parts)]
 
 
 @Kernel
@@ -51,7 +43,7 @@ def _reduce_column(
     firsts = [a[i, following] for i in [k, *rows]]
     for j in range(k + lane, n, workgroup_size()):
         overlap = overlap.plus(sums[k & 1, j].conj(), vectors[k, j])
-    shift = _totals([overlap])[0].real * tau.square() * -0.5
+    shift = workgroup_totals([overlap])[0].real * tau.square() * -0.5
 
     def terms(v: Number, product: Number) -> tuple[Number, Number]:
         return v, tau * product + v * shift
@@ -75,7 +67,7 @@ def _reduce_column(
             if start + i < n:
                 a[rows[i], j] = values[i]
     barrier()
-    totals = _totals([*totals, zero.of(tail)])
+    totals = workgroup_totals([*totals, zero.of(tail)])
     beta, new_tau, scale = Reflector.of(updated(firsts[0], top, second).conj(), totals[-1].real)
     for i in unroll(_ROWS):
         if lane == i and start + i < n:
@@ -90,18 +82,14 @@ def _reduce_column(
         vectors[k + 1, n] = new_tau
 
 
-def _zero(row: int, column: int, out: Stack) -> Number:
-    return out.zero()
-
-
 def tridiagonalise(a: Array) -> tuple[Array, Array, Array]:
     """The diagonal beside the subdiagonal, and the reflectors of rows 1 on with their taus.
 
     Both triangles of `a` are read, and overwritten. It must be scaled to about 1.
     """
     count, n, _ = a.shape
-    vectors, products = like(a, (count, n + 1, n + 1)), fill(like(a, (count, 2, n)), _zero)
-    fill(vectors[:, :1], _zero)
+    vectors, products = like(a, (count, n + 1, n + 1)), fill(like(a, (count, 2, n)), zeros)
+    fill(vectors[:, :1], zeros)
     bands = like(a, (count, n, 2), real_of(a.dtype))
     stacks, threads = [stack(x) for x in (a, vectors, products, bands)], full_workgroup(a.device)
     for k in range(n):
