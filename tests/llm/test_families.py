@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import tiny_families
@@ -71,13 +72,32 @@ def test_on_every_device(models, name, device):
     assert errors(model, models / name, STEPS).max() < 1e-8
 
 
+@pytest.mark.many_kernels
 @pytest.mark.parametrize("name", DECODERS)
-def test_the_fast_path(models, name):
+def test_the_fast_path(models, name, device):
     """It rounds keys and values to 11 bits, and with 4-bit weights, activations to 8."""
-    found = errors(load(models / name, name, precision="fast"), models / name, STEPS)
+    found = errors(load(models / name, name, device, "fast"), models / name, STEPS)
     limit = 1e-3 if name.endswith("mxfp4") else 2e-5
     assert np.quantile(found, 0.9) < limit  # a near tie may pick another expert
     assert np.median(found[-3:]) < limit
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4", "deepseek", "mamba2"])
+def test_as_llama_cpp_quantizes_them(models, name, tmp_path):
+    tool = Path(os.environ.get("ANYGPU_TEST_MODELS", "absent")).parent / "llama/bin/llama-quantize"
+    if not tool.exists():
+        pytest.skip("ANYGPU_TEST_MODELS does not name a folder beside that of llama.cpp")
+    path = tmp_path / "q8.gguf"
+    subprocess.run([tool, models / name / "model.gguf", path, "q8_0", "1"], check=True)
+    # The same matrices, unpacked by the `gguf` package, in the file that they came from.
+    unpacked = shutil.copy(models / name / "model.gguf", tmp_path)
+    packed = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for tensor in gguf.GGUFReader(unpacked, "r+").tensors:
+        found = packed[tensor.name]
+        tensor.data.flat = gguf.dequantize(found.data, found.tensor_type).reshape(-1)
+    assert path.stat().st_size < Path(unpacked).stat().st_size / 2
+    ours, expected = (np.asarray(load(file, name).logits(IDS[:64])) for file in (path, unpacked))
+    assert nmse(ours, expected) < 1e-9
 
 
 def edited(models, name, tmp_path, **changes):

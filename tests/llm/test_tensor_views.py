@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 from anygpu import llm
 from anygpu.llm._files import open_checkpoint, views
+from anygpu.llm._synthetic import write_model
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 EXPERTS = "model.layers.0.mlp.experts."
@@ -42,6 +43,14 @@ def test_any_rows_and_columns_of_a_stack(tmp_path, random):
         np.testing.assert_array_equal(in_pieces(chosen, random), stack[:, rows])
         odd = in_pieces(views.transposed(chosen, slice(1, None, 2)), random)
         np.testing.assert_array_equal(odd, stack[:, rows, 1::2].swapaxes(1, 2))
+
+
+def test_a_packed_matrix_is_unpacked_to_be_transposed(tmp_path, random):
+    tensor = open_checkpoint(write_model(tmp_path / "q.gguf", types="Q4_K")).take("output.weight")
+    expected = gguf.dequantize(tensor.read_rows(), gguf.GGMLQuantizationType.Q4_K).T
+    np.testing.assert_array_equal(
+        in_pieces(views.transposed(tensor), random), expected.astype("f2")
+    )
 
 
 def test_a_fused_matrix_and_its_bias_are_split_by_head(tmp_path, random):

@@ -63,7 +63,7 @@ def _delta(variant: str, sizes: DeltaSizes, starts: list[int], tier: Tier = Tier
     def call(decay: Any, beta: Any, gate: Any, pool: Any, *batch: Any) -> Any:
         segments, (x, filters) = _segments(*batch[:3], starts == _ONE_EACH), batch[3:]
         y = delta_mixer(x, filters, decay, beta, gate, pool, segments, sizes, _EPS)
-        # A value's history is kept only in the first copy, so the pool is compared without the rest.
+        # Only the first copy of the values' history is ever read, and so need be kept.
         for copy in range(1, sizes.histories):
             history, values = sizes.views(pool)[1], sizes.heads * sizes.values
             history[:, copy, :, -values:] = history[:, 0, :, -values:].copy()

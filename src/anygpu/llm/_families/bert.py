@@ -45,7 +45,7 @@ class Bert:
         self.trained_context = size("{arch}.context_length", "max_position_embeddings")
         self.embedding = parts.matrix("token_embd.weight", self.vocabulary, self.width)
         self.places = parts.array("position_embd.weight", self.trained_context, self.width)
-        kinds = parts.length("token_types.weight")
+        kinds = max(parts.tensor("token_types.weight").rows, 1)
         self.kinds = parts.array("token_types.weight", kinds, self.width)
         self.norm, heads = parts.layer_norm("token_embd_norm"), Heads.read(parts)
         depth = size("{arch}.block_count", "num_hidden_layers")

@@ -115,6 +115,8 @@ def _mixture(parts: Parts) -> Module:
 class DeepSeek(Decoder):
     def prepare(self, parts: Parts) -> None:
         rope = RotarySettings(parts)
+        if parts.settings.get("{arch}.attention.temperature_scale"):
+            raise parts.refusal("latent attention with queries scaled by position")
         turning = parts.settings.size("{arch}.rope.dimension_count", "qk_rope_head_dim")
         halves = not parts.settings.flag("rope_interleave", default=True)
         self.rotary = rope.read(Heads(1, 1, turning).checked(parts).size, halves=halves)

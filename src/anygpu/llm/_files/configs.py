@@ -30,6 +30,7 @@ _NO_WINDOW = {"use_sliding_window": False}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe"), _NO_WINDOW),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _QWEN35),
+    "mistral": {"sliding_window": 4096},
     "smollm3": {**_NO_WINDOW, "rope_theta": 2e6, "tie_word_embeddings": True},
     "gemma3_text": {**_GEMMA, "query_pre_attn_scalar": 256, "sliding_window": 4096},
     "gemma4_text": {**_GEMMA, "sliding_window": 512, "hidden_size_per_layer_input": 256},

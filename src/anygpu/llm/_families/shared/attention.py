@@ -47,7 +47,8 @@ def window_of(parts: Parts, layer: int, period: int = 0) -> int | None:
     """A layer's sliding window. Unless the file says which have one, each `period`th has none."""
     settings = parts.settings
     window = settings.integer("{arch}.attention.sliding_window", "sliding_window", default=0)
-    if window < 1 or not settings.flag("use_sliding_window", default=True):
+    context = settings.size("{arch}.context_length", "max_position_embeddings")
+    if not 0 < window < context or not settings.flag("use_sliding_window", default=True):
         return None
     pattern = "{arch}.attention.sliding_window_pattern", "layer_types", "sliding_window_pattern"
     if isinstance(settings.get(*pattern), list):
