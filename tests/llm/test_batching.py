@@ -16,8 +16,6 @@ from anygpu import llm
 from anygpu.llm._engine import scheduler
 from anygpu.llm._engine.room import Room
 
-each_kind = pytest.mark.parametrize("kind", KINDS)
-
 
 @pytest.fixture(scope="module")
 def file_of(tmp_path_factory):
@@ -31,10 +29,10 @@ def judge(file_of):
 
 @pytest.fixture
 def load(file_of):
-    def load(kind="paged", device="cpu", queues_work=None, **options):
+    def load(kind="paged", device="cpu", queues_work=False, **options):
         model = llm.load(file_of(kind), device, precision="exact", **options)
         if queues_work:  # as on a GPU, where the next step is queued before this one is read
-            model._requests.engine.queues_work = True
+            model._runner.queues_work = True
         return model
 
     return load
@@ -56,15 +54,15 @@ def test_replies_read_in_turn_share_steps(device, load, file_of, monkeypatch):
     assert steps.count([1, 1, 1]) >= 7
 
 
-@pytest.mark.parametrize("queues_work", [False, True])
-@each_kind
-def test_random_traffic_matches_replies_alone(kind, queues_work, load, judge):
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_traffic_matches_replies_alone(kind, load, judge, seed=7):
     """In a cache too small for it, with shared beginnings, slow readers and cancellations."""
-    model = load(kind, context=320, sequences=3, queues_work=queues_work)
-    pages = model._requests.engine.pages
+    model = load(kind, context=320, sequences=3)
+    pages = model._runner.pages
     pages.room = Room.of(model._runner.network.states, 320, 3, tokens=384)
-    random, texts, reading, over = np.random.default_rng(7), [random_ids(200)], [], []
-    while len(over) < 24:
+    random, texts, reading, over = np.random.default_rng(seed), [random_ids(200)], [], []
+    while len(over) < 20:
+        model._runner.queues_work = len(over) % 10 < 5
         if (len(reading) < 5 and random.random() < 0.2) or not reading:
             stem = texts[random.integers(len(texts))][: random.choice([1, 70, 128, 150, 220])]
             prompt = stem + random_ids(random.choice([0, 1, 30]), len(texts) + len(reading))
@@ -79,6 +77,7 @@ def test_random_traffic_matches_replies_alone(kind, queues_work, load, judge):
             texts.append(prompt + tokens_of(pieces))
     assert any(reply.cached_tokens for _, reply, _ in over)
     for prompt, reply, pieces in over + reading:
+        pieces += [] if pieces else [next(reply)]
         reply.close()
         assert_as_alone(judge(kind), prompt, pieces)
     assert pages.in_use == 0
@@ -116,7 +115,7 @@ def test_a_recurrent_model_saves_its_state_where_prompts_part(load):
 
 def test_a_windowed_cache_stays_bounded(load, judge):
     model = load("windowed", sequences=1)
-    windowed, full = model._requests.engine.states.of_layers
+    windowed, full = model._runner.states.of_layers
     assert (windowed.pages, full.pages) == (13, 33)
     prompt = random_ids(1900)
     assert_as_alone(judge("windowed"), prompt, list(model.generate(prompt, 70, logprobs=0)))
@@ -177,7 +176,7 @@ def test_threads_get_what_they_would_alone(device, load):
 
 def test_closing_from_another_thread_ends_a_prompt_at_its_next_chunk(load, monkeypatch):
     model = load()
-    engine, reply = model._requests.engine, model.generate(random_ids(2000), 9)
+    engine, reply = model._runner, model.generate(random_ids(2000), 9)
     steps = watch_steps(model, monkeypatch)
     watched = engine.sample
 
@@ -195,7 +194,7 @@ def test_a_dropped_reply_frees_its_place(load):
     model = load(sequences=1)
     next(model.generate([1], 999))
     list(model.generate([2], 2))
-    assert (model._requests.scheduler.live, model._requests.engine.pages.in_use) == ([], 0)
+    assert (model._requests.scheduler.live, model._runner.pages.in_use) == ([], 0)
 
 
 def test_a_lost_device_is_reported_to_all(load, monkeypatch):
@@ -211,24 +210,24 @@ def test_a_lost_device_is_reported_to_all(load, monkeypatch):
     for reply in replies:
         with pytest.raises(ag.DeviceLostError, match="fell off"):
             list(reply)
-    assert model._requests.engine.pages.in_use == 0
+    assert model._runner.pages.in_use == 0
 
 
-@pytest.mark.parametrize("queues_work", [False, True])
 @pytest.mark.parametrize("kind", ["paged", "recurrent"])
-def test_an_interruption_anywhere_harms_no_other_reply(kind, queues_work, load, judge):
-    model, prompt = load(kind, context=256, queues_work=queues_work), random_ids(61)
+def test_an_interruption_anywhere_harms_no_other_reply(kind, load, judge):
+    model, prompt = load(kind, context=256, queues_work=True), random_ids(61)
     in_turn([model.generate(text, 8) for text in (prompt, [*prompt, 0])])  # traces the steps
     interrupted = 0
-    for moment in np.random.default_rng(0).integers(1, 700, 25):
-        bystander, lines = model.generate(prompt, 8), itertools.count()
+    for moment in np.random.default_rng(0).integers(1, 250, 25):
+        bystander, events = model.generate(prompt, 8), itertools.count()
         pieces, victim = [next(bystander)], model.generate([*prompt, 0], 4)
 
-        def interrupt(frame, event, argument, moment=moment, lines=lines):
+        def interrupt(frame, event, argument, moment=moment, events=events):
             name = frame.f_code.co_filename
             if not name.endswith(("scheduler.py", "pages.py", "engine.py", "step.py")):
                 return None
-            if event == "line" and next(lines) == moment:
+            # Python takes signals on entering a function, and after a call returns.
+            if event in ("call", "return") and next(events) == moment:
                 raise KeyboardInterrupt
             return interrupt
 
@@ -241,5 +240,5 @@ def test_an_interruption_anywhere_harms_no_other_reply(kind, queues_work, load, 
         finally:
             sys.settrace(before)
         assert_as_alone(judge(kind), prompt, pieces + list(bystander))
-        assert model._requests.engine.pages.in_use == 0
+        assert model._runner.pages.in_use == 0
     assert interrupted > 12

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from reference_llama import Reference, nmse, random_ids, tokens_of
 
-from anygpu import llm
+from anygpu import Device, llm
+from anygpu._runtime.discovery import get_device
+from anygpu.llm._engine.room import SIZES
 from anygpu.llm._engine.step import Feed
 from anygpu.llm._synthetic import write_model
 
@@ -182,3 +184,32 @@ def test_after_warming_up_nothing_is_compiled_or_recorded(plain, monkeypatch):
         replies.append(model.generate(prompt, 6, seed / 4, top_k=seed, top_p=0.5, seed=seed))
     assert len(list(zip(*replies, strict=True))) == 6
     assert model.device.program_count == programs
+
+
+def test_after_one_reply_a_new_length_compiles_nothing_on_a_cpu(plain):
+    model = llm.load(plain, Device("fresh", get_device("cpu").adapter))
+    list(model.generate([1, 2], 2))
+    programs = model.device.program_count
+    for length in (1, 3, 8, 9, 33, 100, 513, 700):
+        assert len(list(model.generate(random_ids(length, length), 2))) == 2
+    assert model.device.program_count == programs > 0
+
+
+def test_warming_up_meanwhile_lets_a_reply_through(plain):
+    model = llm.load(plain, "cpu", precision="exact")
+    with model._requests.warming_up():
+        Reference(plain).assert_greedy([1, 2], tokens_of(model.generate([1, 2], 3)))
+        for thread in threading.enumerate():
+            if thread.name == "anygpu-warm-up":
+                thread.join()
+    assert [bucket.tokens for bucket in sorted(model._runner.steps)] == [1, *SIZES[3:]]
+
+
+def test_the_next_step_is_queued_before_a_token_is_read(plain):
+    model = llm.load(plain, "cpu", precision="exact")
+    model._runner.queues_work = True
+    for options in ({}, {"logprobs": 0}):
+        reply = model.generate([1], 9, **options)
+        tokens = tokens_of([next(reply), next(reply)])
+        assert reply._request.sequence.tokens == [1, *tokens]
+        Reference(plain).assert_greedy([1], tokens + tokens_of(reply))

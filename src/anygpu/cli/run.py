@@ -130,7 +130,12 @@ def _chat(model: Model, sampling: dict[str, Any]) -> None:
         note("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves.")
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig")
-    while (line := _next_line(interactive)) not in (None, "/exit"):
+    while True:
+        # While the user types, there is time to compile for prompts of any length.
+        with model._requests.warming_up() if interactive else contextlib.nullcontext():
+            line = _next_line(interactive)
+        if line in (None, "/exit"):
+            return
         if line == "/clear":
             messages.clear()
         elif line:

@@ -3,7 +3,7 @@
 from anygpu.cli import _options as options
 from anygpu.cli._terminal import note, show
 
-_STEP_SIZES = (1, 16, 512)  # decode, a batch of sequences, and prefill
+_STEPS = ((1, 1), (16, 16), (512, 1))  # tokens and sequences: decode, a batch, and prefill
 
 
 def tune(
@@ -19,8 +19,6 @@ def tune(
     """Search for the model's fastest tile shapes. Later runs on this driver use them."""
     from anygpu import llm
     from anygpu._runtime.tuning import Finding, searching
-    from anygpu.llm._speed import Stopwatch
-    from anygpu.nn._sampling import sampling_settings
 
     model = llm.load(
         source, device, context, quantize, precision, cache_type, gpu_memory, sequences=sequences
@@ -31,7 +29,7 @@ def tune(
         times = f"{found.seconds * 1e6:,.1f} µs (default {found.default_seconds * 1e6:,.1f})"
         show(f"{found.problem}: {times} with {found.choice}\n")
 
-    stopwatch = Stopwatch(model, sampling_settings(0.0, 0, 1.0, 0.0, seed=0), 0, 1)
-    with searching(report):
-        for tokens in _STEP_SIZES:
-            stopwatch.run_once(min(tokens, model.context - 1), 1)
+    with searching(report), model._requests.alone() as engine:
+        for tokens, rows in _STEPS:
+            if rows <= engine.room.sequences:
+                engine.step(engine.bucket(min(tokens, engine.sizes[-1]), rows))

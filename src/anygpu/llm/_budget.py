@@ -19,8 +19,8 @@ from anygpu.llm._errors import ModelError
 LONGEST_DEFAULT_CONTEXT = 16384
 _MODEST_CONTEXT, _LEAST_DEFAULT_CONTEXT = 4096, 512
 _DEFAULT_SEQUENCES = 32
-_SEQUENCES_WITH_OWN_STATE = (16, 8, 4, 1)
-_LIVE_ROWS = 4  # of the widest activations, in one step
+_SEQUENCES_WITH_OWN_STATE = (16, 8, 4)
+_LIVE_ROWS = 3  # of the widest activations, in one step
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
 
@@ -63,10 +63,10 @@ class Needs:
         return sum(map(sum, self.arrays(room)))
 
     def scratch(self, room: Room) -> int:
-        """The step of each size keeps its own."""
-        rows = len(SIZES) + 2 * size_for(room.sequences) * (room.sequences > 1)
-        activations = _LIVE_ROWS * self.network.widest_row * sum(SIZES)
-        return 4 * (activations + self.network.vocabulary * rows)
+        """The step of each size keeps its own, and there is a second for shared prompts."""
+        activations = _LIVE_ROWS * self.network.widest_row * sum(SIZES) * min(room.sequences, 2)
+        logits = 2 * self.network.vocabulary * size_for(room.sequences)  # and log-probabilities
+        return 4 * (activations + logits)
 
     def total(self, room: Room) -> int:
         return sum(self.weights.values()) + self.cache(room) + self.scratch(room)
@@ -163,14 +163,16 @@ class Budget:
 
     def _default_sequences(self, context: int) -> int:
         needs = self._needs
-        alone = needs.room(context, 1)
         counts = _SEQUENCES_WITH_OWN_STATE
-        for count in counts if alone.forgets else (_DEFAULT_SEQUENCES, *counts):
+        for count in counts if needs.room(context, 1).forgets else (_DEFAULT_SEQUENCES, *counts):
             room = needs.room(context, count)
             bindable = not room.slots or self._fits(needs.room(PAGE_SIZE, count), None)
-            if bindable and needs.total(room) - needs.total(alone) <= self._free / 32:
+            if (
+                bindable
+                and needs.total(room) - needs.total(needs.room(context, 2)) <= self._free / 32
+            ):
                 return count
-        return 1
+        return 2
 
     def _advice(self, context: int, sequences: int) -> str:
         fitting = _longest(context, lambda n: self._fits(self._needs.room(n, sequences), 1.0))

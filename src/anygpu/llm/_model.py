@@ -160,8 +160,7 @@ class Model:
     def warm_up(self) -> None:
         """Compile and record every size of step now, so that no later prompt waits for that."""
         if self._shared is not None:
-            with self._shared.alone() as engine:
-                engine.warm_up()
+            self._shared.warm_up(self._shared.engine.room.sequences)
 
     def _needed_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -8,10 +8,8 @@ import anygpu as ag
 from anygpu import Array, Device
 from anygpu.llm._engine.engine import step_sizes
 from anygpu.llm._engine.network import Encoder
-from anygpu.llm._engine.room import SIZES
 
 _SHORTEST = 16
-BATCH_TOKENS = 8 * SIZES[-1]
 
 
 class Encoding:

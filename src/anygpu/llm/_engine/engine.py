@@ -6,6 +6,7 @@ import bisect
 from collections.abc import Mapping
 from typing import Any
 
+import anygpu as ag
 from anygpu import Array, Device
 from anygpu._runtime.launcher import binding_limit
 from anygpu.llm._engine.crossing import Elsewhere
@@ -16,6 +17,9 @@ from anygpu.llm._engine.step import Bucket, Feed, Step
 
 # A further step reads every weight again, which takes as long as about so many more tokens do.
 _MOST_PADDING_ON_CPUS, _MOST_PADDING_ON_GPUS = 31, 127
+# Smaller steps have kernels of their own, which a short prompt would have to wait for. On
+# matrix units, so has this one.
+_SHORTEST_PROMPT_STEP = 16
 _MOST_LOGITS_KEPT = 1 << 23
 
 
@@ -51,6 +55,7 @@ class Engine:
         self.pages = Pages(room, self.states.copy_page)
         self.steps: dict[Bucket, Step] = {}
         self.sizes = step_sizes(network.widest_row, device)
+        self._last_logits = self._rows_of_logits(size_for(room.sequences))
         # If so, `sample` returns before the device has done the work.
         self.queues_work = not (device.capabilities.simd_registers or is_split)
 
@@ -68,7 +73,8 @@ class Engine:
     def logits(self, feeds: list[Feed]) -> Array:
         """Run a step, for the logits of all its tokens in order."""
         count = sum(len(feed.tokens) for feed in feeds)
-        bucket = Bucket(size_for(count), size_for(len(feeds)), False, count == len(feeds))
+        size = size_for(count) if count == len(feeds) else self._prompt_size(count)
+        bucket = Bucket(size, size_for(len(feeds)), False, count == len(feeds))
         # The logits of a long step are large, so only one such step is kept.
         if bucket not in self.steps and self._is_bulky(bucket):
             self.steps = {b: step for b, step in self.steps.items() if not self._is_bulky(b)}
@@ -80,36 +86,45 @@ class Engine:
         One that `follows` a step of one token for each of the same sequences takes its ids from
         that step, on the device.
         """
-        return self._run(
-            self._bucket(sum(len(f.tokens) for f in feeds), len(feeds)), feeds, follows
-        )
+        return self._run(self.bucket(sum(len(f.tokens) for f in feeds), len(feeds)), feeds, follows)
 
-    def warm_up(self) -> None:
-        """Trace every step that `sample` can take."""
-        for size in self.sizes[: bisect.bisect_left(self.sizes, self.room.context) + 1]:
-            for sequences in (1, 2, size):
-                if sequences == 1 or min(size, self.room.sequences) > 1:
-                    limit = size_for(self.room.sequences)
-                    self._step(self._bucket(size, sequences if sequences <= limit else 2))
+    def buckets(self, sequences: int) -> list[Bucket]:
+        """Those of every step that `sample` can take for up to so many sequences."""
+        found = []
+        for size in self.sizes:
+            most = min(size, sequences)
+            found += [self.bucket(most, most), self.bucket(min(size, self.room.context), 1)]
+            found += [self.bucket(size, 2)] if most > 1 else []
+        return list(dict.fromkeys(found))
+
+    def _prompt_size(self, tokens: int) -> int:
+        shortest = _SHORTEST_PROMPT_STEP * (2 if self.device.target.matrix else 1)
+        return size_for(max(tokens, min(shortest, self.sizes[-1])))
+
+    def _rows_of_logits(self, count: int) -> Array:
+        return ag.empty((count, self.network.vocabulary), dtype=ag.float32, device=self.device)
 
     def _is_bulky(self, bucket: Bucket) -> bool:
         return not bucket.samples and bucket.tokens * self.network.vocabulary > _MOST_LOGITS_KEPT
 
-    def _bucket(self, tokens: int, sequences: int) -> Bucket:
-        size = size_for(tokens)
+    def bucket(self, tokens: int, sequences: int) -> Bucket:
         if tokens == sequences:
-            return Bucket(size, size, samples=True, one_token_each=True)
+            return Bucket(size_for(tokens), size_for(tokens), samples=True, one_token_each=True)
+        size = self._prompt_size(tokens)
         # Prompts that share a step are not worth a trace for each number of them.
         rows = 1 if sequences == 1 else min(size, size_for(self.room.sequences))
         return Bucket(size, rows, samples=True)
 
-    def _step(self, bucket: Bucket) -> Step:
+    def step(self, bucket: Bucket) -> Step:
+        """Traced and compiled, if it has not been yet."""
         if bucket not in self.steps:
-            self.steps[bucket] = Step(self.network, self.states, bucket, self.room, self.device)
+            logits = self._last_logits[: bucket.sequences]
+            logits = logits if bucket.samples else self._rows_of_logits(bucket.tokens)
+            self.steps[bucket] = Step(self.network, self.states, bucket, self.room, logits)
         return self.steps[bucket]
 
     def _run(self, bucket: Bucket, feeds: list[Feed], keep_ids: bool = False) -> Step:
-        step = self._step(bucket)
+        step = self.step(bucket)
         for sequence, tokens, _ in feeds:
             if not self.pages.reserve(sequence, len(sequence.tokens) + len(tokens)):
                 raise MemoryError("the sequences of a step do not fit in the cache together")

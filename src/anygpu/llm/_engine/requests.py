@@ -6,20 +6,27 @@ requests there are, unless another is doing so already.
 
 from __future__ import annotations
 
+import atexit
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu import Array
+from anygpu import Array, Device, DeviceError
 from anygpu.llm._engine.choosing import Choice
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._engine.scheduler import Request, Scheduler
 from anygpu.llm._engine.step import Feed
 
 _LONGEST_WAIT = 0.25  # seconds, in case an interruption swallowed the call to wake
+
+
+def _hold(device: Device) -> None:
+    """Keep other threads out of the driver while the process ends."""
+    with suppress(DeviceError):
+        device.__enter__()
 
 
 class Requests:
@@ -83,6 +90,30 @@ class Requests:
         finally:
             self._waiting_alone.discard(thread)
             self._leave(thread)
+
+    def warm_up(self, sequences: int, stop: threading.Event | None = None) -> None:
+        """Prepare the steps for up to so many replies at once."""
+        for bucket in self.engine.buckets(sequences):
+            if stop is None or not stop.is_set():
+                with self.alone() as engine:
+                    engine.step(bucket)
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Meanwhile, prepare the steps of a lone reply. Leaving waits for nothing."""
+        stop = threading.Event()
+
+        def prepare() -> None:
+            with suppress(Exception):  # the reply that needs the step will meet it again
+                self.warm_up(1, stop)
+
+        atexit.unregister(_hold)
+        atexit.register(_hold, self.engine.device)
+        threading.Thread(target=prepare, name="anygpu-warm-up", daemon=True).start()
+        try:
+            yield
+        finally:
+            stop.set()
 
     def _entering_thread(self) -> int:
         thread = threading.get_ident()

@@ -265,13 +265,23 @@ def _hand_over(request: Request, choice: Choice) -> None:
             )
         )
         return
-    request.tokens.append(token)
-    request.unread.append(choice)
-    request.done |= token in request.end_ids or len(request.tokens) == request.limit
-    if adjustments is not None:
-        adjustments.note(token)
-    if constraint is not None and token not in request.end_ids:
-        try:
+    ends = token in request.end_ids
+    over = ends or len(request.tokens) + 1 == request.limit
+    try:
+        if adjustments is not None:
+            adjustments.note(token)
+        if constraint is not None and not ends:
             constraint.accept(token)
-        except Exception as error:
-            request.fail(error)
+    except Exception as error:
+        request.fail(error)
+        return
+    except BaseException:
+        request.fail(
+            RuntimeError("the thread that was choosing this reply's token was interrupted")
+        )
+        raise
+    # With no call between these, Ctrl-C cannot part them.
+    request.tokens += (token,)
+    request.unread += (choice,)
+    if over:
+        request.done = True

@@ -119,19 +119,17 @@ class Step:
     """Sampled tokens overwrite the ids, so the next step can start before the host has them."""
 
     def __init__(
-        self, network: Network, states: States, bucket: Bucket, room: Room, device: Device
+        self, network: Network, states: States, bucket: Bucket, room: Room, logits: Array
     ) -> None:
-        self.bucket = bucket
-        self.inputs = inputs = Inputs(bucket, room, device)
+        self.bucket, self.logits = bucket, logits
+        self.inputs = inputs = Inputs(bucket, room, logits.device)
         self.settings = inputs.arrays["settings"]
         self.sampled = inputs.arrays["ids"][: bucket.sequences]
         batch = inputs.batch({s.window for s in network.states if isinstance(s, PagedState)})
-        rows = bucket.sequences if bucket.samples else bucket.tokens
-        self.logits: Array = ag.empty((rows, network.vocabulary), dtype=ag.float32, device=device)
 
         def step() -> None:
-            self.logits[...] = network(batch, states.of_layers)
+            logits[...] = network(batch, states.of_layers)
             if bucket.samples:
-                sample(self.logits, self.settings, out=self.sampled)
+                sample(logits, self.settings, out=self.sampled)
 
         self.run = Recorded(step)
