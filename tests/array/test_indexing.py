@@ -227,7 +227,7 @@ def test_arrays_larger_than_a_binding():
     agree(lambda xp, x: xp.cumsum(x, dtype=np.int32), x, jit=False)
     late = draw.placed(np.minimum(np.arange(x.host.size, dtype=np.int32), 30_000).reshape(x.shape))
     agree(lambda xp, x, late: (x.argmin(), late.argmax(), late.T.argmax()), x, late, jit=False)
-    same_function("searchsorted", draw.placed(np.sort(x.host, None)), rows, jit=False)
+    same_function("searchsorted", draw.placed(np.sort(x.host, None)), rows, "right", jit=False)
     agree(lambda xp, a, b: xp.bincount(a, b).astype(np.int32), rows, columns, jit=False)
 
 

@@ -25,8 +25,6 @@ from anygpu._runtime.storage import Storage
 
 _MOST_TURNS = 1024  # for one invocation: keeps sums accurate, and loops within any driver's limit
 _NARROWEST_COLUMNS = 16
-_WAVES = 1
-_AT_ONCE = 2
 _ROWS_STREAMED_ON_CPU = 16  # as many as its prefetchers follow at once
 
 
@@ -102,7 +100,7 @@ def _split(source: _Source, device: Device) -> _Split:
     turns = -(-steps // team)
     if turns > 4 * fewest:  # or else another launch would cost more than it saves
         # Rounded up, since a few parts too many would run alone after all the others.
-        turns = min(most, max(fewest, -(-turns // max(1, _WAVES * filling // (teams * team)))))
+        turns = min(most, max(fewest, -(-turns // max(1, filling // (teams * team)))))
     return _Split(team, width, turns * team, -(-steps // (turns * team)))
 
 
@@ -113,7 +111,7 @@ def _workgroup(device: Device) -> int:
 
 
 def _command(job: Pass, source: _Source, split: _Split, device: Device) -> Command:
-    slots, at_once = source.outer * split.parts, 4 if split.width == 1 else _AT_ONCE
+    slots, at_once = source.outer * split.parts, 4 if split.width == 1 else 2
     work = math.prod(source.shape) * (8 + len(job.source.formula.steps))
     if source.inner > 1:
         threads = (source.inner // split.width, slots)

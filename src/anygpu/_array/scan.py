@@ -56,8 +56,7 @@ from anygpu.lang._groups import workgroup_fold
 
 _MOST_TURNS = 512  # for one invocation: keeps sums accurate, and loops within any driver's limit
 _NARROWEST_COLUMNS = 16
-_WAVES = 4
-_MOST_REFOLDED = 32  # totals for each invocation; past this, scanning them first is quicker
+_MOST_REFOLDED = 128  # totals for each invocation; past this, scanning them first is quicker
 
 
 @struct
@@ -164,7 +163,8 @@ def _scan(out: Array, term: Term, axis: int, multiplies: bool) -> None:
     # Parts cost a second read, so a few idle processors are the lesser evil.
     wanted = busy_groups(device) * workgroup // invocations
     if wanted > 4 and turns > (_MOST_TURNS if lanes else 16):
-        turns = max(4, -(-turns // (_WAVES * wanted)))
+        waves = 16 if by_rows else 1  # short parts even out the load, but columns' totals are large
+        turns = max(4, -(-turns // (waves * wanted)))
     turns = min(turns, _MOST_TURNS)
     parts = -(-length // (turns * step))
     split = axis if by_rows else axis + 1

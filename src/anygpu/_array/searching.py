@@ -19,7 +19,7 @@ from anygpu._array.rows import batches
 from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Input, Output, Result
 from anygpu._runtime.launcher import Kernel
-from anygpu.lang import Const, Vector, boolean, global_id, i32, select
+from anygpu.lang import Const, Vector, global_id, i32, select
 
 
 @Kernel
@@ -31,7 +31,7 @@ def _search(
     length: i32,
     bits: i32,
     size: i32,
-    right: boolean,
+    ties: i32,
 ) -> None:
     """Settles the place a bit at a time, so that all invocations take the same number of turns."""
     if global_id() < size:
@@ -39,17 +39,18 @@ def _search(
         for bit in range(bits - 1, -1, -1):
             further = place + (1 << bit)
             other = order.compared(order.encode(table.load(0, min(further, length) - 1)[0]))
-            precedes = (other < key) | right & (other == key)
+            precedes = (other < key) | (further <= ties) & (other == key)
             place = select(precedes & (further <= length), further, place)
         out.store(global_id(), 0, Vector([place]))
 
 
 @with_shortcuts
-def places_in(table: Array, values: Array, right: bool, dtype: DType = dtypes.int32) -> Array:
-    """How many entries of a sorted, flat table precede each value; with `right`, equal ones too."""
+def places_in(table: Array, values: Array, ties: int, dtype: DType = dtypes.int32) -> Array:
+    """How many entries of a sorted row precede each value. The first `ties` do so when equal."""
     if widest_axis([table]) is not None:
-        first, second = (places_in(table[k], values, right, dtype) for k in halves(table.shape, 0))
-        return first + second
+        first, second = (table[key] for key in halves(table.shape, 0))
+        later = places_in(second, values, max(ties - first.size, 0), dtype)
+        return places_in(first, values, ties, dtype) + later
     result = allocate(values.shape, dtype, table.device)
     if not table.size or not values.size:
         assign(result, 0)
@@ -63,7 +64,7 @@ def places_in(table: Array, values: Array, right: bool, dtype: DType = dtypes.in
         reader = hooks.reader(terms.converted(Input(part), common), part.shape, part.ndim)
         sizes = length, length.bit_length(), out.size
         order, work = order_of(common, False), 16 * out.size * length.bit_length()
-        launch(_search(writer, order, entries, reader, *sizes, right, threads=out.size, work=work))
+        launch(_search(writer, order, entries, reader, *sizes, ties, threads=out.size, work=work))
     return result
 
 
@@ -84,4 +85,4 @@ def searchsorted(
         )
     values = comparable("searchsorted", x1, x2)
     check_ordered("searchsorted", x1, values)
-    return places_in(table, values, side == "right", dtypes.index_dtype(x1.device))
+    return places_in(table, values, table.size * (side == "right"), dtypes.index_dtype(x1.device))

@@ -12,16 +12,13 @@ from anygpu._array import dtypes, reduction
 from anygpu._array.array import Array, check_arrays, upload
 from anygpu._array.compaction import refuse_while_tracing
 from anygpu._array.creation import zeros
-from anygpu._array.operands import beside, comparable, compared_dtype, widest_float
+from anygpu._array.operands import beside, comparable, widest_float
 from anygpu._array.parts import check_ordered
 from anygpu._array.reduction import total_dtype
 from anygpu._array.searching import places_in
-from anygpu._array.terms import Number
 from anygpu._graph.operator import is_tracing
-from anygpu._routines.mapping import mapped
 from anygpu._routines.tallies import count_keys, fold_into
 from anygpu._runtime.launcher import MAX_ELEMENTS
-from anygpu.lang import select
 
 
 def _tally(name: str, keys: Array, bins: int, weights: Any) -> Array:
@@ -91,10 +88,6 @@ def _edges(x: Array, bins: Any, bounds: tuple[float, float] | None) -> Array:
     return edges
 
 
-def _bin(place: int, is_at_end: bool, bins: int) -> int:
-    return select(is_at_end, bins, place) - 1
-
-
 def histogram(
     x: Array,
     /,
@@ -110,13 +103,9 @@ def histogram(
     check_arrays("histogram", x)
     check_ordered("histogram", x)
     edges = _edges(x, bins, range)
-    count, common = edges.size - 1, compared_dtype(x, edges)
-    is_at_end = x.astype(common, copy=False) == edges[-1].astype(common, copy=False)
-    places = places_in(edges, x, right=True)
-    keys = mapped("histogram", _bin, dtypes.int32, places, is_at_end, Number(count, dtypes.int32))
-    counts = _tally(
-        "histogram", keys, count, None if weights is None else beside("histogram", x, weights)
-    )
+    weights = None if weights is None else beside("histogram", x, weights)
+    # Place 0 is for the values below the first edge.
+    counts = _tally("histogram", places_in(edges, x, edges.size - 1), edges.size, weights)[1:]
     if density:
         return counts / (edges[1:] - edges[:-1]) / reduction.sum(counts), edges
     return counts, edges

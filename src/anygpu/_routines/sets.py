@@ -175,7 +175,7 @@ def isin(x1: Any, x2: Any, /, *, assume_unique: bool = False, invert: bool = Fal
         ranks = _ranks(_firsts(take(both, order), False), order)
         values, table = ranks[: x1.size].reshape(x1.shape), ranks[x1.size :]
     table = sort(table)
-    nearest = take(table, minimum(places_in(table, values, False), table.size - 1))
+    nearest = take(table, minimum(places_in(table, values, 0), table.size - 1))
     absent = _unequal(values, nearest)
     return absent if invert else ~absent
 

@@ -89,7 +89,7 @@ def interp(
     fp = fp.astype(wide, copy=False)
     if period is not None:
         x, (xp, fp) = x % abs(period), _wrapped(xp, fp, abs(period))
-    places = places_in(xp, x, right=True)
+    places = places_in(xp, x, xp.size)
     low, high = maximum(places - 1, 0), minimum(places, xp.size - 1)
     corners = (take(table, index) for table in (xp, fp) for index in (low, high))
     inside = mapped("interp", _on_line, wide, x, *corners)

@@ -41,7 +41,7 @@ from anygpu.lang import (
 
 _SHARED_SLOTS = 2048
 _MOST_TURNS = 4096  # keeps loops within any driver's limit
-_CHUNK = 32
+_CHUNK = 8
 _COMBINE = {"sum": operator.add, "prod": operator.mul, "max": greater_of, "min": lesser_of}
 
 
