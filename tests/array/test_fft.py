@@ -10,8 +10,10 @@ from accuracy import limits, run
 
 import anygpu as ag
 from anygpu import fft
+from anygpu._array.complexes import Complex
 from anygpu._runtime.discovery import get_device
 from anygpu.fft import _plan, _transform
+from anygpu.fft._butterflies import butterfly
 
 many_kernels = pytest.mark.many_kernels
 
@@ -53,11 +55,11 @@ def test_lengths_forward_and_back(device, shape, axis, dtype):
     compare("ifft", device, signal(shape, dtype), axis=axis)
 
 
-@many_kernels
-def test_every_short_length_from_a_few_kernels(device):
-    for n in range(1, 29):
-        if _plan.small_factors(n) is not None:
-            compare("fft", device, signal((2, n), "complex64", n))
+@pytest.mark.parametrize("size", range(1, 17))
+def test_every_butterfly(size):
+    x = signal((size,), complex)
+    got = butterfly([Complex(z.real, z.imag) for z in x.tolist()])
+    assert_close(np.array([complex(*z) for z in got]), np.fft.fft(x))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_real_transforms_pad_crop_and_scale(device, name, wrap):
 
 
 @many_kernels
-@pytest.mark.parametrize("shape", [(2, 17), (531, 64), (67, 500), (1, 1 << 17)])
+@pytest.mark.parametrize("shape", [(2, 17), (367, 90), (1, 1 << 17)])
 def test_real_transforms_of_longer_lengths(device, shape):
     compare("rfft", device, signal(shape, "float32"), wrap=ag.jit)
     compare("ihfft", device, signal(shape, "float32"), lambda a: a[:, 3:-1], n=shape[1])

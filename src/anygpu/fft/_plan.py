@@ -16,7 +16,9 @@ _RADIX_IN_LANES = 8  # a CPU has fewer registers
 _TILE_BYTES = 49152
 _LANE_BYTES = 8192  # of one transform on a CPU, so that a tile stays in the second cache
 _TILE_ELEMENTS = 1024  # that a workgroup takes at least, of short transforms
-_NEIGHBOURS = 8  # transforms side by side that make strided access worth its bytes
+_NEIGHBOURS = 4  # transforms side by side that make strided access worth its bytes
+_BEST_NEIGHBOURS = 8
+_WORKGROUP = 512
 _LITTLE_WORK = 1 << 14  # elements
 
 
@@ -108,15 +110,15 @@ def tile_for(
         pitch, *pitches = _pitches(radices, odd=False)
         return Tile(radices, tuple(pitches), pitch, lanes, lanes, True, True, True)
     # With one stage, neighbours would store far apart.
-    radices = _balanced(size, _RADIX, 1 if stores_across or size < 8 else 2)
+    radices = _balanced(size, _RADIX, 1 if stores_across or size < 4 else 2)
     pitch, *pitches = _pitches(radices, odd=True)
-    workgroup = full_workgroup(device)
     if len(radices) == 1:
+        workgroup = full_workgroup(device)
         return Tile(radices, (1,), pitch, workgroup, workgroup, True, True, False)
-    wanted = max(_TILE_ELEMENTS // size, 16 if loads_across or stores_across else 1)
+    wanted = max(_TILE_ELEMENTS // size, _BEST_NEIGHBOURS if loads_across or stores_across else 1)
     transforms = 1 << min(wanted, _shared_elements(itemsize, device) // pitch).bit_length() - 1
-    fewest_butterflies = transforms * size // radices[-1]
-    workgroup = min(workgroup, -(-fewest_butterflies // 32) * 32)
+    butterflies = transforms * size // radices[-1]
+    workgroup = min(_WORKGROUP, device.target.max_workgroup, -(-butterflies // 32) * 32)
     return Tile(
         radices, tuple(pitches), pitch, transforms, workgroup, loads_across, stores_across, False
     )
