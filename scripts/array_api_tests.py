@@ -20,7 +20,9 @@ WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--examples", type=int, default=20, help="for each test (default: 20)")

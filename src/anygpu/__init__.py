@@ -43,7 +43,6 @@ if _typing.TYPE_CHECKING:
     from anygpu import fft as fft
     from anygpu import lang as lang
     from anygpu import linalg as linalg
-    from anygpu import llm as llm
     from anygpu import nn as nn
     from anygpu import quant as quant
     from anygpu import random as random
@@ -79,9 +78,8 @@ else:
             return _import_module(f"anygpu.{name}")
         if name == "__all__":
             return sorted({*_IMPORTED, *(name for _, names in _sources() for name in names)})
-        for module, names in (
-            () if name.startswith("_") and name != "__array_namespace_info__" else _sources()
-        ):
+        could_be_ours = not name.startswith("_") or name == "__array_namespace_info__"
+        for module, names in _sources() if could_be_ours else ():
             if name in names:
                 return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'anygpu' has no attribute {name!r}")

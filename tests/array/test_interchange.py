@@ -69,7 +69,9 @@ def test_what_numpy_asks_and_we_lack_raises_by_name(action, message):
 
 
 @pytest.mark.parametrize("name", ["cpu", "cpu+floor"])
-@pytest.mark.parametrize("view", [lambda a: a[1:], lambda a: a[::-3], lambda a: a[:0], lambda a: a[5, ...]])
+@pytest.mark.parametrize(
+    "view", [lambda a: a[1:], lambda a: a[::-3], lambda a: a[:0], lambda a: a[5, ...]]
+)
 @pytest.mark.parametrize("dtype", [np.int8, np.complex64])
 def test_dlpack_shares_the_hosts_memory_and_no_byte_beside_it(name, view, dtype):
     theirs, wanted = np.arange(1000).astype(dtype), np.arange(1000).astype(dtype)

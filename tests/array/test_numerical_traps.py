@@ -78,7 +78,10 @@ def test_masked_keys_count_for_nothing(put):
 
 @pytest.mark.parametrize(
     ("values", "change", "narrower"),
-    [(np.array([1.0]), lambda x: x * 0.1, "float32"), (np.array([2**40]), lambda x: x + 2**33 + 1, "int32")],
+    [
+        (np.array([1.0]), lambda x: x * 0.1, "float32"),
+        (np.array([2**40]), lambda x: x + 2**33 + 1, "int32"),
+    ],
 )
 @pytest.mark.parametrize("option", ["", "+floor"])
 def test_wide_numbers_are_kept_whole_or_refused(device, values, change, narrower, option):
@@ -90,7 +93,9 @@ def test_wide_numbers_are_kept_whole_or_refused(device, values, change, narrower
             ag.asarray(values, device=name)
 
 
-@pytest.mark.parametrize("view", [lambda x: x.T, lambda x: x[::2], lambda x: x[:, ::-1], lambda x: x[:9, :20]])
+@pytest.mark.parametrize(
+    "view", [lambda x: x.T, lambda x: x[::2], lambda x: x[:, ::-1], lambda x: x[:9, :20]]
+)
 def test_strides_are_followed_in_and_out(put, view):
     values = np.arange(24 * 24, dtype=np.float32).reshape(24, 24) % 13
     x, out, wanted = view(put(values)), put(np.zeros_like(values)), np.zeros_like(values)

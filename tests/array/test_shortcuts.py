@@ -60,7 +60,10 @@ def test_a_function_of_several_launches(device, plans):
         return ag.take(x * scale, rows)[::-1]
 
     for first in range(4):
-        x, rows = ag.arange(5.0, device=device), ag.asarray([first, 4], dtype=ag.int32, device=device)
+        x, rows = (
+            ag.arange(5.0, device=device),
+            ag.asarray([first, 4], dtype=ag.int32, device=device),
+        )
         assert picked(x, rows, scale=2.0).tolist() == [8, 2 * first]
         assert picked(x, rows).tolist() == [4, first]
     with pytest.raises(IndexError):

@@ -2,7 +2,21 @@
 
 from anygpu._array import arithmetic, dtypes, joining, logic, numeric, reduction
 
-__all__ = ["absolute", "amax", "amin", "around", "bool_", "concatenate", "conjugate", "invert", "left_shift", "mod", "power", "right_shift", "true_divide"]
+__all__ = [
+    "absolute",
+    "amax",
+    "amin",
+    "around",
+    "bool_",
+    "concatenate",
+    "conjugate",
+    "invert",
+    "left_shift",
+    "mod",
+    "power",
+    "right_shift",
+    "true_divide",
+]
 
 absolute, conjugate, invert = arithmetic.abs, arithmetic.conj, arithmetic.bitwise_invert
 mod, power, true_divide = arithmetic.remainder, arithmetic.pow, arithmetic.divide

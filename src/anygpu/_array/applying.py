@@ -107,7 +107,9 @@ def binary(
     name: str, function: Callable[..., Any], takes: str, doc: str, gives: Gives = None
 ) -> Binary:
     def apply(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
-        return shortened(apply, (x1, x2, out), _compute, name, function, (x1, x2), takes, gives, out)
+        return shortened(
+            apply, (x1, x2, out), _compute, name, function, (x1, x2), takes, gives, out
+        )
 
     apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
     apply.__module__ = "anygpu"

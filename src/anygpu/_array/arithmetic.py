@@ -85,7 +85,7 @@ def _float_divmod(a: Any, b: Any) -> tuple[Any, Any]:
 
 
 @helper
-def _whole_divmod(a: Any, b: Any) -> tuple[Any, Any]:
+def _whole_divmod(a: Any, b: Any) -> Any:
     if a.type.size == 8 and a.type.is_signed and (builtins.abs(a) | builtins.abs(b)) >> 31 == 0:
         short = divmod(i32(a), i32(b))  # which vector units can do, unlike the long one
         return i64(short[0]), i64(short[1])

@@ -35,7 +35,7 @@ class Complex(NamedTuple):
         return Complex(self.real - other.real, self.imag - other.imag)
 
     def __rsub__(self, other: Any) -> Complex:
-        return -self + other
+        return (-self).__add__(other)
 
     def __mul__(self, other: Any) -> Complex:
         a, b = self

@@ -325,7 +325,13 @@ def general_writer(output: Output) -> Writer | None:
     if spare < 0:
         return None
     *inputs, destination = (
-        Strided(as_buffer(a), a._layout.offset - a._layout.bounds[0], (*[0] * spare, *strides, None), False, 1)
+        Strided(
+            as_buffer(a),
+            a._layout.offset - a._layout.bounds[0],
+            (*[0] * spare, *strides, None),
+            False,
+            1,
+        )
         for a, strides in zip(arrays, merged, strict=True)
     )
     formula = Formula(words, steps, tuple(inputs), (*[1] * spare, *extents)[1:], (), 1)

@@ -61,9 +61,9 @@ def finfo(type: Any, /) -> FloatLimits:
     dtype = dtypes.real_of(_dtype_of(type))
     if not dtypes.is_float(dtype):
         raise ValueError(f"finfo takes a floating dtype, not {dtype}")
-    info: Any = ml_dtypes.finfo(dtype)
-    limits = info.eps, info.max, info.min, info.tiny, info.tiny, info.resolution
-    return FloatLimits(info.bits, *map(float, limits), dtype=dtype)  # type: ignore[misc]
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    eps, most, tiny, resolution = map(float, (info.eps, info.max, info.tiny, info.resolution))
+    return FloatLimits(info.bits, eps, most, -most, tiny, tiny, resolution, dtype)
 
 
 def iinfo(type: Any, /) -> IntegerLimits:
@@ -89,7 +89,9 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype in which arrays, dtypes and Python numbers would be combined."""
     numbers = [value for value in arrays_and_dtypes if type(value) in (bool, int, float, complex)]
-    others = [value for value in arrays_and_dtypes if type(value) not in (bool, int, float, complex)]
+    others = [
+        value for value in arrays_and_dtypes if type(value) not in (bool, int, float, complex)
+    ]
     if not others:
         raise ValueError("result_type needs at least one array or dtype")
     dtype = functools.reduce(dtypes.promote, map(_dtype_of, others))

@@ -114,4 +114,4 @@ def repeat(x: Array, /, repeats: int | Sequence[int] | Array, axis: int | None =
     if len(counts) != length:
         raise ValueError(f"repeat: {len(counts)} counts for axis {axis} of shape {x.shape}")
     indices = np.repeat(np.arange(length, dtype=np.int32), counts)
-    return take(x, indices, axis=axis)  # type: ignore[arg-type]
+    return take(x, indices, axis=axis)

@@ -12,7 +12,7 @@ MAX_DIMENSIONS = 64  # NumPy's limit, through which values are read
 
 
 def as_shape(shape: int | Iterable[int]) -> Shape:
-    if isinstance(shape, Iterable) and getattr(shape, "ndim", 1):
+    if isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0:
         extents = tuple(map(operator.index, shape))
         if len(extents) > MAX_DIMENSIONS:
             raise ValueError(f"an array has at most {MAX_DIMENSIONS} axes, not {len(extents)}")
@@ -117,7 +117,11 @@ class Layout(NamedTuple):
     def broadcast(self, shape: Shape) -> Layout:
         extra = len(shape) - len(self.shape)
         pairs = list(zip(self.shape, shape[extra:], strict=False))
-        if extra < 0 or min(shape, default=0) < 0 or any(own not in (1, wanted) for own, wanted in pairs):
+        if (
+            extra < 0
+            or min(shape, default=0) < 0
+            or any(own not in (1, wanted) for own, wanted in pairs)
+        ):
             raise ValueError(f"shape {self.shape} does not broadcast to {shape}")
         kept = (s if a == b else 0 for s, (a, b) in zip(self.strides, pairs, strict=True))
         return Layout(shape, (0,) * extra + tuple(kept), self.offset)

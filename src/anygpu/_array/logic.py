@@ -12,7 +12,12 @@ from anygpu.lang import select
 from anygpu.lang._ir import Type
 
 __all__ = [
-    "bitwise_left_shift", "bitwise_right_shift", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "bitwise_left_shift",
+    "bitwise_right_shift",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
 ]
 
 

@@ -19,14 +19,30 @@ _PACKAGES = {"numpy": "anygpu", "numpy.linalg": "anygpu.linalg", "numpy.fft": "a
 _SPECIAL = "anygpu.special"  # SciPy's functions are ufuncs too
 _FOLDS = {
     "reduce": {
-        "add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "logical_and": "all", "logical_or": "any",
+        "add": "sum",
+        "multiply": "prod",
+        "maximum": "max",
+        "minimum": "min",
+        "logical_and": "all",
+        "logical_or": "any",
     },
     "accumulate": {"add": "cumsum", "multiply": "cumprod"},
 }
-_RENAMED = {"ddof": "correction", "a_min": "min", "a_max": "max", "newshape": "shape", "reps": "repetitions"}
+_RENAMED = {
+    "ddof": "correction",
+    "a_min": "min",
+    "a_max": "max",
+    "newshape": "shape",
+    "reps": "repetitions",
+}
 # Values that ask for what we do anyway.
-_HARMLESS = {"order": ("C", "K"), "where": (True,), "casting": ("same_kind",), "subok": (True, False),
-    "kind": ("quicksort", "stable", "mergesort", "heapsort")}
+_HARMLESS = {
+    "order": ("C", "K"),
+    "where": (True,),
+    "casting": ("same_kind",),
+    "subok": (True, False),
+    "kind": ("quicksort", "stable", "mergesort", "heapsort"),
+}
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _OF_THE_ARRAY_ITSELF: dict[Callable[..., Any], Callable[..., Any]] = {
     np.shape: lambda a: a.shape,
@@ -69,6 +85,14 @@ def _asks_nothing(name: str, value: Any, theirs: Mapping[str, Parameter]) -> boo
     return isinstance(value, str | bool) and value in _HARMLESS.get(name, ())
 
 
+def _is_renamed(
+    name: str, place: Parameter, own: Mapping[str, Parameter], theirs: Mapping[str, Parameter]
+) -> bool:
+    """Whether NumPy's parameter `name` is ours in the same `place`, and must go by position."""
+    elsewhere = _RENAMED.get(name, name) in own.keys() - {place.name}
+    return not elsewhere and (place.name not in theirs or place.kind is Parameter.POSITIONAL_ONLY)
+
+
 def _call(
     label: str,
     function: Callable[..., Any],
@@ -87,14 +111,13 @@ def _call(
         raise TypeError(f"{label}: the result stays on {device}, so `out` must be an anygpu array")
     leading: list[Any] = []
     for name, place in zip(names, places, strict=False):
-        if name in named and (place not in theirs or own[place].kind is Parameter.POSITIONAL_ONLY) and _RENAMED.get(name, name) not in own.keys() - {place}:
-            leading.append(named.pop(name))
-        else:
+        if name not in named or not _is_renamed(name, own[place], own, theirs):
             break
+        leading.append(named.pop(name))
     options: dict[str, Any] = {}
     for name, value in named.items():
         ours = name if name in own else _RENAMED.get(name, name)
-        if ours in own and value is not np._NoValue:  # type: ignore[attr-defined]
+        if ours in own:
             options[ours] = _moved(value, device)
         elif not _asks_nothing(name, value, theirs):
             raise TypeError(f"{label} on anygpu arrays does not support `{name}`")

@@ -72,7 +72,7 @@ class _Shifted(Source):
         return [Vector(values)]
 
 
-def _shifted(x: Array, shape: Shape, before: Sequence[int], mode: str, fill: float = 0) -> Array:
+def _shifted(x: Array, shape: Shape, before: Sequence[int], mode: str, fill: complex = 0) -> Array:
     result = allocate(shape, x.dtype, x.device)
     filler = Operand(as_term(fill, (1,), x.dtype, x.device), (1,), 0)
     moved = [axis for axis in range(x.ndim) if before[axis] or shape[axis] != x.shape[axis]]
@@ -97,7 +97,7 @@ def _shifted(x: Array, shape: Shape, before: Sequence[int], mode: str, fill: flo
 
 
 def pad(
-    x: Array, /, pad_width: Any, mode: Mode = "constant", *, constant_values: float = 0
+    x: Array, /, pad_width: Any, mode: Mode = "constant", *, constant_values: complex = 0
 ) -> Array:
     """`x` with more entries around it: a "constant", or its own by "wrap", "edge" or "reflect".
 

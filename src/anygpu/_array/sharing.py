@@ -26,7 +26,10 @@ class _Bytes:
     def __init__(self, owner: object, address: int, size: int) -> None:
         self.owner = owner
         self.__array_interface__ = {
-            "version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False),
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
         }
 
 
@@ -58,7 +61,9 @@ def host_view(x: Array) -> NDArray[Any] | None:
     shape, strides, offset = x._layout
     held = np.asarray(_Bytes(x._storage, _address(memory), memory.size))
     size = x.dtype.itemsize
-    view = np.ndarray(shape, x.dtype, held, offset * size * (x.size > 0), [n * size for n in strides])
+    view = np.ndarray(
+        shape, x.dtype, held, offset * size * (x.size > 0), [n * size for n in strides]
+    )
     view.flags.writeable = not x._layout.repeats
     return view
 

@@ -124,7 +124,7 @@ def _traced(
         with tracing(trace):
             result = call()
             commands = [command for operator in trace.operators for command in operator.prepare()]
-    except RuntimeError:  # it reads values
+    except Exception:  # it reads values, say; a true fault comes again in the eager call
         return None
     numbers: list[Number] = []
     if number_count:
@@ -208,7 +208,7 @@ def shortened(
     return shortcut.run(values, storages, packed)  # type: ignore[no-any-return]
 
 
-def _described(value: Any, arrays: list[Array]) -> Hashable:
+def _described(value: Any, arrays: list[Array]) -> Any:
     kind = type(value)
     if kind is Array:
         arrays.append(value)
@@ -223,7 +223,10 @@ def _described(value: Any, arrays: list[Array]) -> Hashable:
 
 
 def with_shortcuts(function: F) -> F:
-    """For a function of arrays and plain options that gives one array, and keeps no state."""
+    """For a function of arrays and plain options that gives one array.
+
+    It must keep no state, and do the same under `jit` as eagerly.
+    """
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:

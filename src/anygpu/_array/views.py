@@ -13,7 +13,27 @@ from anygpu._array.dtypes import DType
 from anygpu._array.layout import Layout, Shape, as_shape, axis_index, axis_indices, resolve_shape
 from anygpu._array.layout import broadcast_shapes as common_shape
 
-__all__ = ["array_split", "atleast_1d", "atleast_2d", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "expand_dims", "flip", "imag", "moveaxis", "permute_dims", "ravel", "real", "reshape", "split", "squeeze", "swapaxes", "transpose", "unstack"]
+__all__ = [
+    "array_split",
+    "atleast_1d",
+    "atleast_2d",
+    "broadcast_arrays",
+    "broadcast_shapes",
+    "broadcast_to",
+    "expand_dims",
+    "flip",
+    "imag",
+    "moveaxis",
+    "permute_dims",
+    "ravel",
+    "real",
+    "reshape",
+    "split",
+    "squeeze",
+    "swapaxes",
+    "transpose",
+    "unstack",
+]
 
 Axes = int | Sequence[int]
 
@@ -55,7 +75,11 @@ def reinterpreted(x: Array, dtype: DType) -> Array:
         return Array(x._storage, dtype, x._layout)
     shape, strides, offset = x._layout
     steps = [stride * (extent > 1) for extent, stride in zip(shape, strides, strict=True)]
-    if not shape or steps[-1] != (shape[-1] > 1) or any(n * old % new for n in (*steps[:-1], shape[-1], offset)):
+    if (
+        not shape
+        or steps[-1] != (shape[-1] > 1)
+        or any(n * old % new for n in (*steps[:-1], shape[-1], offset))
+    ):
         raise ValueError(f"view: the last axis must be contiguous, and hold whole, aligned {dtype}")
     outer = (step * old // new for step in steps[:-1])
     layout = Layout((*shape[:-1], shape[-1] * old // new), (*outer, 1), offset * old // new)

@@ -100,7 +100,10 @@ class Graph:
     def deferrable(self, storage: Storage, reader: Operator) -> Operator | None:
         """As `producer`, for a result that is wanted elsewhere too, but not before `reader`."""
         writers = self._writers[storage]
-        if len(writers) != 1 or min(self._readers[storage], key=self._places.__getitem__) is not reader:
+        if (
+            len(writers) != 1
+            or min(self._readers[storage], key=self._places.__getitem__) is not reader
+        ):
             return None
         start, end = self._places[writers[0]], self._places[reader]
         return writers[0] if start < end and self._unchanged(writers[0], start, end) else None
