@@ -114,6 +114,8 @@ def test_batches_are_cut_to_fit_a_binding(device, monkeypatch):
     monkeypatch.setattr(_transform, "in_passes", lambda *a: (cut.append(a), real(*a)))
     compare("fft", device, signal((37, 64), "complex64"))
     assert len(cut) > 1
+    # Each part is then one column of the result, whose reals do not lie in pairs.
+    compare("irfft", device, signal((32769, 2), "complex64"), axis=0)
 
 
 @pytest.mark.parametrize("itemsize", [8, 16])

@@ -5,7 +5,7 @@ import pytest
 
 import anygpu as ag
 from anygpu import lang
-from anygpu.lang import Buffer, Const, f32, global_id
+from anygpu.lang import Buffer, Const, f32, f64, global_id
 
 ULP = 2.0**-23
 RANDOM = np.random.default_rng(0)
@@ -79,3 +79,25 @@ def test_special_values(device, name, corners):
     _, got, wanted = both(name, device, corners, [np.inf, -np.inf, np.nan])
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(got, wanted.astype(np.float32))
+
+
+NAMES = ["exp", "exp2", "expm1", "log", "log1p", "log2", "tanh", "cos"]
+
+
+@ag.kernel
+def apply_all(out: Buffer[f64], x: Buffer[f64]):
+    pair = x.load(0, 2)
+    results = [getattr(lang, name)(pair) for name in NAMES]
+    for i, result in enumerate([*results, lang.power(pair, 2.5), lang.copysign(pair, -0.0)]):
+        out.store(2 * i, result)
+
+
+@pytest.mark.many_kernels
+def test_vectors_of_doubles_keep_their_precision(device):
+    if not device.target.float64:
+        pytest.skip("no float64")
+    x = np.array([1e-9, 3.7])
+    out = ag.empty((len(NAMES) + 2, 2), dtype=ag.float64, device=device)
+    apply_all(out, ag.asarray(x, device=device), threads=1)
+    wanted = [*(getattr(np, name)(x) for name in NAMES), x**2.5, -x]
+    np.testing.assert_allclose(np.asarray(out), wanted, rtol=1e-15)

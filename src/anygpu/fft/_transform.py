@@ -48,7 +48,7 @@ def _pairs(reals: Array) -> Array:
 
 def _directly(source: End, sink: End, length: int) -> None:
     outer, written, inner = sink.array.shape
-    if inner == 1 and _plan.halves_the_work(length, outer):
+    if inner == 1 and sink.array._layout.is_dense and _plan.halves_the_work(length, outer):
         if source.period is not None:
             in_passes(
                 replace(source, halved=True), End(_pairs(sink.array), scale=sink.scale), length // 2
