@@ -207,6 +207,20 @@ def test_a_warm_call_is_one_replay_and_takes_no_more_memory():
     assert device.pool.used == used
 
 
+def test_one_fused_launch_needs_no_recording_and_no_copies():
+    device, driver = fake_gpu()
+    values = np.arange(256, dtype=np.float32)
+    function, x = ag.jit(lambda x: x * x + 1), ag.asarray(values, device=device)
+    function(x[:8])
+    for start in (0, 64, 128):
+        driver.calls.clear()
+        result = function(x[start : start + 8])
+        assert [call[0] for call in driver.calls if call[0] != "flush"] == ["dispatch"]
+        np.testing.assert_array_equal(result, values[start : start + 8] ** 2 + 1)
+    # Off the alignment of a binding, the kernel's offsets differ, so it is recorded.
+    np.testing.assert_array_equal(function(x[4:12]), values[4:12] ** 2 + 1)
+
+
 def test_temporaries_share_memory():
     device, _ = fake_gpu()
 

@@ -92,17 +92,17 @@ def test_dropping_an_array_never_calls_the_driver():
 @pytest.mark.parametrize("method", ["dispatch", "replay", "download"])
 def test_a_lost_device_stays_lost(method):
     device, driver = fake_gpu()
-    x, double = ag.ones(4, device=device), ag.jit(lambda x: x * 2)
+    x, multiples = ag.ones(4, device=device), ag.jit(lambda x: (x * 2, x * 3, x * 4))
 
     def lose(*arguments):
         raise ag.DeviceLostError("the watchdog fired")
 
     driver.before[method] = lose
     with pytest.raises(ag.DeviceLostError):
-        double(x + 1).tolist()
+        multiples(x + 1)[0].tolist()
     driver.before.clear()
     driver.calls.clear()
-    for use in (x.tolist, lambda: x + 1, lambda: double(x), lambda: ag.synchronize(device)):
+    for use in (x.tolist, lambda: x + 1, lambda: multiples(x), lambda: ag.synchronize(device)):
         with pytest.raises(ag.DeviceLostError, match="its arrays with it: the watchdog fired"):
             use()
     assert not driver.calls

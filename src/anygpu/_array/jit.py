@@ -11,9 +11,13 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from anygpu._array.array import Array
+from anygpu._array.dtypes import DType
+from anygpu._array.layout import Layout
 from anygpu._graph.operator import Trace, is_tracing, tracing
 from anygpu._graph.plan import Plan
+from anygpu._runtime import profiler
 from anygpu._runtime.backend import Span
+from anygpu._runtime.device import Device
 from anygpu._runtime.storage import Storage
 
 __all__ = ["jit"]
@@ -24,6 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _COPIED_BYTES = 64 << 10
 _TRACES_KEPT = 64
 _VECTOR_BYTES = 16
+_SEQUENCES = (tuple, list)
 
 
 def _describe(tree: Any, arrays: list[Array]) -> Hashable:
@@ -31,7 +36,7 @@ def _describe(tree: Any, arrays: list[Array]) -> Hashable:
     if isinstance(tree, Array):
         arrays.append(tree)
         return Array
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, _SEQUENCES):
         return type(tree), tuple([_describe(item, arrays) for item in tree])
     if isinstance(tree, dict):
         return dict, tuple([(key, _describe(item, arrays)) for key, item in tree.items()])
@@ -45,7 +50,7 @@ def _describe(tree: Any, arrays: list[Array]) -> Hashable:
 def _with_arrays(tree: Any, change: Callable[[Array], Any]) -> Any:
     if isinstance(tree, Array):
         return change(tree)
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, _SEQUENCES):
         items = [_with_arrays(item, change) for item in tree]
         return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
     if isinstance(tree, dict):
@@ -53,18 +58,28 @@ def _with_arrays(tree: Any, change: Callable[[Array], Any]) -> Any:
     return tree
 
 
-def _windows(arrays: list[Array]) -> dict[Storage, tuple[int, int]]:
-    """The bytes of each storage that the arguments reach."""
-    windows: dict[Storage, tuple[int, int]] = {}
-    for array in arrays:
-        storage, offset, size, _ = array._binding()
-        start, end = windows.get(storage, (offset, offset))
-        windows[storage] = min(start, offset - offset % _VECTOR_BYTES), max(end, offset + size)
-    return windows
+@functools.lru_cache(1024)
+def _signature(
+    places: tuple[tuple[Device, DType, Layout, int], ...],
+) -> tuple[list[tuple[int, int]], Hashable]:
+    """From arrays, each with the number of its storage: the bytes that they reach of each storage,
+    and how they lie within those."""
+    windows: dict[int, tuple[int, int]] = {}
+    for _, dtype, layout, number in places:
+        low, high = (bound * dtype.itemsize for bound in layout.bounds)
+        start, end = windows.get(number, (low, low))
+        windows[number] = min(start, low - low % _VECTOR_BYTES), max(end, high)
+    views = tuple(
+        (device, dtype, number, *layout[:2], layout.offset - windows[number][0] // dtype.itemsize)
+        for device, dtype, layout, number in places
+    )
+    return list(windows.values()), views
 
 
 def _moved(array: Array, storage: Storage, shift: int) -> Array:
     layout = array._layout
+    if not shift:
+        return Array(storage, array.dtype, layout)
     offset = layout.offset + shift // array.dtype.itemsize
     return Array(storage, array.dtype, layout._replace(offset=offset))
 
@@ -72,8 +87,9 @@ def _moved(array: Array, storage: Storage, shift: int) -> Array:
 class _Traced:
     """The function as it runs for one set of shapes, dtypes and other arguments."""
 
-    def __init__(self, function: Callable[..., Any], call: Any, arrays: list[Array]) -> None:
-        windows = _windows(arrays)
+    def __init__(
+        self, function: Callable[..., Any], call: Any, windows: dict[Storage, tuple[int, int]]
+    ) -> None:
         stand_ins = {s: Storage(s.device, end - start, True) for s, (start, end) in windows.items()}
         self.inputs = list(stand_ins.values())
         arguments, keywords = _with_arrays(
@@ -90,6 +106,7 @@ class _Traced:
         self.plan = Plan(trace, {*self.inputs, *self.outputs})
         small = [s for s in self.inputs if s not in self.plan.written] + self.outputs
         self.slots = {s: Storage(s.device, s.size) for s in small if s.size <= _COPIED_BYTES}
+        self.direct = self.plan.direct([*self.inputs, *self.outputs])
 
     def overlaps(self, windows: dict[Storage, tuple[int, int]]) -> bool:
         """Whether an argument is also a captured array, and one of the two is written."""
@@ -100,9 +117,27 @@ class _Traced:
         )
 
     def run(self, windows: dict[Storage, tuple[int, int]]) -> Any:
-        actual = {s: (Storage(s.device, s.size), 0) for s in self.outputs}
-        for stand_in, (storage, (start, _)) in zip(self.inputs, windows.items(), strict=True):
-            actual[stand_in] = storage, start
+        actual = {
+            stand_in: (storage, start)
+            for stand_in, (storage, (start, _)) in zip(self.inputs, windows.items(), strict=True)
+        }
+        for stand_in in self.outputs:
+            actual[stand_in] = Storage(stand_in.device, stand_in.size), 0
+        starts = [start for start, _ in windows.values()]
+        aligned = all(
+            not start or not start % s.device.target.binding_alignment
+            for s, start in actual.values()
+        )
+        if self.direct is not None and aligned and not profiler.active:
+            launches, others = self.direct
+            launches.run([*(storage for storage, _ in actual.values()), *others], starts=starts)
+        else:
+            self._replay(actual)
+        return _with_arrays(
+            self.result, lambda a: _moved(a, *actual[a._storage]) if a._storage in actual else a
+        )
+
+    def _replay(self, actual: dict[Storage, tuple[Storage, int]]) -> None:
         spans: dict[Storage, Span] = {}
         for stand_in, (storage, start) in actual.items():
             allocation, offset, _ = storage.span
@@ -114,9 +149,6 @@ class _Traced:
             recording.device.replay(recording)
         for stand_in, slot in self._slots_of(self.outputs):
             slot.device.copy(spans[stand_in], slot.span, slot.size)
-        return _with_arrays(
-            self.result, lambda a: _moved(a, *actual[a._storage]) if a._storage in actual else a
-        )
 
     def _slots_of(self, stand_ins: list[Storage]) -> Iterator[tuple[Storage, Storage]]:
         return ((s, self.slots[s]) for s in stand_ins if s in self.slots)
@@ -137,19 +169,17 @@ class Jitted:
             return self._function(*arguments, **keywords)
         arrays: list[Array] = []
         others = _describe((arguments, keywords), arrays)
-        windows = _windows(arrays)
-        order = {
-            storage: (place, start) for place, (storage, (start, _)) in enumerate(windows.items())
-        }
-        views = tuple(
-            (a.device, a.dtype, place, *a._layout[:2], a._layout.offset - start // a.dtype.itemsize)
+        numbers: dict[Storage, int] = {}
+        places = [
+            (a.device, a.dtype, a._layout, numbers.setdefault(a._storage, len(numbers)))
             for a in arrays
-            for place, start in [order[a._storage]]
-        )
+        ]
+        reaches, views = _signature(tuple(places))
+        windows = dict(zip(numbers, reaches, strict=True))
         with self._lock:
             traced = self._traces.pop((others, views), None)
             if traced is None:
-                traced = _Traced(self._function, (arguments, keywords), arrays)
+                traced = _Traced(self._function, (arguments, keywords), windows)
                 if len(self._traces) >= _TRACES_KEPT:
                     del self._traces[next(iter(self._traces))]
             self._traces[others, views] = traced

@@ -13,6 +13,7 @@ from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.creation import assign
 from anygpu._array.indexing import take
 from anygpu._array.layout import axis_index
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.views import atleast_1d, atleast_2d, broadcast_to
 from anygpu._runtime.launcher import device_of
 
@@ -28,6 +29,7 @@ def _listed(name: str, arrays: Iterable[Array]) -> list[Array]:
     return parts
 
 
+@with_shortcuts
 def concat(arrays: Iterable[Array], /, axis: int | None = 0) -> Array:
     """The arrays joined along an axis, or flattened and joined if it is None."""
     parts = _listed("concat", arrays)
@@ -53,6 +55,7 @@ def concat(arrays: Iterable[Array], /, axis: int | None = 0) -> Array:
     return result
 
 
+@with_shortcuts
 def stack(arrays: Iterable[Array], /, axis: int = 0) -> Array:
     """Arrays of one shape, joined along a new axis."""
     parts = _listed("stack", arrays)
@@ -87,6 +90,7 @@ def _counts(name: str, given: int | Sequence[int] | Array) -> list[int]:
     return [int(count) for count in counts]
 
 
+@with_shortcuts
 def tile(x: Array, /, repetitions: int | Sequence[int]) -> Array:
     """The whole array repeated so many times along each axis: a b a b."""
     check_arrays("tile", x)

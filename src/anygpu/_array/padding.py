@@ -14,6 +14,7 @@ from anygpu._array.hooks import Reader
 from anygpu._array.layout import Shape, axis_index
 from anygpu._array.producing import Operand, Produced, Run, Source
 from anygpu._array.rows import batches, check_arrays
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Output
 from anygpu._graph.operator import apply
 from anygpu.lang import Const, Vector, clamp, helper, i32, select, struct
@@ -96,6 +97,7 @@ def _shifted(x: Array, shape: Shape, before: Sequence[int], mode: str, fill: com
     return result
 
 
+@with_shortcuts
 def pad(
     x: Array, /, pad_width: Any, mode: Mode = "constant", *, constant_values: complex = 0
 ) -> Array:
@@ -121,6 +123,7 @@ def pad(
     return _shifted(x, shape, widths[:, 0].tolist(), mode, fill)
 
 
+@with_shortcuts
 def roll(x: Array, /, shift: int | Sequence[int], axis: int | Sequence[int] | None = None) -> Array:
     """`x` moved on along some axes, its end coming round to the start. With none, as if flat."""
     check_arrays("roll", x)

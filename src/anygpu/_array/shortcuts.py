@@ -18,12 +18,9 @@ from anygpu._array.array import Array
 from anygpu._array.dtypes import DType
 from anygpu._array.elementwise import Elementwise
 from anygpu._array.terms import Number
+from anygpu._graph.direct import DirectLaunches
 from anygpu._graph.operator import Trace, current_trace, tracing
 from anygpu._runtime import profiler
-from anygpu._runtime.backend import Launch, Span
-from anygpu._runtime.device import Device
-from anygpu._runtime.hazards import Hazards
-from anygpu._runtime.launcher import Command
 from anygpu._runtime.lowering import currently_off
 from anygpu._runtime.storage import Storage
 
@@ -42,73 +39,13 @@ _PACKERS: dict[DType, Callable[[Any], bytes]] = {
         strict=True,
     )
 }
-_new: Any = tuple.__new__  # a named tuple's own constructor takes three times as long
 
 
-class _Step(NamedTuple):
-    """A launch whose spans name their memory by its place among the call's storages."""
-
-    launch: Launch
-    work: float
-    number_places: list[tuple[slice, slice]]  # in its scalars, and in the packed numbers
-
-
-class _Shortcut:
-    __slots__ = ("device", "packers", "reports_errors", "result", "sizes", "steps")
-
-    def __init__(
-        self,
-        commands: list[Command],
-        given: list[Storage],
-        made: list[Storage],
-        numbers: list[Number],
-    ) -> None:
-        self.device: Device = given[0].device
-        self.sizes = [storage.size for storage in made]
-        self.packers = [_packer(number.dtype) for number in numbers]
-        self.reports_errors = any(command.program.reports_errors for command in commands)
-        self.result: Any = None  # an argument's position, or a storage's, a dtype and a layout
-        places = {s: Span(index, 0, s.size) for index, s in enumerate([*given, *made])}
-        words = sum(len(hooks.number_bytes(number)) for number in numbers) // 4
-        self.steps: list[_Step] = []
-        for command in commands:
-            number_places = [
-                (slice(4 * at, 4 * at + 4), slice(4 * word, 4 * word + 4))
-                for at, (kind, word) in enumerate(command.program.scalars)
-                if kind == "word" and word < words
-            ]
-            launches = command.launches(places, Hazards())
-            for launch in launches:
-                spans = [
-                    s if type(s.allocation) is int else Span(-1, 0, s.size) for s in launch.spans
-                ]
-                step = launch._replace(spans=tuple(spans))
-                self.steps.append(_Step(step, command.work / len(launches), number_places))
-
-    def run(self, values: Sequence[Any], storages: list[Storage], packed: bytes) -> Any:
-        device = self.device
-        for size in self.sizes:
-            storages.append(Storage(device, size))
-        with device as driver:
-            bases = [storage._span or storage.place() for storage in storages]
-            if self.reports_errors:
-                bases.append(device.expect_errors())
-            for (program, spans, scalars, groups, _), work, number_places in self.steps:
-                if number_places:
-                    filled = bytearray(scalars)
-                    for place, source in number_places:
-                        filled[place] = packed[source]
-                    scalars = bytes(filled)
-                placed = [
-                    _new(Span, (bases[index][0], bases[index][1] + offset, size))
-                    for index, offset, size in spans
-                ]
-                launch = _new(Launch, (program, tuple(placed), scalars, groups, True))
-                device.dispatch_alone(driver, launch, work)
-        result = self.result
-        if type(result) is tuple:
-            return Array(storages[result[0]], result[1], result[2])
-        return None if result is None else values[result]
+class _Shortcut(NamedTuple):
+    launches: DirectLaunches
+    sizes: list[int]  # of the storages that a call makes
+    packers: list[Callable[[Any], bytes]]  # for its numbers
+    result: Any  # None; an argument's position; or a storage's, with a dtype and a layout
 
 
 def _packer(dtype: DType) -> Callable[[Any], bytes]:
@@ -145,11 +82,13 @@ def _traced(
         > max(_MOST_SCRATCH_BYTES, sum(s.size for s in given) // 8)
     ):
         return None
-    shortcut = _Shortcut(commands, given, made, numbers)
+    storages, outcome = [*given, *made], None
     if returned:
-        new = [*given, *made].index(result._storage), result.dtype, result._layout
-        shortcut.result = next((i for i, value in enumerate(values) if value is result), new)
-    return shortcut
+        new = storages.index(result._storage), result.dtype, result._layout
+        outcome = next((i for i, value in enumerate(values) if value is result), new)
+    words = sum(len(hooks.number_bytes(number)) for number in numbers) // 4
+    launches = DirectLaunches(given[0].device, commands, storages, words)
+    return _Shortcut(launches, [s.size for s in made], [_packer(n.dtype) for n in numbers], outcome)
 
 
 _SEEN_ONCE = object()
@@ -182,6 +121,9 @@ def shortened(
             parts.append(kind)
         elif value is None:
             parts.append(None)
+        elif isinstance(value, np.generic) and type(number := value.item()) in _NUMBERS:
+            numbers.append(number)
+            parts.append(type(number))
         else:
             return function(*arguments)
     key = tuple(parts)
@@ -198,14 +140,20 @@ def shortened(
             shortcut = _known[key] = _traced(call, values, storages, len(numbers))
         if type(shortcut) is not _Shortcut:
             return function(*arguments)
+    launches, sizes, packers, outcome = shortcut
     packed = b""
     if numbers:
         try:
-            for pack, number in zip(shortcut.packers, numbers, strict=False):
+            for pack, number in zip(packers, numbers, strict=False):
                 packed += pack(number)
         except (OverflowError, struct.error):
             return function(*arguments)
-    return shortcut.run(values, storages, packed)  # type: ignore[no-any-return]
+    for size in sizes:
+        storages.append(Storage(storages[0].device, size))
+    launches.run(storages, packed)
+    if type(outcome) is tuple:
+        return Array(storages[outcome[0]], outcome[1], outcome[2])  # type: ignore[return-value]
+    return None if outcome is None else values[outcome]  # type: ignore[return-value]
 
 
 def _described(value: Any, arrays: list[Array]) -> Any:
@@ -217,8 +165,8 @@ def _described(value: Any, arrays: list[Array]) -> Any:
         return kind, value
     if kind is float:
         return repr(value)
-    if kind is tuple:
-        return tuple([_described(item, arrays) for item in value])
+    if kind is tuple or kind is list:
+        return kind, *[_described(item, arrays) for item in value]
     raise LookupError
 
 

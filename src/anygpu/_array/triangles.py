@@ -12,6 +12,7 @@ from anygpu._array.complexes import choose
 from anygpu._array.hooks import Reader
 from anygpu._array.producing import Operand, Produced, Run, Source
 from anygpu._array.rows import batches, check_arrays
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Output
 from anygpu._array.views import broadcast_to
 from anygpu._graph.operator import apply
@@ -54,11 +55,13 @@ def _band(name: str, x: Array, lowest: int | None, highest: int | None) -> Array
     return result
 
 
+@with_shortcuts
 def tril(x: Array, /, k: int = 0) -> Array:
     """Each matrix with zeros above its k-th diagonal; 0 is the main one, and 1 lies above it."""
     return _band("tril", x, None, k)
 
 
+@with_shortcuts
 def triu(x: Array, /, k: int = 0) -> Array:
     """Each matrix with zeros below its k-th diagonal; 0 is the main one, and 1 lies above it."""
     return _band("triu", x, k, None)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
+from anygpu._graph.direct import DirectLaunches
 from anygpu._graph.operator import Trace, tracing
 from anygpu._graph.rewrite import rewrite
 from anygpu._runtime.backend import Span
@@ -14,6 +15,7 @@ from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
 
 _RECORDINGS_KEPT = 8
+_MOST_LAUNCHED_DIRECTLY = 2
 
 
 class Plan:
@@ -42,6 +44,18 @@ class Plan:
             for temporary, home in _share_memory(commands, kept).items()
         }
         self._recordings: dict[tuple[tuple[int, int], ...], list[Recording]] = {}
+
+    def direct(self, supplied: Sequence[Storage]) -> tuple[DirectLaunches, list[Storage]] | None:
+        """Launches too few for a replay to pay, and what they bind after `supplied`."""
+        if len(self._by_device) != 1 or len(self.commands) > _MOST_LAUNCHED_DIRECTLY:
+            return None
+        device = self.commands[0].device
+        bound = dict.fromkeys(b.storage for command in self.commands for b in command.bindings)
+        others = [storage for storage in bound if storage not in supplied]
+        if any(storage.device is not device for storage in supplied):
+            return None
+        homes = [self._scratch.get(storage, storage) for storage in others]
+        return DirectLaunches(device, self.commands, [*supplied, *others]), homes
 
     def places(self, supplied: Mapping[Storage, Span]) -> dict[Storage, Span]:
         return {temporary: home.span for temporary, home in self._scratch.items()} | {**supplied}
