@@ -131,8 +131,8 @@ def test_what_cannot_be_split_is_refused(cramped):
     visits = ag.zeros(10_000, dtype=ag.int32, device=cramped[0])
     with pytest.raises(ag.DeviceError, match=r"array of 39 KiB; fake takes at most 16 KiB"):
         count_visits(visits, groups=1, workgroup=1)
-    with pytest.raises(ValueError, match="argmax: 10,000 values are more than"):
-        visits.argmax()
+    visits[7_000] = 1
+    assert int(visits.argmax()) == 7_000  # which can be split
 
 
 def test_an_array_past_the_floors_binding():
@@ -143,9 +143,9 @@ def test_an_array_past_the_floors_binding():
 
 
 def test_counts_past_32_bits_do_not_wrap():
-    device, driver = fake_gpu()
+    device, driver = fake_gpu("floor")
     x = ag.broadcast_to(ag.asarray(np.ones(1, np.int32), device=device), (2**32 + 64,))
-    with pytest.raises(ValueError, match="4,294,967,360 values are more than"):
+    with pytest.raises(ValueError, match="has no index for 4,294,967,360 values"):
         x.argmax()
     with pytest.raises(ValueError, match=r"from 0 to 2\*\*31 - 1"):
         count_visits(x[:1], threads=2**31)
