@@ -72,13 +72,15 @@ def _case(name: str, shape: Shape, dtype: str, tier: Tier = Tier.FULL) -> Case:
 
 
 CASES = [
-    *(_case(name, (2, 71, 71), "f4", Tier.DEFAULT) for name in _OPERATORS),
+    # Blocked sizes take many variants of matmul, which software drivers are slow to compile.
+    *(_case(name, (2, 7, 7), "f4", Tier.DEFAULT) for name in _OPERATORS),
     *(
         _case(name, shape, dtype)
         for name in _OPERATORS
         for shape, dtype in (
             ((301, 3, 3), "f4"),
             ((5, 29, 29), "f4"),
+            ((2, 71, 71), "f4"),
             ((300, 300), "f4"),
             ((2, 71, 71), "f8"),
             ((9, 7, 7), "c8"),
