@@ -1,6 +1,6 @@
 """Seeded calls that run on NumPy and on a device, eagerly and under `jit`, and must agree.
 
-ANYGPU_TEST_SEEDS multiplies the number of seeds.
+ANYGPU_TEST_SEEDS multiplies the number of seeds, which is otherwise doubled in CI.
 """
 
 import os
@@ -14,9 +14,11 @@ from random_arrays import some_shape, twins
 import anygpu as ag
 from anygpu._array import dtypes
 
+_TIMES = int(os.getenv("ANYGPU_TEST_SEEDS") or (2 if os.getenv("ANYGPU_TEST_STRICT") else 1))
+
 
 def seeds(count):
-    return pytest.mark.parametrize("seed", range(count * int(os.getenv("ANYGPU_TEST_SEEDS", "1"))))
+    return pytest.mark.parametrize("seed", range(count * _TIMES))
 
 
 def widened(values):

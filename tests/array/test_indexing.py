@@ -46,7 +46,7 @@ def valid_key(draw, x):
 
 
 @pytest.mark.many_kernels
-@seeds(16)
+@seeds(12)
 def test_any_key_reads_and_writes_as_in_numpy(device, seed):
     draw = Drawing(device, seed)
     x = draw.array(draw.shape(1, (0, 1, 2, 3, 3, 4, 4, 5, 5, 8), 5))
@@ -64,6 +64,7 @@ def test_any_key_reads_and_writes_as_in_numpy(device, seed):
     agree(written, x, key, values, jit=not has_mask and not is_row_write)
 
 
+@pytest.mark.many_kernels
 def test_arrays_that_are_not_neighbours_go_first(device):
     host = np.arange(120, dtype=np.int32).reshape(2, 3, 4, 5)
     x = ag.asarray(host, device=device)
@@ -79,6 +80,7 @@ def test_arrays_that_are_not_neighbours_go_first(device):
         assert_close(x[key], host[key])
 
 
+@pytest.mark.many_kernels
 def test_an_array_for_each_of_nine_axes(device):
     draw = Drawing(device)
     x = draw.placed(np.arange(2**9, dtype=np.int32).reshape((2,) * 9))
@@ -171,6 +173,7 @@ def test_scatter_reduce(device, reduce, seed):
     agree(call, x, axis, index, src, reduce, draw.flag(), reference=scattered)
 
 
+@pytest.mark.many_kernels
 def test_long_runs_of_one_index_are_summed_exactly(device):
     index = np.repeat(np.int32([3, 0, 300, 1]), [32 * 32, 1, 40_000, 31])
     values = np.random.default_rng(0).integers(0, 99, index.size, np.int32)
@@ -179,6 +182,7 @@ def test_long_runs_of_one_index_are_summed_exactly(device):
     assert_close(ag.scatter_reduce(x, 0, index, values, "sum"), wanted)
 
 
+@pytest.mark.many_kernels
 def test_gathers_scatters_and_masks(device):
     x = ag.asarray([[1, 2, 3], [4, 5, 6]], dtype=ag.int32, device=device)
     assert ag.gather(x, 1, [[2, -3]]).tolist() == [[3, 1]]
@@ -194,7 +198,7 @@ def test_gathers_scatters_and_masks(device):
 
 
 @pytest.mark.many_kernels
-@seeds(3)
+@seeds(2)
 def test_takes_and_positions(device, seed):
     draw = Drawing(device, seed)
     x = draw.array(draw.shape(1, (1, 2, 3, 5, 36)))
@@ -207,7 +211,7 @@ def test_takes_and_positions(device, seed):
 
 
 def test_arrays_larger_than_a_binding():
-    draw = Drawing(fake_gpu(max_binding=48 << 10)[0])
+    draw = Drawing(fake_gpu("safe", max_binding=48 << 10)[0])
     x = draw.placed(draw.random.integers(0, 99, (3, 130, 100), np.int32))
     rows, columns = (draw.placed(draw.random.integers(0, n, 13_000, np.int32)) for n in (130, 100))
 

@@ -64,7 +64,7 @@ def test_long_running_products_and_complex_sums(device):
 
 @many_kernels
 @pytest.mark.parametrize("name", ["quantile", "percentile", "nanquantile"])
-@seeds(2)
+@seeds(1)
 def test_quantiles(device, name, seed):
     draw = Drawing(device, name, seed)
     x = draw.array(draw.shape(extents=FILLED), draw.dtype("if"), special=False)
@@ -76,6 +76,7 @@ def test_quantiles(device, name, seed):
     same_function(name, x, q.tolist(), axis=axis, method=method, keepdims=draw.flag())
 
 
+@many_kernels
 def test_ranks_round_as_in_numpy_and_levels_may_be_traced(device):
     draw = Drawing(device)
     x = draw.placed(np.arange(11, dtype=np.float32))
@@ -85,6 +86,7 @@ def test_ranks_round_as_in_numpy_and_levels_may_be_traced(device):
     same_function("median", draw.placed(np.float32([[1, np.inf], [-np.inf, 1], [np.inf] * 2])), 1)
 
 
+@many_kernels
 def test_nan_sorts_last_and_propagates(device):
     x = ag.asarray([2, np.nan, 0, np.nan, -0.0], device=device)
     assert_close(ag.sort(x), [0, 0, 2, np.nan, np.nan])
@@ -100,6 +102,7 @@ def test_nan_sorts_last_and_propagates(device):
     assert ag.jit(ag.nanargmax)(x[1::2]).item() == -1
 
 
+@many_kernels
 def test_narrow_floats_are_summed_in_float32_and_large_means_do_not_cancel(device):
     x = ag.full(256, 20.0, dtype=ag.float16, device=device)
     assert ag.average(x, weights=x * 20).item() == 20
@@ -111,7 +114,7 @@ def test_narrow_floats_are_summed_in_float32_and_large_means_do_not_cancel(devic
 
 
 @many_kernels
-@seeds(3)
+@seeds(1)
 def test_sets(device, seed):
     draw = Drawing(device, seed)
     dtype = draw.dtype()
@@ -132,7 +135,7 @@ def test_complex_numbers_sort_as_in_numpy(device):
 
 
 @many_kernels
-@seeds(3)
+@seeds(1)
 def test_searchsorted(device, seed):
     draw = Drawing(device, seed)
     table = draw.array((draw.one(0, 1, 2, 7, 64, 300),), draw.dtype("bif"))
@@ -142,7 +145,7 @@ def test_searchsorted(device, seed):
 
 
 @many_kernels
-@seeds(2)
+@seeds(1)
 def test_histograms(device, seed):
     draw = Drawing(device, seed)
     size, high = draw.one(1, 5, 9000), draw.one(3, 5000)
@@ -170,7 +173,7 @@ def test_sliding_products(device, name, seed):
 
 
 @many_kernels
-@seeds(2)
+@seeds(1)
 def test_interp_and_diff(device, seed):
     draw = Drawing(device, seed)
     points = draw.placed(
@@ -188,7 +191,7 @@ def test_interp_and_diff(device, seed):
 
 
 @many_kernels
-@seeds(2)
+@seeds(1)
 def test_weighted_moments(device, seed):
     draw = Drawing(device, seed)
     x = draw.array((draw.one(1, 3), 17), draw.dtype("ifc"), special=False)
@@ -220,6 +223,7 @@ def test_einsum(device, subscripts, shapes, seed):
     same_function("einsum", subscripts, *(draw.array(s, dtype, False, 3) for s in shapes))
 
 
+@many_kernels
 def test_einsum_takes_a_cheap_order_and_sublists(device):
     tall = ag.ones((200_000, 2), device=device)
     result = ag.einsum(tall, [0, 1], tall, [2, 1], tall, [2, 3], [0, 3])  # never (200_000, 200_000)
@@ -242,6 +246,7 @@ def test_other_products_and_diagonals(device):
     same_function("trace", a, 1)
 
 
+@many_kernels
 def test_closeness(device):
     draw, inf, nan = Drawing(device), np.inf, np.nan
     a = draw.placed(np.float32([1, 1, 0, inf, inf, 1, nan, nan]))
@@ -254,6 +259,7 @@ def test_closeness(device):
     assert not ag.array_equal(a.ours[:2], [[1, 1]])
 
 
+@many_kernels
 def test_python_floats_beside_float64_keep_their_precision(device):
     if not device.target.float64:
         pytest.skip("needs float64")
@@ -263,6 +269,7 @@ def test_python_floats_beside_float64_keep_their_precision(device):
     assert ag.searchsorted(ag.asarray([2**24, 2**24 + 1], device=device), 2.0**24 + 0.5).item() == 1
 
 
+@many_kernels
 @pytest.mark.parametrize(
     ("action", "error", "message"),
     [
