@@ -34,6 +34,7 @@ VALUES = np.arange(12, dtype=np.float32).reshape(3, 4) / 12
         lambda x: np.linalg.norm(x, axis=1),
         lambda x: np.fft.rfft(x),
         lambda x: np.einsum("ij,kj->ik", x, x),
+        lambda x: np.linspace(x.min(), x.astype(np.float64).max(), 5),
         lambda x: np.add.reduce(x),
         lambda x: np.multiply.accumulate(x, 1),
         lambda x: np.subtract.outer(x[0], x),

@@ -39,7 +39,7 @@ __all__ = [
 DeviceLike = Device | str | None
 
 
-def default_dtype(found: DType, device: Device) -> DType:
+def _default_dtype(found: DType, device: Device) -> DType:
     """What stands for the dtype that NumPy gives to Python's numbers, which have no width."""
     if found == dtypes.int64:
         return dtypes.index_dtype(device)
@@ -55,7 +55,7 @@ def _first_item(data: Any) -> Any:
 def _host_values(data: Any, dtype: Any, device: Device) -> NDArray[Any]:
     first = _first_item(data)
     if dtype is None and type(first) in (int, float, complex, bool, list, tuple, range):
-        dtype = default_dtype(np.asarray(data).dtype, device)
+        dtype = _default_dtype(np.asarray(data).dtype, device)
     elif dtype is not None and np.dtype(dtype).kind in "iufV" and np.iscomplexobj(first):
         raise TypeError(f"complex values would lose their imaginary parts as {np.dtype(dtype)}")
     with np.errstate(over="ignore"):

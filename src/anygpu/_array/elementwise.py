@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from anygpu._array import hooks, terms
+from anygpu._array import dtypes, hooks, terms
 from anygpu._array.array import Array, allocate
 from anygpu._array.hooks import Writer
 from anygpu._array.layout import Layout, Shape, merge_axes
@@ -94,8 +94,17 @@ def _bindable(output: Output) -> Iterator[Output]:
         yield from _bindable(Output(output.array[key], terms.indexed(output.term, key)))
 
 
+def _tiled(output: Output) -> Command | None:
+    """Tiles hold no complex numbers, but a plain copy can move one as a long integer."""
+    array, term = output.array, output.term
+    if array.dtype == dtypes.complex64 and isinstance(term, Input) and array.device.target.int64:
+        array, source = (Array(x._storage, dtypes.uint64, x._layout) for x in (array, term.array))
+        output = replace(output, array=array, term=replace(term, array=source))
+    return None if dtypes.is_complex(array.dtype) else tiled_command(output)
+
+
 def _command(output: Output) -> Command:
-    if output.array.dtype.kind != "c" and (tiled := tiled_command(output)) is not None:
+    if (tiled := _tiled(output)) is not None:
         return tiled
     shape, device = output.shape, output.array.device
     count = math.prod(shape)

@@ -34,6 +34,7 @@ _RENAMED = {
     "a_max": "max",
     "newshape": "shape",
     "reps": "repetitions",
+    "rcond": "rtol",
 }
 # Values that ask for what we do anyway.
 _HARMLESS = {

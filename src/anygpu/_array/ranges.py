@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from anygpu._array import dtypes, elementwise, terms
-from anygpu._array.array import Array
-from anygpu._array.creation import DeviceLike, as_term, asarray, default_dtype, zeros
+from anygpu._array.array import Array, check_arrays
+from anygpu._array.creation import DeviceLike, as_term, asarray, result_dtype, zeros
 from anygpu._array.dtypes import DType
 from anygpu._array.layout import Layout
 from anygpu._array.terms import Call
@@ -25,6 +25,19 @@ _ROW = 4096  # a longer sequence is the sum of a row of steps and a column of st
 
 def _number(value: Any) -> Any:
     return value.item() if isinstance(value, Array | np.generic | np.ndarray) else value
+
+
+def _defaults(
+    name: str, values: tuple[Any, ...], dtype: Any, device: DeviceLike
+) -> tuple[DType, Device]:
+    """The result's dtype and device: as asked, or as the arrays and numbers that bound it have."""
+    arrays = [value for value in values if isinstance(value, Array)]
+    if any(x.size != 1 for x in arrays):
+        raise ValueError(f"{name}: each end is one number, not an array of them")
+    place = get_device(arrays[0].device if arrays and device is None else device)
+    if dtype is None:
+        dtype = result_dtype([v if isinstance(v, Array) else _number(v) for v in values], place)
+    return dtypes.check(dtype, place), place
 
 
 def _progression(start: Any, step: Any, count: int, dtype: DType, device: Device) -> Array:
@@ -69,15 +82,12 @@ def arange(
     device: DeviceLike = None,
 ) -> Array:
     """Evenly spaced values from `start` up to, but without, `stop`."""
-    place = get_device(device)
+    dtype, place = _defaults("arange", (start, 0 if stop is None else stop, step), dtype, device)
     first, end, step = map(_number, (0, start, step) if stop is None else (start, stop, step))
     if step == 0 or not all(map(math.isfinite, (first, end, step))):
         raise ValueError(f"arange: there is no sequence from {first} to {end} in steps of {step}")
     whole = all(isinstance(value, int) for value in (first, end, step))
-    if dtype is None:
-        dtype = dtypes.index_dtype(place) if whole else dtypes.float32
     count = max(0, int(-((first - end) // step)) if whole else math.ceil((end - first) / step))
-    dtype = dtypes.check(dtype, place)
     _check_room("arange", count, dtype, place)
     return _progression(first, step, count, dtype, place)
 
@@ -93,11 +103,10 @@ def linspace(
     device: DeviceLike = None,
 ) -> Array:
     """`num` evenly spaced values from `start` to `stop`, or short of it without `endpoint`."""
-    place, first, last = get_device(device), _number(start) * 1.0, _number(stop) * 1.0
+    wanted, place = _defaults("linspace", (start, stop, 0.0), dtype, device)
+    first, last = _number(start) * 1.0, _number(stop) * 1.0
     if operator.index(num) < 0:
         raise ValueError(f"linspace: num cannot be {num}")
-    wanted = default_dtype(np.result_type(first, last), place) if dtype is None else dtype
-    wanted = dtypes.check(wanted, place)
     _check_room("linspace", num, wanted, place)
     if num <= 16 * _ROW or not dtypes.is_inexact(wanted):
         with np.errstate(all="ignore"):
@@ -122,8 +131,10 @@ def logspace(
     device: DeviceLike = None,
 ) -> Array:
     """`base` to the power of `linspace(start, stop, num, endpoint)`."""
+    wanted, place = _defaults("logspace", (start, stop, 0.0), dtype, device)
+    _check_room("logspace", num, wanted, place)
     values = np.logspace(_number(start), _number(stop), num, endpoint, base)
-    return asarray(values, dtype=dtypes.float32 if dtype is None else dtype, device=device)
+    return asarray(values, dtype=wanted, device=place)
 
 
 def eye(
@@ -149,6 +160,7 @@ def identity(n: int, /, dtype: Any = None, *, device: DeviceLike = None) -> Arra
 
 def meshgrid(*arrays: Array, indexing: Literal["xy", "ij"] = "xy") -> tuple[Array, ...]:
     """Each vector spread over the grid that all span. "xy" exchanges the grid's first two axes."""
+    check_arrays("meshgrid", *arrays)
     if indexing not in ("xy", "ij"):
         raise ValueError(f'meshgrid: indexing is "xy" or "ij", not {indexing!r}')
     axes = list(range(len(arrays)))
