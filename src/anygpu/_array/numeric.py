@@ -142,6 +142,16 @@ def bounded(x: Any, low: Any, high: Any) -> Any:
     return lesser_of(greater_of(x, low), high)
 
 
+@functools.cache
+def _keeping(own: DType | None) -> Callable[[DType], DType]:
+    """Cached, since a call is only recognised again by the same function."""
+
+    def kept(dtype: DType) -> DType:
+        return own if own is not None and dtypes.kind_of(own) == dtypes.kind_of(dtype) else dtype
+
+    return kept
+
+
 def clip(
     x: Array,
     /,
@@ -159,14 +169,10 @@ def clip(
         limits = np.iinfo(own)
         min = builtins.max(min, limits.min) if isinstance(min, int) else min
         max = builtins.min(max, limits.max) if isinstance(max, int) else max
-
-    def kept(dtype: DType) -> DType:
-        return own if own is not None and dtypes.kind_of(own) == dtypes.kind_of(dtype) else dtype
-
     bounds = [bound for bound in (min, max) if bound is not None]
     one_sided = lesser_of if min is None else greater_of
     function: Any = (identity, one_sided, bounded)[len(bounds)]
-    return compute("clip", function, x, *bounds, gives=kept, out=out)
+    return compute("clip", function, x, *bounds, gives=_keeping(own), out=out)
 
 
 @functools.cache
