@@ -3,7 +3,7 @@
     python benchmarks/models.py gpu --peer path/to/llama-bench
     python benchmarks/models.py cpu --peer path/to/llama-bench
 
-It writes models with random weights in well-known shapes (about 26 GB for `gpu`), and checks our
+It writes models with random weights in well-known shapes (about 45 GB for `gpu`), and checks our
 logits before it times anything. The figures go to benchmarks/results/SUITE.json, and from there
 into docs/performance.md and docs/speed.svg.
 """
@@ -31,6 +31,7 @@ from anygpu.llm._synthetic import write_model
 CHECKED_LAYERS = 4
 CHECKED_STEPS = 8
 NMSE_LIMIT = 1e-3
+PEER_WARM_UPS = 2
 PROMPT = 512
 SAMPLING = ("--temperature", "0.8", "--top-k", "40", "--top-p", "0.95")
 
@@ -51,6 +52,8 @@ SUITES = {
         Row(EIGHT_B, "vulkan"),
         Row(EIGHT_B, "vulkan", 16384),
         Row("qwen3-30b-a3b", "vulkan"),
+        Row("qwen3.5-4b", "vulkan"),
+        Row("gpt-oss-20b", "vulkan"),
         Row(EIGHT_B, "vulkan", variant="sampling", flags=SAMPLING),
         Row(EIGHT_B, "vulkan+no-matrix", variant="no matrix units"),
         Row(EIGHT_B, "webgpu", variant="WebGPU"),
@@ -95,7 +98,7 @@ def errors(got, exact):
     return {name: float(np.median(part)) for name, part in parts.items()}
 
 
-def check(rows, folder):
+def check(rows, folder, peer):
     """Make the files, and compare a few layers of each model with the CPU's exact logits."""
     models = list(dict.fromkeys(row.model for row in rows))
     workers = max(1, get_device("cpu").capabilities.compute_units // 2)
@@ -108,8 +111,11 @@ def check(rows, folder):
         pairs = dict.fromkeys((row.model, row.device) for row in reversed(rows))
         fast = {pair: pool.submit(fast_logits, paths[pair[0]], pair[1]) for pair in pairs}
         exact = {model: pool.submit(exact_logits, paths[model]) for model in models}
+        # The peer's first run on a GPU compiles shaders, and can be several times slower.
+        on_gpu = dict.fromkeys(row.model for row in rows if row.device != "cpu")
+        first = [pool.submit(run_peer, peer, paths[model], "-n", 16, "-r", 2) for model in on_gpu]
         found = {pair: errors(job.result(), exact[pair[0]].result()) for pair, job in fast.items()}
-        for job in whole:
+        for job in whole + first:
             job.result()
     for pair, nmse in found.items():
         print(*pair, ", ".join(f"{name} NMSE {value:.1e}" for name, value in nmse.items()))
@@ -129,16 +135,20 @@ def time_ours(row, path, generate, repeats):
     return json.loads(output_of(*command, *sizes, *row.flags))
 
 
+def run_peer(peer, path, *flags):
+    lines = output_of(peer, "-m", path, "-fa", 1, "-p", PROMPT, "-o", "jsonl", *flags).splitlines()
+    return [json.loads(line) for line in lines if line.startswith("{")]
+
+
 def time_peer(peer, row, path, generate, repeats):
-    """Its second run: the first compiles shaders, and on a GPU can be several times slower."""
-    command = [peer, "-m", path, "-fa", 1, "-p", PROMPT, "-o", "jsonl"]
+    flags = ["-n", generate, "-d", row.depth, "-r", repeats + PEER_WARM_UPS]
     if row.device == "cpu":
-        command += ["-t", get_device("cpu").capabilities.compute_units]
-    elif not row.depth:
-        output_of(*command, "-n", 16, "-r", 2)
-    lines = output_of(*command, "-n", generate, "-d", row.depth, "-r", repeats).splitlines()
-    tests = [json.loads(line) for line in lines if line.startswith("{")]
-    runs = {"prefill" if test["n_prompt"] else "decode": test["samples_ts"] for test in tests}
+        flags += ["-t", get_device("cpu").capabilities.compute_units]
+    tests = run_peer(peer, path, *flags)
+    runs = {
+        "prefill" if test["n_prompt"] else "decode": test["samples_ts"][PEER_WARM_UPS:]
+        for test in tests
+    }
     medians = {f"{name}_tps": statistics.median(speeds) for name, speeds in runs.items()}
     return {
         "build": tests[0]["build_commit"],
@@ -158,7 +168,7 @@ def main():
     options.folder.mkdir(parents=True, exist_ok=True)
     rows = [r for r in SUITES[options.suite] if re.search(options.match, f"{r.model} {r.variant}")]
     generate = 128 if options.suite == "gpu" else 64
-    checked, peers, results = check(rows, options.folder), {}, []
+    checked, peers, results = check(rows, options.folder, options.peer), {}, []
     for row in rows:
         sizes = (file_of(options.folder, row.model), generate, options.repeats)
         ours = time_ours(row, *sizes)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
-TYPES = {"smollm2-135m": "Q8_0"}
+TYPES = {"smollm2-135m": "Q8_0", "gpt-oss-20b": "MXFP4"}
 PHASES = ("decode", "prefill")
 HEADER = (
     "| tokens a second | decode | llama.cpp | ratio | prefill | llama.cpp | ratio |\n"
@@ -64,7 +64,7 @@ def draw(results, path):
 
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "anygpu", "font.size": 9})
     results = [result for result in results if not result["variant"]][::-1]
-    figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.1), sharey=True, layout="constrained")
+    figure, panels = pyplot.subplots(1, 2, figsize=(9, 4), sharey=True, layout="constrained")
     for panel, phase in zip(panels, PHASES, strict=True):
         pairs = [speeds(result, phase) for result in results]
         places, ratios = range(len(pairs)), [ours / peer for ours, peer in pairs]
