@@ -21,7 +21,9 @@ FORMULAS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.many_kernels] * (n % 4 > 0)) for n in range(12)]
+)
 def test_complex_formulas(device, seed):
     random, formula = np.random.default_rng(seed), FORMULAS[seed % len(FORMULAS)]
     shape = some_shape(random) if seed % 12 < 6 else (3, 17, 36)
@@ -72,6 +74,7 @@ def test_nothing_drops_an_imaginary_part(action, message):
         action(ag.ones(3, dtype=ag.complex64, device="cpu"))
 
 
+@pytest.mark.many_kernels
 @pytest.mark.parametrize("seed", range(6))
 def test_shifts_and_truth_values(device, seed):
     random = np.random.default_rng(seed)

@@ -7,6 +7,7 @@ from random_arrays import assert_same, some_dtype, some_shape, twins
 import anygpu as ag
 
 
+@pytest.mark.many_kernels
 @pytest.mark.parametrize(
     "make",
     [

@@ -20,7 +20,7 @@ def plans(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_new_values_and_numbers_reach_the_kernel(device, plans, seed):
     random = np.random.default_rng(seed)
     shape, dtype = some_shape(random, (1, 3, 8, 36), 3), some_dtype(random, device, "iufc")

@@ -69,6 +69,19 @@ def test_short_work_shares_one_submission():
     assert ("flush",) not in driver.calls
 
 
+def test_long_work_starts_at_once_and_then_in_growing_batches(monkeypatch):
+    device, driver = fake_gpu()
+    monkeypatch.setattr("anygpu._runtime.device._WORTH_STARTING", 1000)
+    x = ag.ones(1000, device=device)
+    for _ in range(2):
+        ag.synchronize(device)
+        driver.calls.clear()
+        for _ in range(7):
+            x += 1
+        calls = "".join(call[0][0] for call in driver.calls if call[0] in ("dispatch", "flush"))
+        assert calls == "dfddfddddf"
+
+
 def test_only_conflicting_launches_wait():
     device, driver = fake_gpu()
     x, y = (ag.asarray(np.ones(64, np.float32), device=device) for _ in "xy")
