@@ -179,6 +179,9 @@ MODELS = {
             "moe_intermediate_size": 32,
         },
     ),
+    "gemma4-unified": Tiny(
+        "gemma4_unified_text", GEMMA_4 | {"layer_types": ALTERNATING}, "gemma4_unified"
+    ),
     "phi3": Tiny("phi3", {"sliding_window": WINDOW}),
     "phi3-short": Tiny("phi3", longrope(8, 1536)),
     "phi3-long": Tiny("phi3", longrope(6, 64, partial_rotary_factor=0.75), load={"context": 2048}),
@@ -193,6 +196,12 @@ MODELS = {
     "bert": Tiny("bert", ONE_KIND_OF_HEAD),
 }
 VISION = {
+    "gemma4_unified": {
+        "mm_embed_dim": 16,
+        "output_proj_dims": 16,
+        "mm_posemb_size": 4,
+        "patch_size": 2,
+    },
     "mistral3": {"model_type": "pixtral", "head_dim": 8},
     "gemma3": {"image_size": 28, "patch_size": 14},
     "qwen3_5": {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 4},

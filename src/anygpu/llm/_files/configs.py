@@ -10,6 +10,7 @@ from anygpu.llm._files.settings import Settings
 _WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
@@ -34,6 +35,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "smollm3": {**_NO_WINDOW, "rope_theta": 2e6, "tie_word_embeddings": True},
     "gemma3_text": {**_GEMMA, "query_pre_attn_scalar": 256, "sliding_window": 4096},
     "gemma4_text": {**_GEMMA, "sliding_window": 512, "hidden_size_per_layer_input": 256},
+    "gemma4_unified_text": {**_GEMMA, "sliding_window": 1024},
     "gpt_oss": {"rope_theta": 150_000.0},
     "deepseek_v3": {"norm_topk_prob": True},
     "gpt2": {"tie_word_embeddings": True},

@@ -13,6 +13,7 @@ _ARCHITECTURES = {
     "qwen3_5_moe_text": "qwen35moe",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4",
     "gpt_oss": "gpt-oss",
     "deepseek_v3": "deepseek2",
 }

@@ -225,7 +225,10 @@ def walk_runs(rule: Rule, states: Array, tokens: int, segments: Segments) -> Arr
     device, runs, (_, heads, values, keys) = states.device, packed_runs(segments), states.shape
     tiling, lanes = choose_tiling(device, (1, heads, values, keys), False), simd_lanes(device)
     y, workgroup = allocate((tokens, heads, values), dtypes.float32, device), lanes or 64
-    ahead = 0 if lanes or segments.one_token_each else _TOKENS_AHEAD
+    # Sums without subgroups take barriers, which some compilers are slow to place in a branch.
+    ahead = _TOKENS_AHEAD if tiling.team <= (device.target.subgroup_size or 0) else 1
+    if lanes or segments.one_token_each:
+        ahead = 0
     launch(
         _walk_runs(
             *(y, strided(states), runs, rule, tiling, len(runs), tokens, ahead),

@@ -16,6 +16,7 @@ from anygpu.llm._weights import Weights
 _NOT_TEXT = (
     "vision_tower",
     "visual",
+    "vision_embedder",
     "multi_modal_projector",
     "audio_tower",
     "embed_vision",
