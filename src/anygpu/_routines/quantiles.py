@@ -85,7 +85,7 @@ def _quantiles(over: Over, x: Array, q: Any, method: Method, scale: int = 1) -> 
             flat = upload(flat.astype(widest_float(device)), device)
         rank, share = _ranks(flat * (count - 1), method)
         low = mapped(name, _clamped, dtypes.int32, rank, Number(over.count, dtypes.int32))
-        share = (share + flat * 0).astype(wide)
+        share = (share + flat * 0).astype(wide)  # a level that is NaN stays so
     else:
         rank, share = _ranks(flat * (over.count - 1), method)
         low, share = upload(rank.astype(np.int32), device), upload(share.astype(wide), device)
