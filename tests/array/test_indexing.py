@@ -229,6 +229,7 @@ def test_arrays_larger_than_a_binding():
     )
     agree(written, x, rows, columns, jit=False)
     agree(lambda xp, x: xp.cumsum(x, dtype=np.int32), x, jit=False)
+    agree(lambda xp, x: xp.cumsum(x, 0, np.int32), x, jit=False)
     late = draw.placed(np.minimum(np.arange(x.host.size, dtype=np.int32), 30_000).reshape(x.shape))
     agree(lambda xp, x, late: (x.argmin(), late.argmax(), late.T.argmax()), x, late, jit=False)
     same_function("searchsorted", draw.placed(np.sort(x.host, None)), rows, "right", jit=False)
@@ -246,6 +247,8 @@ def test_arrays_larger_than_a_binding():
         (lambda x: x[[0], 0, 0], IndexError, "too many indices"),
         (lambda x: x.__setitem__([0], x), ValueError, r"\(2, 3\) do not fit in \(1, 3\)"),
         (lambda x: ag.broadcast_to(x, (2, 2, 3)).__setitem__([0], 1), ValueError, "read-only"),
+        (lambda x: ag.broadcast_to(x[0, 0], 2**31 + 1)[[2**31]], IndexError, "reach at most"),
+        (lambda x: ag.topk(ag.broadcast_to(x[0, 0], 2**31), 1), ValueError, "along at most"),
         (ag.jit(lambda x: x[x > 0]), RuntimeError, "mask gives a shape that depends on the values"),
         (ag.jit(lambda x: ag.nonzero(x)), RuntimeError, "nonzero gives a shape that depends"),
         (lambda x: ag.gather(x, 0, [[0] * 4]), ValueError, r"gather: an index of shape \(1, 4\)"),

@@ -299,3 +299,13 @@ def test_python_floats_beside_float64_keep_their_precision(device):
 def test_refusals(device, action, error, message):
     with pytest.raises(error, match=message):
         action(ag.ones((2, 3), device=device))
+
+
+@many_kernels
+def test_repeated_calls_see_new_values(device):
+    for turn in range(4):  # from the third on, they go straight to their launches
+        host = np.random.default_rng(turn).permutation(600).astype(np.float32).reshape(2, 300)
+        x = ag.asarray(host, device=device)
+        best = np.argsort(-host)[:, :3]
+        assert_close(ag.topk(x, 3), (np.take_along_axis(host, best, 1), best))
+        assert_close((x.var(1), x.cumsum(1)), (host.var(1), host.cumsum(1)))

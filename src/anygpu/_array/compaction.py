@@ -83,7 +83,7 @@ def _positions(mask: Array, dtype: DType, origin: int = 0) -> Array:
     device = mask.device
     if not mask.size:
         return allocate((0,), dtype, device)
-    if mask.size * dtype.itemsize > binding_limit(device):
+    if mask.size * dtype.itemsize > min(binding_limit(device), MAX_ELEMENTS):
         first, second = (
             _positions(mask[key], dtype, origin + (key.start or 0))
             for (key,) in elementwise.halves(mask.shape, 0)

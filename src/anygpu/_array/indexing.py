@@ -15,7 +15,7 @@ from anygpu._array.compaction import true_positions
 from anygpu._array.creation import as_term, asarray, assign, full
 from anygpu._array.index_keys import Index, Selection, selection
 from anygpu._array.layout import Shape, axis_index, broadcast_shapes
-from anygpu._array.slots import combined, read_slots, write_slots
+from anygpu._array.slots import check_reach, combined, read_slots, write_slots
 from anygpu._array.terms import Output
 from anygpu._graph.operator import is_tracing
 from anygpu._runtime.launcher import MAX_ELEMENTS, device_of
@@ -42,7 +42,8 @@ def on_device(indices: Any, beside: Array, length: int = MAX_ELEMENTS) -> Any:
     values = np.asarray(indices)
     if values.dtype.kind not in "iu" and values.size:
         raise IndexError(f"indices are integers, not {values.dtype}")
-    _check_range(values, min(length, MAX_ELEMENTS))
+    check_reach(length)
+    _check_range(values, length)
     return upload(values.astype(np.int32), beside.device)
 
 

@@ -13,7 +13,7 @@ from anygpu._array.elementwise import halves, widest_axis
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.terms import Input, Output
 from anygpu._runtime.device import Device
-from anygpu._runtime.launcher import binding_limit
+from anygpu._runtime.launcher import MAX_ELEMENTS, binding_limit
 from anygpu.lang import (
     Vector,
     barrier,
@@ -65,6 +65,8 @@ def batches(
     first = arrays[0]
     free = [axis for axis, extent in enumerate(first.shape) if axis not in whole and extent > 1]
     roomy = first.size * scratch <= binding_limit(first.device)
+    if not free and (size := max(array.size for array in arrays)) > MAX_ELEMENTS:
+        raise ValueError(f"this operation works along at most 2**31 - 1 elements, not {size:,}")
     if not free or (roomy and widest_axis(arrays) is None):
         yield arrays
         return

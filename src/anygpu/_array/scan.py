@@ -37,7 +37,7 @@ from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Input, Output, Result, Term
 from anygpu._array.views import as_pairs, moveaxis
 from anygpu._runtime.device import Device
-from anygpu._runtime.launcher import Kernel, binding_limit
+from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, binding_limit
 from anygpu.lang import (
     Buffer,
     Const,
@@ -199,22 +199,26 @@ def _probe(device: Device) -> Array:
 
 
 def _scan_in_pieces(out: Array, x: Array, axis: int, multiplies: bool) -> None:
-    if max(a._binding().size for a in (out, x)) <= binding_limit(x.device):
-        _scan(out, terms.converted(Input(x), out.dtype), axis, multiplies)
+    """An axis that is too long for one launch is halved."""
+    reach = max(abs(a._layout.strides[axis]) * a.dtype.itemsize for a in (out, x))
+    if x.shape[axis] > 1 and (
+        x.shape[axis] > MAX_ELEMENTS // 2 or x.shape[axis] * reach > binding_limit(x.device)
+    ):
+        first, second = halves(x.shape, axis)
+        for key in (first, second):
+            _scan_in_pieces(out[key], x[key], axis, multiplies)
+        carry = out[first][(*first[:-1], slice(-1, None))]
+        (multiply if multiplies else add)(out[second], carry.copy(), out=out[second])
         return
-    first, second = halves(x.shape, axis)
-    for key in (first, second):
-        _scan_in_pieces(out[key], x[key], axis, multiplies)
-    carry = out[first][(*first[:-1], slice(-1, None))]
-    (multiply if multiplies else add)(out[second], carry.copy(), out=out[second])
+    for part, source in batches([out, x], [axis]):
+        _scan(part, terms.converted(Input(source), out.dtype), axis, multiplies)
 
 
 def _scan_real(out: Array, x: Array, axis: int, multiplies: bool) -> None:
     if math.prod(x.shape[axis + 1 :]) < _NARROWEST_COLUMNS:
         x, out, axis = moveaxis(x, axis, -1), moveaxis(out, axis, -1), x.ndim - 1
     with _probe.verified(x.device):
-        for part, source in batches([out, x], [axis]):
-            _scan_in_pieces(part, source, axis, multiplies)
+        _scan_in_pieces(out, x, axis, multiplies)
 
 
 def _multiply_by_pairs(out: Array, x: Array) -> None:

@@ -33,6 +33,7 @@ from anygpu._array.rows import (
     row_writer,
     simd_lanes,
 )
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.sorting import index_writer, sort_rows
 from anygpu._array.terms import Input, Term
 from anygpu._array.views import moveaxis
@@ -252,6 +253,16 @@ def _top_rows(order: Order, x: Array, values: Array, indices: Array, in_order: b
     assign(indices, places[..., :k])
 
 
+@with_shortcuts
+def _find_top(
+    x: Array, values: Array, indices: Array, axis: int, largest: bool, in_order: bool
+) -> None:
+    order = order_of(x.dtype, largest, largest)
+    rows = [moveaxis(array, axis, -1) for array in (x, values, indices)]
+    for source, kept, places in batches(rows, [x.ndim - 1], order.key_dtype.itemsize):
+        _top_rows(order, source, kept, places, in_order)
+
+
 @fast_path("topk")
 def _probe(device: Device) -> Array:
     return topk(drawn(device, 3, 1000), 20, sorted=False).indices
@@ -275,9 +286,6 @@ def topk(x: Array, /, k: int, axis: int = -1, *, largest: bool = True, sorted: b
         raise ValueError(f"topk: k is {k!r}, but axis {axis} of shape {x.shape} has no such count")
     shape = (*x.shape[:axis], operator.index(k), *x.shape[axis + 1 :])
     result = TopK(*(allocate(shape, t, x.device) for t in (x.dtype, dtypes.index_dtype(x.device))))
-    order = order_of(x.dtype, bool(largest), bool(largest))
-    rows = [moveaxis(array, axis, -1) for array in (x, *result)]
     if 0 not in shape:
-        for source, values, indices in batches(rows, [x.ndim - 1], order.key_dtype.itemsize):
-            _top_rows(order, source, values, indices, sorted)
+        _find_top(x, *result, axis, bool(largest), bool(sorted))
     return result

@@ -37,6 +37,11 @@ _MOST_COMBINED = 6  # index arrays in one launch, beside the result and the erro
 NO_SLOT = MAX_ELEMENTS  # out of range for any table
 
 
+def check_reach(length: int) -> None:
+    if length > MAX_ELEMENTS:
+        raise IndexError(f"index arrays reach at most 2**31 - 1 places, not {length:,}")
+
+
 @Kernel
 def _combine(out: Writer, indices: tuple[Reader, ...], lengths: tuple[i32, ...], size: i32) -> None:
     if global_id() < size:
@@ -49,8 +54,7 @@ def _combine(out: Writer, indices: tuple[Reader, ...], lengths: tuple[i32, ...],
 
 def combined(indices: Sequence[Array], lengths: Sequence[int], shape: Shape) -> Array:
     """The slot that one index for each axis names, or `NO_SLOT` once a bad one is reported."""
-    if math.prod(lengths) > MAX_ELEMENTS:
-        raise IndexError(f"index arrays reach at most 2**31 - 1 places, not {tuple(lengths)}")
+    check_reach(math.prod(lengths))
     if len(indices) > _MOST_COMBINED:
         leading = combined(indices[:_MOST_COMBINED], lengths[:_MOST_COMBINED], shape)
         indices = [leading, *indices[_MOST_COMBINED:]]
@@ -182,8 +186,7 @@ class _Transfer(NamedTuple):
 
 def _transfer(table: Array, listed: Array, indices: Array, axis: int, axes: int) -> _Transfer:
     length = math.prod(table.shape[axis : axis + axes])
-    if length > MAX_ELEMENTS:
-        raise IndexError(f"index arrays reach at most 2**31 - 1 places, not {length:,}")
+    check_reach(length)
     return _Transfer(table, listed, indices.reshape(-1), axis, axes, length)
 
 
