@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+from fake_gpu import fake_gpu
 from random_arrays import assert_same, twins
 
 import anygpu as ag
+from anygpu._array.matmul_tiling import Sizes, cheapest, register_offers
+from anygpu._array.matrix_layout import fit_layout
 
 
 @pytest.mark.many_kernels
@@ -23,3 +26,42 @@ def test_complex_products_equal_numpys(device, seed):
         b, y = b.real, y.real
     for call in (ag.matmul, ag.jit(ag.matmul)):
         assert_same(call(x, y), a @ b, ag.complex64)
+
+
+def chosen(m, n, k):
+    device = fake_gpu(compute_units=132)[0]
+    offer, parts = cheapest(device, register_offers(device, ag.float32), Sizes(1, m, n, k), 1, 999)
+    return offer.tile.rows * offer.tile.columns, parts
+
+
+def test_small_products_take_small_tiles_and_deep_ones_are_cut():
+    large, small, deep = chosen(8192, 8192, 8192), chosen(200, 200, 200), chosen(49, 512, 4608)
+    assert large[0] > small[0]
+    assert large[1] == small[1] == 1 < deep[1]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("depth", [1, 31, 33, 701])
+def test_what_lies_beside_the_depth_stays_out(depth):
+    """The short step repeats values from inside, and infinity times zero would be NaN."""
+    device, random = fake_gpu(compute_units=132)[0], np.random.default_rng(depth)
+    a, b = (random.integers(1, 5, (2, 9, 2 * depth + 2)).astype(np.float32) for _ in "ab")
+    a[..., depth:], b[..., depth:], a[0, 0, depth - 1] = np.nan, np.nan, np.inf
+    x, y = (ag.asarray(whole, device=device)[..., :depth] for whole in (a, b))
+    assert_same(x @ y.mT, a[..., :depth] @ b[..., :depth].swapaxes(1, 2))
+
+
+def quads(lane):
+    """The elements of a 16 x 16 tile that a lane holds on NVIDIA's matrix units."""
+    row, column = lane // 4, lane % 4 * 2
+    return [(row + i) * 16 + column + j for i in (0, 8) for j in (0, 1, 8, 9)]
+
+
+def test_a_layout_is_fitted_only_if_it_explains_every_element():
+    held = [quads(lane) for lane in range(32)]
+    layout = fit_layout(held, 16, 16)
+    assert (layout.rows, layout.columns, layout.run) == ([0, 8], [0, 1, 8, 9], 2)
+    assert layout.corner(23) == (5, 6)
+    assert fit_layout([quads(lane % 16) for lane in range(32)], 16, 16) is None  # copies
+    held[3], held[5] = held[5], held[3]
+    assert fit_layout(held, 16, 16) is None

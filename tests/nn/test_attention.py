@@ -53,7 +53,7 @@ def test_staged_attention_takes_a_bounded_number_of_scores_at_a_time(device, mon
 
 
 def test_the_indexer_takes_some_queries_at_a_time(device, monkeypatch):
-    monkeypatch.setattr(indexer, "MOST_PRODUCTS", 2 * 3 * 21 * 2)
+    monkeypatch.setattr(indexer, "MOST_SUMS", 2 * 3 * 21 * 2)
     d = Draw(0)
     inputs = d.normal(2, 5, 3, 32), d.normal(2, 21, 32), d.normal(2, 5, 3), random_mask(d, 5, 21)
     got = nn.lightning_indexer(*on(device, *inputs))
@@ -75,6 +75,15 @@ def test_arrays_larger_than_a_binding_are_cut(device, monkeypatch):
     got = fast(own, own, own, *on(device, mask))
     assert nmse(np.asarray(got), attention(x, x, x, mask)) < 1e-11
     assert len(fast.last_plan.commands) == 3
+
+
+@pytest.mark.many_kernels
+def test_a_tiled_mask_keeps_its_place_when_sequences_are_cut(device, monkeypatch):
+    monkeypatch.setattr(elementwise, "binding_limit", lambda device: 600)
+    d = Draw(0)
+    x, mask = d.normal(6, 4, 2, 8), random_mask(d, 2, 2, 2, 2, dtype=np.float32)
+    got = nn.attention(*on(device, x, x, x, mask), tile_mask=True)
+    assert nmse(np.asarray(got), attention(x, x, x, np.tile(mask, (3, 2, 1, 1)))) < 1e-11
 
 
 def test_a_quantized_cache_is_small_and_reports_a_bad_slot(device):
@@ -105,6 +114,9 @@ def refusals(device):
         (lambda: nn.attention(x(3, 8), x(5, 8), x(5, 8, device=other)), "attention got arrays on"),
         (lambda: nn.attention(*[x(3, 8, device=other)] * 3, method="staged"), "needs images"),
         (attend(x(3, 6)), r"attention: a mask of shape \(3, 6\)"),
+        (attend(x(2, 3, 5)), r"attention: a mask of shape \(2, 3, 5\) does not broadcast"),
+        (attend(x(3, 3, 5), tile_mask=True), r"attention: a mask .* does not tile \(4, 3, 5\)"),
+        (lambda: nn.softmax(x(4, 3, 3), 0, mask=x(2, 3, 3), tile_mask=True), "along axis 0"),
         (attend(x(3, 5, dtype="int32")), "attention: a mask .*int32"),
         (attend(sinks=x(2)), r"attention: .*sinks .*\(2,\)"),
         (attend(window=0), "attention: the window is 0"),

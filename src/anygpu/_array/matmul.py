@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
 
 from anygpu._array import dtypes, hooks, terms
 from anygpu._array.arithmetic import operands_of
@@ -18,46 +18,40 @@ from anygpu._array.elementwise import Fusable, halves, inline_operand, widest_ax
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.layout import Shape, broadcast_shapes
 from anygpu._array.matmul_kernels import (
-    ACROSS,
-    PADDING,
-    RUN,
-    Factor,
-    Product,
-    Tile,
+    HALVES_RUN,
     multiply_on_matrix_units,
     multiply_panels,
     multiply_tiles,
 )
+from anygpu._array.matmul_tiles import RUN, Factor, Product, Tile
+from anygpu._array.matmul_tiling import (
+    Sizes,
+    cheapest,
+    fewest_parts,
+    matrix_offers,
+    panel,
+    register_offers,
+)
 from anygpu._array.reducing import Reduction, fold_of
 from anygpu._array.reduction import reduce_into
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Call, Input, Output, Term
 from anygpu._array.views import as_pairs, broadcast_to
 from anygpu._graph.operator import apply
 from anygpu._graph.rewrite import Graph, Stage, rule
 from anygpu._runtime.device import Device
-from anygpu._runtime.launcher import MAX_ELEMENTS, Command, binding_limit, device_of
+from anygpu._runtime.launcher import MAX_ELEMENTS, Command, Kernel, binding_limit, device_of
 from anygpu._runtime.storage import Storage
 
-_DEEPEST_PART = 16384  # keeps an invocation's loops within every driver's limit
-_SHALLOWEST_PART = 256
 _FEWEST_TILED = 64  # results in one matrix; fewer are plain sums of products
-_PANEL_BYTES = 512 << 10  # stays in a core's second-level cache
 _PANEL_TILES = 64  # of rows that pass each panel, to repay copying it
+_SHALLOWEST_PANEL = 256
 _CHEAP_TERM = 4  # nodes; a factor is loaded again for each tile
 
 
-def _panel(device: Device, dtype: DType, columns: int) -> Tile:
-    """As many sums as fit in the vector registers, beside one row of the panel."""
-    lanes = device.target.subgroup_size
-    registers = device.capabilities.simd_registers * 4 // dtype.itemsize
-    vectors = 4 if registers >= 32 and columns > 2 * lanes else 2 if registers >= 16 else 1
-    rows = max(1, min(6, (registers - 1) // vectors - 1))
-    return Tile(rows, vectors * lanes, _PANEL_BYTES // (vectors * lanes * dtype.itemsize))
-
-
-def _most_parts(device: Device, dtype: DType, depth: int, columns: int) -> int:
-    on_simd = device.capabilities.simd_registers
-    return -(-depth // (_panel(device, dtype, columns).depth if on_simd else _DEEPEST_PART))
+def _is_transposed(term: Term) -> bool:
+    strides = [leaf.array._layout.strides for leaf in terms.inputs(term)]
+    return any(0 < abs(own[-2]) < abs(own[-1]) for own in strides[:1])
 
 
 @dataclass(eq=False)
@@ -80,74 +74,64 @@ class Matmul(Fusable):
 
     def commands(self) -> Iterable[Command]:
         device = self.output.array.device
-        if terms.dtype_of(self.left) != dtypes.float16:
-            return self._commands(device, None)
-        with _probe.verified(device):
-            return self._commands(device, self._matrix_tiling(device))
-
-    def _groups(self, tile: Tile) -> int:
-        return math.prod(self.batch) * -(-self.m // tile.rows) * -(-self.n // tile.columns)
-
-    def _fills(self, tile: Tile, device: Device) -> bool:
-        whole = self.m >= tile.rows and self.n >= tile.columns
-        return whole and self._groups(tile) >= device.capabilities.compute_units
-
-    def _matrix_tiling(self, device: Device) -> tuple[Tile, int] | None:
-        target = device.target
-        if target.matrix is None:
-            return None
-        m, n, k = target.matrix
-        subgroups = min(8, min(256, target.max_workgroup) // target.subgroup_size)
-        for down, across in ((4, 2), (2, 1)):
-            tile = Tile(2 * down * m, subgroups // 2 * across * n, 2 * k)
-            words = (tile.rows + tile.columns + 2 * tile.depth) * (tile.depth // 2 + PADDING)
-            fits = subgroups > 1 and 4 * (words + subgroups * m * n) <= target.shared_bytes
-            if fits and (across == 1 or self._fills(tile, device)):
-                return tile, subgroups * target.subgroup_size
-        return None
-
-    def _register_tiling(self, device: Device, dtype: DType) -> tuple[Tile, int]:
-        workgroup = min(256, device.target.max_workgroup)
-        down = workgroup // ACROSS
-        tile = Tile(8 * down, 8 * ACROSS, 16)
-        if dtype.itemsize > 4 or not self._fills(tile, device):
-            tile = Tile(down if self.m <= down else 4 * down, 4 * ACROSS, 16)
-        size = (tile.rows + tile.columns + 2 * PADDING) * tile.depth * dtype.itemsize
-        return tile._replace(depth=8) if size > device.target.shared_bytes else tile, workgroup
+        dtype = terms.dtype_of(self.left)
+        with verified(device, dtype):
+            return self._commands(device, dtype == dtypes.float16)
 
     def _factor(self, term: Term, extent: int, is_left: bool, device: Device) -> Factor:
         """Read along whichever axis is closer together in memory."""
         shape = (*self.batch, extent, self.k) if is_left else (*self.batch, self.k, extent)
-        layouts = [leaf.array._layout for leaf in terms.inputs(term)]
-        flipped = not device.capabilities.simd_registers and any(
-            0 < abs(layout.strides[-2]) < abs(layout.strides[-1]) for layout in layouts[:1]
-        )
+        flipped = not device.capabilities.simd_registers and _is_transposed(term)
         if flipped:
             order = [*range(len(self.batch)), -1, -2]
             term = terms.viewed(term, lambda layout: layout.permuted(order))
             shape = (*self.batch, shape[-1], shape[-2])
         values = hooks.reader(term, shape, len(shape) - 1)
-        return Factor(values, extent, is_left != flipped, shape[-1] % RUN == 0)
+        return Factor(values, extent, is_left != flipped, math.gcd(shape[-1], HALVES_RUN))
 
-    def _parts(self, device: Device, dtype: DType, tile: Tile) -> int:
-        """The depth is cut where it is too long for one invocation, or the tiles are too few."""
-        filling = 2 * device.capabilities.compute_units // self._groups(tile)
-        room = binding_limit(device) // (self.rows * self.n * dtype.itemsize)
-        wanted = min(filling, self.k // _SHALLOWEST_PART, room)
-        return max(wanted, _most_parts(device, dtype, self.k, self.n))
+    def _has_long_rows(self) -> bool:
+        """Whether the right factor lies in memory along its columns."""
+        return not _is_transposed(self.right)
 
-    def _commands(self, device: Device, on_matrix: tuple[Tile, int] | None) -> list[Command]:
-        dtype, on_simd = (
-            dtypes.widened(terms.dtype_of(self.left)),
-            device.capabilities.simd_registers,
+    def _most_parts(self, device: Device, dtype: DType) -> int:
+        return binding_limit(device) // (self.rows * self.n * dtype.itemsize)
+
+    def _plan(self, device: Device, dtype: DType, halves: bool) -> tuple[Kernel, Tile, int, int]:
+        """The kernel, its tile and workgroup, and the parts of the depth."""
+        sizes = Sizes(math.prod(self.batch), self.m, self.n, self.k)
+        fewest, most = fewest_parts(device, dtype, self.k, self.n), self._most_parts(device, dtype)
+        if device.capabilities.simd_registers:
+            tile = panel(device, dtype, self.n)
+            groups = (
+                sizes.batches
+                * -(-self.m // (tile.rows * _PANEL_TILES))
+                * -(-self.n // tile.columns)
+            )
+            wanted = min(
+                2 * device.capabilities.compute_units // groups, self.k // _SHALLOWEST_PANEL
+            )
+            return (
+                multiply_panels,
+                tile,
+                device.target.subgroup_size,
+                max(fewest, min(wanted, most)),
+            )
+        on_matrix = matrix_offers(device, self._has_long_rows()) if halves else []
+        offers = on_matrix or register_offers(device, dtype)
+        offer, parts = cheapest(device, offers, sizes, fewest, most)
+        return (
+            multiply_on_matrix_units if on_matrix else multiply_tiles,
+            offer.tile,
+            offer.workgroup,
+            parts,
         )
-        if on_simd:
-            tile, workgroup = _panel(device, dtype, self.n), device.target.subgroup_size
-            covered = tile._replace(rows=tile.rows * _PANEL_TILES)
-        else:
-            tile, workgroup = on_matrix or self._register_tiling(device, dtype)
-            covered = tile
-        span = -(-self.k // self._parts(device, dtype, covered))
+
+    def _commands(self, device: Device, halves: bool) -> list[Command]:
+        """`halves` allows both factors to be rounded to float16."""
+        dtype = dtypes.widened(terms.dtype_of(self.left))
+        kernel, tile, workgroup, parts = self._plan(device, dtype, halves)
+        on_simd = kernel is multiply_panels
+        span = -(-self.k // parts)
         span += -span % (RUN if on_simd else tile.depth)
         parts, batches = -(-self.k // span), math.prod(self.batch)
         partial = allocate((parts, self.rows, self.n), dtype, device) if parts > 1 else None
@@ -158,20 +142,21 @@ class Matmul(Fusable):
             self.k,
             span,
             dtypes.ELEMENT[dtype],
-            self.n % RUN == 0 or bool(on_simd),
+            self.n % RUN == 0 or on_simd,
         )
-        grid: dict[str, Any] = {
-            "groups": (-(-self.n // covered.columns), -(-self.m // covered.rows), parts * batches),
-            "workgroup": workgroup,
-            "work": 2.0 * self.rows * self.n * self.k,
-        }
-        if on_simd:
-            command = multiply_panels(job, tile, covered.rows, **grid)
-        else:
-            command = (multiply_on_matrix_units if on_matrix else multiply_tiles)(job, tile, **grid)
+        rows = tile.rows * _PANEL_TILES if on_simd else tile.rows
+        command = kernel(
+            *(self._adapted(job), tile, *[rows] * on_simd),
+            groups=(-(-self.n // tile.columns), -(-self.m // rows), parts * batches),
+            workgroup=workgroup,
+            work=2.0 * self.rows * self.n * self.k,
+        )
         return [command] if partial is None else [command, *self._total(partial).commands()]
 
-    # A convolution replaces these three, and shares the rest.
+    # Other operators replace some of these, and share the rest.
+    def _adapted(self, job: Product) -> Product:
+        return job
+
     def _factors(self, device: Device, dtype: DType) -> tuple[Factor, Factor]:
         return (
             self._factor(terms.converted(self.left, dtype), self.m, True, device),
@@ -190,6 +175,11 @@ class Matmul(Fusable):
 def _probe(device: Device) -> Array:
     left, right = (drawn(device, *shape, dtype=dtypes.float16) for shape in ((40, 72), (72, 36)))
     return matmul(left, right)
+
+
+def verified(device: Device, dtype: DType) -> AbstractContextManager[None]:
+    """Within this, a device lacks its matrix units if they are wrong for this dtype."""
+    return _probe.verified(device) if dtype == dtypes.float16 else nullcontext()
 
 
 @rule(Matmul, Stage.LOAD)
@@ -228,7 +218,7 @@ def _multiply(out: Array, left: Array, right: Array, dtype: DType) -> None:
         reduce_into(out[..., None], fold_of("sum", wide), products, shape, (out.ndim,))
         return
     axis = widest_axis([out[..., None], *spread])
-    parts = _most_parts(device, wide, k, n)
+    parts = fewest_parts(device, wide, k, n)
     scratch = parts * out.size * wide.itemsize if parts > 1 else 0
     too_many = math.prod(batch) * max(k, m, n) > MAX_ELEMENTS
     if axis is None and (too_many or scratch > min(binding_limit(device), MAX_ELEMENTS)):
@@ -278,6 +268,7 @@ def _multiply_complex(out: Array, left: Array, right: Array) -> None:
         _multiply(*_batched(reals(out), reals(left), rows), part)
 
 
+@with_shortcuts
 def matmul(x1: Array, x2: Array, /) -> Array:
     """The matrix product, as in NumPy. Narrow floats are summed in float32."""
     operands, device = operands_of("matmul", [x1, x2])

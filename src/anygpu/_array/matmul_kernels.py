@@ -1,11 +1,23 @@
-"""Tiles of a dense matrix product: in registers, on matrix units, and in a CPU's vectors."""
+"""The kernels of a dense matrix product: in registers, on matrix units, and in a CPU's vectors."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from anygpu._array.hooks import Reader, Writer
+from anygpu._array.matmul_tiles import (
+    PADDING,
+    RUN,
+    Method,
+    Piece,
+    Product,
+    Run,
+    Tile,
+    multiply_through_shared,
+    outer_add,
+    own_cells,
+)
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Const,
@@ -15,232 +27,150 @@ from anygpu.lang import (
     f32,
     fma,
     group_id,
-    helper,
     i32,
     local_id,
     matrix_fill,
     matrix_load,
     matrix_multiply_add,
     matrix_store,
-    pack_halves,
     private,
     select,
     shared,
-    struct,
     target,
     u32,
     unroll,
     workgroup_size,
 )
+from anygpu.lang._packed import as_halves
 
-RUN = 4  # values that an invocation moves at once
-PADDING = 4  # words after each row of a shared tile, to spread its columns over the banks
-ACROSS = 16  # invocations along a row of `multiply_tiles`
-
-
-class Tile(NamedTuple):
-    """What one workgroup computes, and how deep each step goes."""
-
-    rows: int
-    columns: int
-    depth: int
-
-
-@struct
-class Factor:
-    """A batch of matrices, read as (batch * extent, depth) or as (batch * depth, extent)."""
-
-    values: Reader
-    extent: i32  # the product's rows for the left factor, and its columns for the right one
-    along_depth: Const[bool]
-    whole_runs: Const[bool]
-
-    def form(self, extent: int, depth: int) -> tuple[int, int]:
-        """A pair in the order of this factor's axes."""
-        return (extent, depth) if self.along_depth else (depth, extent)
-
-    def places(self, extent: int, depth: int) -> list[tuple[int, int]]:
-        """Where in a tile this invocation's runs start. The last may lie below the tile."""
-        height, width = self.form(extent, depth)
-        turns = range(0, height * width // RUN, workgroup_size())
-        runs = [first + local_id() for first in turns]
-        return [(run // (width // RUN), run % (width // RUN) * RUN) for run in runs]
-
-
-@struct
-class Product:
-    """Workgroups are laid out as (tile of columns, tile of rows, part of the depth * batch)."""
-
-    out: Writer
-    left: Factor
-    right: Factor
-    batches: i32
-    depth: i32
-    span: i32  # of the depth, in each part
-    element: Const[Any]
-    whole_runs: Const[bool]  # in the rows of `out`
-
-    @helper
-    def depths(self) -> tuple[int, int]:
-        start = group_id(2) // self.batches * self.span
-        return start, start + min(self.span, self.depth - start)
-
-    @helper
-    def fetch(self, factor: Factor, axis: int, extent: int, start: int, depth: int) -> list[Any]:
-        """This invocation's runs of a tile, with zeros beyond the matrix and the part."""
-        top, left = factor.form(group_id(axis) * extent, start)
-        bottom, right = factor.form(factor.extent, self.depths()[1])
-        bottom = min(bottom, top + factor.form(extent, depth)[0])
-        batch = group_id(2) % self.batches * factor.form(factor.extent, self.depth)[0]
-        step, zero = RUN if factor.whole_runs else 1, self.element(0)
-
-        def load(row: int, column: int) -> Vector[Any]:
-            values = factor.values.load(
-                batch + min(row, bottom - 1), min(column, right - step), step
-            )
-            return select((row < bottom) & (column < right), values, Vector([zero] * step))
-
-        return [
-            [value for i in range(0, RUN, step) for value in load(top + row, left + column + i)]
-            for row, column in factor.places(extent, depth)
-        ]
-
-    def fetch_both(self, tile: Tile, start: int) -> list[Any]:
-        return [
-            self.fetch(self.left, 1, tile.rows, start, tile.depth),
-            self.fetch(self.right, 0, tile.columns, start, tile.depth),
-        ]
-
-    @helper
-    def store(self, row: int, column: int, values: Sequence[Any]) -> None:
-        step = len(values) if self.whole_runs else 1
-        if row < self.left.extent:
-            for i in unroll(0, len(values), step):
-                if column + i < self.right.extent:
-                    place = group_id(2) * self.left.extent + row
-                    self.out.store(place, column + i, Vector(values[i : i + step]))
+HALVES_RUN = 8  # 16 bytes
 
 
 def _multiply_add(a: Any, b: Any, total: Any) -> Any:
     return fma(a, b, total) if total.type.is_float else a * b + total
 
 
-def _outer_add(left: Sequence[Any], right: Sequence[Any], totals: Sequence[Any]) -> list[Any]:
-    return [
-        [_multiply_add(a, b, total) for b, total in zip(right, row, strict=True)]
-        for a, row in zip(left, totals, strict=True)
-    ]
-
-
 @Kernel
 def multiply_tiles(job: Product, tile: Const[Tile]) -> None:
     """Both tiles pass through shared memory, depth first; each invocation keeps a few sums."""
-    factors, extents = (job.left, job.right), (tile.rows, tile.columns)
-    staged = [shared(job.element, tile.depth * (extent + PADDING)) for extent in extents]
-    counts, own = (workgroup_size() // ACROSS, ACROSS), (local_id() // ACROSS, local_id() % ACROSS)
+    extents, counts, zero = tile.extents, (tile.down, tile.across), job.element(0)
+    staged = [shared(job.element, tile.stages * tile.depth * (n + PADDING)) for n in extents]
+    # Invocations stand in squares of four, whose pairs read the same values at half the cost.
+    own = (local_id() // (2 * tile.across) * 2 + local_id() % 2, local_id() // 2 % tile.across)
     runs = [min(RUN, extents[side] // counts[side]) for side in range(2)]
     starts = [
         [first + own[side] * runs[side] for first in range(0, extents[side], counts[side] * run)]
         for side, run in enumerate(runs)
     ]
 
-    def stage(side: int, fetched: list[Any]) -> None:
-        factor, stride = factors[side], extents[side] + PADDING
-        for (row, column), values in zip(
-            factor.places(extents[side], tile.depth), fetched, strict=True
-        ):
-            if row < factor.form(extents[side], tile.depth)[0]:
-                if factor.along_depth:
-                    for i in unroll(RUN):
-                        staged[side][(column + i) * stride + row] = values[i]
-                else:
-                    staged[side].store(row * stride + column, values)
+    def stage(side: int, at: int, run: Run) -> None:
+        values = [select(wanted, value, zero) for piece, wanted in run.pieces for value in piece]
+        stride = extents[side] + PADDING
+        if job.factors[side].along_depth:
+            for i in unroll(RUN):
+                staged[side][(at + run.column + i) * stride + run.row] = values[i]
+        else:
+            staged[side].store((at + run.row) * stride + run.column, values)
 
     def line(side: int, step: int) -> list[Any]:
         top = step * (extents[side] + PADDING)
         return [value for at in starts[side] for value in staged[side].load(top + at, runs[side])]
 
-    totals = [[job.element(0)] * (tile.columns // counts[1])] * (tile.rows // counts[0])
-    first, end = job.depths()
-    for start in range(first, end + tile.depth, tile.depth):
-        fetched = job.fetch_both(tile, start)  # arrives while the tile before it is summed
-        if start > first:
-            for step in range(tile.depth):
-                totals = _outer_add(line(0, step), line(1, step), totals)
-        barrier()
-        stage(0, fetched[0])
-        stage(1, fetched[1])
-        barrier()
-    for i in range(len(totals)):  # a real loop, so that the store hook is compiled once
-        sums = Vector(totals[0])
-        for other in unroll(1, len(totals)):
-            sums = select(i == other, Vector(totals[other]), sums)
-        row = group_id(1) * tile.rows + starts[0][0] + i // runs[0] * counts[0] * runs[0]
-        for j, column in enumerate(starts[1]):
-            values = list(sums)[j * RUN : (j + 1) * RUN]
-            job.store(row + i % runs[0], group_id(0) * tile.columns + column, values)
+    totals = [[zero] * (tile.columns // tile.across)] * (tile.rows // tile.down)
+    totals = multiply_through_shared(job, tile, Method(RUN, 1, stage, line, _multiply_add), totals)
+    top, left = job.corner(tile)
+    for turn in range(len(starts[0])):  # a real loop, so that the store hook is compiled less often
+        first = top + starts[0][0] + turn * counts[0] * runs[0]
+        places = [(first + i, left + column) for i in range(runs[0]) for column in starts[1]]
+        stores = [job.preloaded(*place, RUN) for place in places]
+        sums = Vector(total for row in totals[: runs[0]] for total in row)
+        for other in unroll(1, len(starts[0])):
+            rows = totals[other * runs[0] : (other + 1) * runs[0]]
+            sums = select(turn == other, Vector(total for row in rows for total in row), sums)
+        for i, (place, own_job) in enumerate(zip(places, stores, strict=True)):
+            own_job.store(*place, list(sums)[i * RUN : (i + 1) * RUN])
+
+
+def staged_form(along_depth: bool, extent: int, tile: Tile) -> tuple[int, int]:
+    """The rows of one factor's f16 tiles in shared memory, and the words in each."""
+    depth = tile.stages * tile.depth
+    rows, columns = (extent, depth) if along_depth else (depth, extent)
+    return rows, columns // 2 + PADDING
+
+
+def matrix_words(tile: Tile, height: int, along_depth: Sequence[bool]) -> int:
+    """Shared memory for both factors, and later for `height` rows of each subgroup's results."""
+    forms = (staged_form(*side, tile) for side in zip(along_depth, tile.extents, strict=True))
+    return max(sum(map(math.prod, forms)), tile.down * height * (tile.columns + 2 * PADDING))
+
+
+def _packed(piece: Piece) -> Piece:
+    """As words, unless it is one value alone."""
+    if len(piece.values) == 1 or not piece.values[0].type.is_float:
+        return piece
+    return piece._replace(values=as_halves(piece.values))
+
+
+def _words(pieces: list[Piece]) -> Vector[Any]:
+    kept = Vector(select(wanted, x, 0) for values, wanted in map(_packed, pieces) for x in values)
+    return as_halves(kept) if len(kept) == HALVES_RUN else kept  # type: ignore[arg-type]
 
 
 @Kernel
 def multiply_on_matrix_units(job: Product, tile: Const[Tile]) -> None:
-    """Tiles are staged as they lie in memory, in f16. Two rows of subgroups share them."""
-    shape, lanes = target().matrix, target().subgroup_size
-    assert shape is not None
-    m, n, k = shape
-    factors, extents = (job.left, job.right), (tile.rows, tile.columns)
-    forms = [factors[side].form(extents[side], tile.depth) for side in range(2)]
-    strides = [width // 2 + PADDING for _, width in forms]
-    staged = [shared(u32, forms[side][0] * strides[side]) for side in range(2)]
-    subgroup, subgroups = local_id() // lanes, workgroup_size() // lanes
-    height, width = tile.rows // 2, tile.columns // (subgroups // 2)
-    top, left = subgroup % 2 * height, subgroup // 2 * width
+    """Tiles are staged as they lie in memory, in f16. Each subgroup keeps a block of sums."""
+    (m, n, k), factors = target().matrix or (0, 0, 0), job.factors
+    forms = [staged_form(factors[s].along_depth, tile.extents[s], tile) for s in range(2)]
+    bases = [0, forms[0][0] * forms[0][1]]
+    words = shared(u32, matrix_words(tile, m, [factor.along_depth for factor in factors]))
+    subgroup = local_id() // target().subgroup_size
+    own = subgroup % tile.down, subgroup // tile.down
+    block = tile.rows // tile.down, tile.columns // tile.across
 
-    def stage(side: int, fetched: list[Any]) -> None:
-        places = factors[side].places(extents[side], tile.depth)
-        for (row, column), values in zip(places, fetched, strict=True):
-            if row < forms[side][0]:
-                words = [pack_halves(*values[i : i + 2]) for i in range(0, RUN, 2)]
-                staged[side].store(row * strides[side] + column // 2, words)
+    def word(side: int, row: int, column: int) -> int:
+        return bases[side] + row * forms[side][1] + column // 2
 
-    def load(side: int, at: int, step: int) -> Any:
-        row, column = factors[side].form(at, step)
-        return matrix_load(
-            "right" if side else "left",
-            staged[side],
-            row * strides[side] + column // 2,
-            strides[side],
-            column_major=factors[side].along_depth == bool(side),
-        )
+    def stage(side: int, at: int, run: Run) -> None:
+        start = word(side, *factors[side].form(0, at))
+        words.store(start + run.row * forms[side][1] + run.column // 2, _words(run.pieces))
 
-    totals = [[matrix_fill(0.0)] * (width // n)] * (height // m)
-    first, end = job.depths()
-    for start in range(first, end + tile.depth, tile.depth):
-        fetched = job.fetch_both(tile, start)
-        if start > first:
-            for step in range(0, tile.depth, k):
-                lefts = [load(0, top + i, step) for i in range(0, height, m)]
-                rights = [load(1, left + j, step) for j in range(0, width, n)]
-                totals = [
-                    [matrix_multiply_add(a, b, total) for b, total in zip(rights, row, strict=True)]
-                    for a, row in zip(lefts, totals, strict=True)
-                ]
+    def operands(side: int, step: int) -> list[Any]:
+        factor, role = factors[side], ("left", "right")[side]
+        start = word(side, *factor.form(own[side] * block[side], step)) - bases[side]
+        return [
+            matrix_load(
+                *(role, words, start + word(side, *factor.form(i, 0)), forms[side][1]),
+                column_major=factor.along_depth == bool(side),
+            )
+            for i in range(0, block[side], (m, n)[side])
+        ]
+
+    method = Method(HALVES_RUN, k, stage, operands, matrix_multiply_add, _packed)
+    totals = [[matrix_fill(0.0)] * (block[1] // n)] * (block[0] // m)
+    totals = multiply_through_shared(job, tile, method, totals)
+
+    # Results reach the store hook through shared memory, a row of tiles from each subgroup a turn.
+    (top, left), stride = job.corner(tile), tile.columns + 2 * PADDING
+    cells = own_cells(tile.down * m, tile.columns // RUN, workgroup_size())
+    for turn in range(len(totals)):
+        places = [
+            (top + line // m * block[0] + turn * m + line % m, left + run * RUN)
+            for line, run, _ in cells
+        ]
+        stores = [job.preloaded(*place, RUN) for place in places]
         barrier()
-        stage(0, fetched[0])
-        stage(1, fetched[1])
-        barrier()
-    # A tile's layout is the driver's secret, so it reaches the store hook through shared memory.
-    finished, tiles = shared(u32, subgroups * m * n), [total for row in totals for total in row]
-    for turn in range(len(tiles)):
-        for number, total in enumerate(tiles):
+        for number, row_of_tiles in enumerate(totals):
             if turn == number:
-                matrix_store(total, finished, subgroup * m * n, n)
+                for j, total in enumerate(row_of_tiles):
+                    start = own[0] * m * stride + own[1] * block[1] + j * n
+                    matrix_store(total, words, start, stride)
         barrier()
-        row = group_id(1) * tile.rows + top + turn // (width // n) * m
-        column = group_id(0) * tile.columns + left + turn % (width // n) * n
-        for at in range(local_id() % lanes * RUN, m * n, lanes * RUN):
-            values: Any = bitcast(finished.load(subgroup * m * n + at, RUN), f32)
-            job.store(row + at // n, column + at % n, list(values))
-        barrier()
+        sums: Any = [
+            bitcast(words.load(line * stride + run * RUN, RUN), f32) for line, run, _ in cells
+        ]
+        for i, (_, _, inside) in enumerate(cells):
+            if inside:
+                stores[i].store(*places[i], list(sums[i]))
 
 
 @Kernel
@@ -264,7 +194,7 @@ def multiply_panels(job: Product, tile: Const[Tile], block: i32) -> None:
             rights = [panel[(step - first) * vectors + v] for v in range(vectors)]
             # Row by row, so that only one value of the left factor takes up a register.
             totals = [
-                _outer_add([job.left.values.load(place, step)[0]], rights, [row])[0]
+                outer_add(_multiply_add, [job.left.values.load(place, step)[0]], rights, [row])[0]
                 for place, row in zip(places, totals, strict=True)
             ]
         for i, sums in enumerate(totals):

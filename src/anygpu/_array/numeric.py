@@ -23,8 +23,6 @@ from anygpu._array.dtypes import DType
 from anygpu._array.formulas import analytic
 from anygpu._array.terms import identity
 from anygpu.lang import _floats, bitcast, select
-from anygpu.lang import expm1 as exp_minus_one  # noqa: F401
-from anygpu.lang import log1p as log_one_plus  # noqa: F401
 from anygpu.lang._extended import Extended
 
 __all__ = [

@@ -36,6 +36,8 @@ class Builder:
         self.scalars: dict[Source, ir.Value] = {}
         self.buffers: dict[Source, ir.Memory] = {}
         self.alignments: dict[int, int] = {}  # bytes that each buffer argument must be aligned to
+        self.origins: dict[ir.Operand, tuple[Any, ...]] = {}  # an op, its type and operands
+        self.unrounded: dict[ir.Operand, ir.Operand] = {}  # what values were before f16 rounding
         self._ids = itertools.count()
         self._open_blocks = {id(self.block)}
         self._homes: dict[ir.Value, ir.Block] = {}
@@ -108,6 +110,7 @@ class Builder:
         known = self._computed.get(key)
         if known is None or id(self._homes[known]) not in self._open_blocks:
             known = self._computed[key] = self.value(type)
+            self.origins[known] = key
             self.emit(ir.Compute(known, op, operands))
         return known
 

@@ -127,6 +127,9 @@ class Op(enum.Enum):
     SUBGROUP_SHUFFLE_XOR = enum.auto()  # (value, constant I32 mask)
     # With Target.matrix. The whole subgroup takes part, with the same operands.
     MATRIX_FILL = enum.auto()  # (F32) to an accumulator
+    # Here each invocation has operands of its own. The driver says where in a tile they lie.
+    MATRIX_ITEM = enum.auto()  # (tile, constant I32 index) to F32
+    MATRIX_OF_ITEMS = enum.auto()  # (F32, ...) to a tile
     MATRIX_MULTIPLY_ADD = enum.auto()  # (left, right, accumulator)
 
 

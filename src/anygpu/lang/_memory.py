@@ -11,9 +11,9 @@ from anygpu._errors import KernelError
 from anygpu.lang import _ir as ir
 from anygpu.lang._builder import builder
 from anygpu.lang._flow import choose
-from anygpu.lang._ir import AtomicOp, Op, Type
-from anygpu.lang._types import Element, element_of
-from anygpu.lang._values import Scalar, Vector, coerce, compute, convert, literal, natural_type
+from anygpu.lang._ir import AtomicOp, Type
+from anygpu.lang._types import Element, element_of, packed_halves
+from anygpu.lang._values import Scalar, Vector, coerce, convert, literal, natural_type
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -158,7 +158,7 @@ class Buffer(Generic[T]):
 
     def _pack(self, values: list[Any]) -> Any:
         if self.element.stored is Type.F16 and len(values) == 2:
-            return compute(Op.PACK_HALVES, Type.U32, *values)
+            return packed_halves(*values)
         bits = 8 * self.element.stored.size
         return reduce(
             operator.or_, (self.element.encode(v) << i * bits for i, v in enumerate(values))

@@ -10,7 +10,8 @@ from anygpu.lang import _ir as ir
 from anygpu.lang._builder import builder
 from anygpu.lang._ir import Op, Role, Type
 from anygpu.lang._memory import Buffer
-from anygpu.lang._types import ELEMENTS
+from anygpu.lang._target import Target
+from anygpu.lang._types import ELEMENTS, packed_halves
 from anygpu.lang._values import Matrix, Scalar, Vector, coerce, compute
 
 
@@ -35,8 +36,11 @@ def leading_zeros(word: int) -> int:
 
 def pack_halves(low: float, high: float) -> int:
     """Two numbers rounded to f16, in one u32."""
-    word: Any = compute(Op.PACK_HALVES, Type.U32, coerce(low, Type.F32), coerce(high, Type.F32))
-    return word  # type: ignore[no-any-return]
+    return packed_halves(coerce(low, Type.F32), coerce(high, Type.F32))  # type: ignore[return-value]
+
+
+def as_halves(values: Vector[float]) -> Vector[int]:
+    return Vector(pack_halves(values[i], values[i + 1]) for i in range(0, len(values), 2))
 
 
 def unpack_halves(word: int) -> Vector[float]:
@@ -94,13 +98,15 @@ def _tile_place(words: Buffer[int], index: int, stride: int) -> tuple[ir.Memory,
     return words._memory, start.operand, coerce(stride, Type.I32).operand
 
 
-def matrix_range() -> Callable[..., range]:
-    """What a loop over tile products should count with: `unroll`, or else `range`.
+def is_emulated(target: Target) -> bool:
+    """Tiles of 8 x 8 are, and their drivers take minutes to compile an unrolled loop."""
+    m, n, _ = target.matrix or (0, 0, 0)
+    return m * n <= 64
 
-    Tiles of 8 x 8 are emulated, and their drivers take minutes to compile an unrolled loop.
-    """
-    m, n, _ = builder().target.matrix or (0, 0, 0)
-    return range if m * n <= 64 else lambda *bounds: range(*bounds)
+
+def matrix_range() -> Callable[..., range]:
+    """What a loop over tile products should count with: `unroll`, or else `range`."""
+    return range if is_emulated(builder().target) else lambda *bounds: range(*bounds)
 
 
 def matrix_fill(value: float) -> Matrix:
@@ -139,3 +145,21 @@ def matrix_multiply_add(left: Matrix, right: Matrix, accumulator: Matrix) -> Mat
         raise KernelError("matrix_multiply_add takes a left, a right and an accumulator tile")
     operands = (tile.operand for tile in tiles)
     return Matrix(builder().compute(Op.MATRIX_MULTIPLY_ADD, accumulator.type, *operands))
+
+
+def matrix_items(tile: Matrix) -> list[float]:
+    """This invocation's share of a tile. Which elements those are is the driver's choice."""
+    count = tile.type.rows * tile.type.columns // builder().use_subgroups()
+    places = (builder().constant(i, Type.I32) for i in range(count))
+    items: Any = [
+        Scalar(builder().compute(Op.MATRIX_ITEM, Type.F32, tile.operand, i)) for i in places
+    ]
+    return items  # type: ignore[no-any-return]
+
+
+def matrix_of_items(
+    role: Literal["left", "right", "accumulator"], items: Iterable[float]
+) -> Matrix:
+    """The reverse of `matrix_items`."""
+    operands = (coerce(item, Type.F32).operand for item in items)
+    return Matrix(builder().compute(Op.MATRIX_OF_ITEMS, _tile(Role[role.upper()]), *operands))

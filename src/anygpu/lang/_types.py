@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Optional, TypeAlias, TypeVar
 
 from anygpu._errors import KernelError
+from anygpu.lang._builder import builder
 from anygpu.lang._ir import Op, Type
 from anygpu.lang._values import Scalar, Vector, as_scalar, compute, convert, each, select
 
@@ -41,17 +42,12 @@ class Element:
         value = convert(value, self.loaded)
         if self.stored is self.loaded:
             return value
-        bits = self.encode(value)
-        if self.name == "f16":
-            # NVIDIA's driver cancels a conversion against its inverse; this hides the pair.
-            whole: Any = compute(Op.BITCAST, Type.U32, value)
-            bits = bits & 0x7FFF | whole >> 16 & 0x8000
-        return self.decode(bits)
+        return _rounded_to_half(value) if self.name == "f16" else self.decode(self.encode(value))
 
     def encode(self, value: Any) -> Any:
         """A narrow element's bits, as a u32 whose other bits are zero."""
         if self.name == "f16":
-            return compute(Op.PACK_HALVES, Type.U32, value, as_scalar(0.0))
+            return packed_halves(value, as_scalar(0.0))
         if self.name == "bf16":
             bits: Any = compute(Op.BITCAST, Type.U32, value)
             rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -75,6 +71,26 @@ class Element:
         if self.name == "bf16":
             return compute(Op.BITCAST, Type.F32, word << 16)
         return convert(word & ((1 << bits) - 1), self.loaded)
+
+
+def _rounded_to_half(value: Scalar) -> Scalar:
+    if builder().origins.get(value.operand, [None])[0] in (Op.LOW_HALF, Op.HIGH_HALF):
+        return value
+    # NVIDIA's driver cancels a conversion against its inverse; copying the sign hides the pair.
+    bits: Any = packed_halves(value, as_scalar(0.0))
+    whole: Any = compute(Op.BITCAST, Type.U32, value)
+    rounded = compute(Op.LOW_HALF, Type.F32, bits & 0x7FFF | whole >> 16 & 0x8000)
+    builder().unrounded[rounded.operand] = value.operand
+    return rounded
+
+
+def packed_halves(low: Scalar, high: Scalar) -> Scalar:
+    """Packing rounds, so it skips an earlier rounding. A pair that was unpacked is left whole."""
+    match [builder().origins.get(half.operand) for half in (low, high)]:
+        case [(Op.LOW_HALF, _, word), (Op.HIGH_HALF, _, other)] if word is other:
+            return Scalar(word)
+    sources = (Scalar(builder().unrounded.get(half.operand, half.operand)) for half in (low, high))
+    return compute(Op.PACK_HALVES, Type.U32, *sources)
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from anygpu._array.arithmetic import lesser_of
 from anygpu._array.array import Array
 from anygpu._array.creation import as_term
 from anygpu._array.layout import axis_index, broadcast_shapes
-from anygpu._array.numeric import bounded, exp_minus_one, log_one_plus
+from anygpu._array.numeric import bounded
 from anygpu._array.terms import Call
-from anygpu.lang import exp, isnan, polynomial, select, sin
+from anygpu.lang import exp, expm1, isnan, log1p, polynomial, select, sin
 from anygpu.nn._checking import check_choice, check_floats
 
 _LAST_TAIL = 14.0  # standard deviations; beyond it the normal tail is no float32
@@ -81,7 +81,7 @@ def _gelu_quick(x: float) -> float:
 
 def soft_plus(x: float) -> float:
     """`log(1 + exp(x))`, for any kernel. It keeps the digits of a small result."""
-    return _relu(x) + log_one_plus(exp(-abs(x)))  # type: ignore[no-any-return]
+    return _relu(x) + log1p(exp(-abs(x)))
 
 
 def _softplus(x: float, beta: float, threshold: float) -> float:
@@ -102,11 +102,11 @@ def _leaky_relu(x: float, slope: float) -> float:
 
 
 def _elu(x: float, alpha: float) -> float:
-    return select(x > 0.0, x, alpha * exp_minus_one(x))
+    return select(x > 0.0, x, alpha * expm1(x))
 
 
 def _xielu(x: float, positive: float, negative: float, beta: float, eps: float) -> float:
-    below = negative * (exp_minus_one(lesser_of(x, eps)) - x)
+    below = negative * (expm1(lesser_of(x, eps)) - x)
     return select(x > 0.0, positive * x * x, below) + beta * x
 
 

@@ -10,16 +10,18 @@ from typing import Any, ClassVar, NamedTuple
 
 from anygpu._array import dtypes, hooks, terms
 from anygpu._array.array import Array, allocate
-from anygpu._array.elementwise import Fusable, inline_operand
+from anygpu._array.elementwise import Elementwise, Fusable, inline_operand, widest_axis
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.layout import Shape, axis_index
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Input, Output, Term
 from anygpu._array.views import moveaxis
-from anygpu._graph.operator import apply
+from anygpu._graph.operator import Operator, apply
 from anygpu._graph.rewrite import Graph, Stage, rule
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command, device_of
 from anygpu._runtime.storage import Storage
+from anygpu.lang._target import MAX_BUFFERS
 from anygpu.nn._checking import check_floats
 from anygpu.nn._dividing import Divisor, Padded, bindable
 from anygpu.nn._norm_kernels import MOMENTS, Groups, NormKind, Rows, measure_parts, normalise
@@ -101,7 +103,8 @@ class Norm(Fusable):
         plan, x = _plan(device, columns // width), hooks.reader(self.x, self.shape, self._split)
         return Rows(x, groups, count, columns, plan.turns, plan.held, width, self.kind), plan
 
-    def commands(self) -> Iterable[Command]:
+    def commands(self, kept: Array | None = None) -> Iterable[Command]:
+        """`kept` receives the input."""
         rows, plan = self._arranged()
         grid: dict[str, Any] = {
             "groups": (plan.parts, -(-rows.count // plan.workgroup[1])),
@@ -114,7 +117,8 @@ class Norm(Fusable):
             parts = allocate(shape, dtypes.float32, self.output.array.device)
             yield measure_parts(parts, rows, **grid)
         learned = [None if a is None else hooks.strided(a) for a in (self.weight, self.bias)]
-        yield normalise(self.writer(), rows, parts, *learned, self.eps, **grid)
+        copy = None if kept is None else hooks.writer(Output.plain(kept), self._split)
+        yield normalise(self.writer(), copy, rows, parts, *learned, self.eps, **grid)
 
 
 class RmsNorm(Norm):
@@ -129,6 +133,50 @@ class CentredNorm(Norm):
 
 class LengthNorm(Norm):
     kind = "length"
+
+
+@dataclass(eq=False)
+class _SumAndNorm(Operator):
+    """A norm that also stores its input, which it computes. Transformers want both."""
+
+    norm: Norm
+    total: Array
+    options: tuple[str, ...] = ()
+
+    def reads(self) -> Iterable[Storage]:
+        return self.norm.reads()
+
+    def writes(self) -> Iterable[Storage]:
+        return [*self.norm.writes(), self.total._storage]
+
+    def commands(self) -> Iterable[Command]:
+        return self.norm.commands(self.total)
+
+
+@rule(Norm, Stage.LAST)
+def _keep_input(graph: Graph, norm: Norm) -> bool:
+    if not isinstance(norm.x, Input):
+        return False
+    x = norm.x.array
+    producer = graph.deferrable(x._storage, norm)
+    if not isinstance(producer, Elementwise) or not producer.output.fills_storage:
+        return False
+    term, made = producer.output.term, producer.output.array
+    fused = replace(norm, x=term)
+    written = {x._storage, norm.output.array._storage}
+    arrays = [leaf.array for leaf in terms.inputs(term)]
+    used = len(fused.operands()) + fused.reserved_buffers() + norm.output.buffer_count()
+    if (
+        made._identity() != x._identity()
+        or terms.has_swaps(term)
+        or not written.isdisjoint(fused.reads())
+        or (arrays and widest_axis(arrays) is not None)
+        or used >= MAX_BUFFERS
+    ):
+        return False
+    graph.remove(producer)
+    graph.replace(norm, _SumAndNorm(fused, x, options=norm.options))
+    return True
 
 
 @rule(Norm, Stage.LOAD)
@@ -175,12 +223,14 @@ def _run(
     return result
 
 
+@with_shortcuts
 def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-5) -> Array:
     """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis."""
     check_floats("rms_norm", x=x, weight=weight)
     return _run("rms_norm", RmsNorm, x, weight, None, eps)
 
 
+@with_shortcuts
 def layer_norm(
     x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
 ) -> Array:
@@ -193,6 +243,7 @@ def layer_norm(
     return _run("layer_norm", CentredNorm, x, weight, bias, eps, axes)
 
 
+@with_shortcuts
 def group_norm(
     x: Array,
     num_groups: int,

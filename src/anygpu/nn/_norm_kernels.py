@@ -142,6 +142,7 @@ def measure_parts(parts: Buffer[f32], rows: Rows) -> None:
 @Kernel
 def normalise(
     out: Writer,
+    copy: Writer | None,
     rows: Rows,
     parts: Buffer[f32] | None,
     weight: Strided | None,
@@ -177,6 +178,8 @@ def normalise(
 
     def finish(place: Place, values: Vector[Any]) -> None:
         if place.inside:
+            if copy is not None:
+                copy.store(place.row, place.column, values)
             partners = []
             if rows.width == 1 and out.needs_partners:
                 other = Place(place.row, place.column ^ 1, place.feature ^ 1, True)

@@ -19,6 +19,7 @@ from anygpu._array.elementwise import Fusable, halves, inline_operand, widest_ax
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.hooks import Reader, Strided, Writer
 from anygpu._array.layout import Shape, axis_index
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Call, Input, Number, Output, Term
 from anygpu._array.views import moveaxis
 from anygpu._graph.operator import apply
@@ -51,7 +52,9 @@ from anygpu.nn._attention.options import (
     check_options,
     check_positions,
     checked_device,
+    in_periods,
     masked,
+    repeated,
 )
 from anygpu.nn._attention.results import inverse
 from anygpu.nn._checking import check_floats
@@ -249,6 +252,8 @@ class _Positions(NamedTuple):
     offset: int
     alibi: float | None
     sinks: Array | None
+    heads: int
+    last_axes: int  # from the heads on
 
 
 @dataclass(eq=False)
@@ -280,8 +285,7 @@ class Softmax(Fusable):
     def _places(self) -> _Places | None:
         if self.positions is None:
             return None
-        causal, offset, alibi, sinks = self.positions
-        heads, queries = (1, 1, *self.shape)[-3:-1]
+        (causal, offset, alibi, sinks, heads, _), queries = self.positions, (1, *self.shape)[-2]
         bound = None if sinks is None else hooks.strided(sinks)
         return _Places(heads, queries, offset, causal, Alibi.of(alibi, heads), bound)
 
@@ -334,7 +338,7 @@ def _scaled(x: float, scale: float) -> float:
 
 def _apply(out: Array, x: Term, axis: int, positions: _Positions | None) -> None:
     """Halves the work until each array fits in a binding, along an axis whose places are alike."""
-    free = range(out.ndim if positions is None else out.ndim - 3)
+    free = range(out.ndim if positions is None else out.ndim - positions.last_axes)
     cut = next((other for other in free if other != axis and out.shape[other] > 1), None)
     if cut is None or widest_axis([out, *(leaf.array for leaf in terms.inputs(x))]) is None:
         apply(Softmax(Output.plain(out), x, out.shape, axis, positions))
@@ -343,12 +347,14 @@ def _apply(out: Array, x: Term, axis: int, positions: _Positions | None) -> None
         _apply(out[key], terms.indexed(x, key), axis, positions)
 
 
+@with_shortcuts
 def softmax(
     x: Array,
     axis: int = -1,
     *,
     scale: float = 1.0,
     mask: Array | None = None,
+    tile_mask: bool = False,
     causal: bool = False,
     offset: int = 0,
     alibi: float | None = None,
@@ -361,7 +367,7 @@ def softmax(
     """
     name = "softmax"
     check_floats(name, x=x)
-    axis, mask = axis_index(name, axis, x.ndim), check_mask(name, mask, x.shape)
+    axis, mask = axis_index(name, axis, x.ndim), check_mask(name, mask, x.shape, tile_mask)
     heads = math.prod(x.shape[-3:-2])
     check_options(name, heads, (), window=None, scale=scale, softcap=None, sinks=sinks)
     check_positions(name, offset, alibi)
@@ -369,8 +375,16 @@ def softmax(
     if causal or alibi is not None or sinks is not None:
         if axis != x.ndim - 1:
             raise ValueError(f"{name}: causal, alibi and sinks need the last axis, not axis {axis}")
-        positions = _Positions(bool(causal), offset, alibi, sinks)
+        splits_heads = mask is not None and mask.shape[-3:] != x.shape[-3:]
+        positions = _Positions(bool(causal), offset, alibi, sinks, heads, 3 + splits_heads)
     out = result = allocate(x.shape, x.dtype, device)
+    if mask is not None and mask.shape != x.shape:
+        if mask.shape[axis] != x.shape[axis]:
+            raise ValueError(
+                f"{name}: a mask of shape {mask.shape} cannot repeat along axis {axis}"
+            )
+        axis += sum(n != own for n, own in zip(x.shape[:axis], mask.shape, strict=False))
+        x, out, mask = in_periods(x, mask), in_periods(out, mask), repeated(mask, x)
     if 1 < math.prod(x.shape[axis + 1 :]) < _FEW_COLUMNS:
         mask = None if mask is None else moveaxis(mask, axis, -1)
         x, out, axis = moveaxis(x, axis, -1), moveaxis(out, axis, -1), x.ndim - 1

@@ -35,6 +35,12 @@ def emit(kernel: ir.Kernel, dialect: Dialect) -> bytes:
     return _Emitter(kernel, dialect).finish()
 
 
+def _is_long(loop: ir.Loop) -> bool:
+    """NVIDIA's driver would unroll even these eight times, past its instruction cache."""
+    kinds = set(map(type, ir.walk(loop.body)))
+    return ir.Barrier in kinds and ir.MatrixLoad in kinds
+
+
 def _wrapped(number: int) -> int:
     return (number + (1 << 31) & 0xFFFFFFFF) - (1 << 31)
 
@@ -70,7 +76,7 @@ class _Emitter:
         shares_buffers = has_tiles = False
         for statement in ir.walk(kernel.body):
             if type(statement) is ir.Compute:
-                has_tiles |= statement.op is Op.MATRIX_FILL
+                has_tiles |= isinstance(statement.result.type, ir.MatrixType)
             elif type(statement) is ir.Barrier:
                 shares_buffers |= statement.buffers
             else:
@@ -162,6 +168,11 @@ class _Emitter:
                 self._ids[result] = self._built_in(BuiltIn.WORKGROUP_ID, _GROUP_AXES[op])
             return
         ids = [self._id(operand) for operand in operands]
+        if op is Op.MATRIX_ITEM:
+            tile, place = operands
+            assert isinstance(tile.type, ir.MatrixType) and isinstance(place, ir.Constant)
+            self._ids[result] = self._operations.tile_item(tile.type, ids[0], int(place.value))
+            return
         if op in _LINEAR:
             if result.type is Type.I32:
                 integer = self._module.type(Type.I32)
@@ -362,7 +373,7 @@ class _Emitter:
         header, body, again, merge = (module.new_id() for _ in range(4))
         module.do(Code.BRANCH, header)
         module.do(Code.LABEL, header)
-        module.do(Code.LOOP_MERGE, merge, again, 0)
+        module.do(Code.LOOP_MERGE, merge, again, spirv.DONT_UNROLL * _is_long(statement))
         module.do(Code.BRANCH, body)
         module.do(Code.LABEL, body)
         self._loops.append((merge, again))

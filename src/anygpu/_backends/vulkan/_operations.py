@@ -122,6 +122,9 @@ class Operations:
         result = module.type(kind)
         if isinstance(source, MatrixType):
             return module.value(_ON_TILES[op], result, *operands)
+        if op is Op.MATRIX_OF_ITEMS:
+            assert isinstance(kind, MatrixType)
+            return self._tile_of(kind, operands)
         key = (op, source)
         if code := _CORE.get(key):
             value = module.value(code, result, *operands)
@@ -137,6 +140,23 @@ class Operations:
             return module.value(code, result, module.word(Scope.SUBGROUP), how, *operands)
         assert isinstance(kind, Type)
         return self._composed(op, kind, source, operands)
+
+    def tile_item(self, kind: MatrixType, tile: int, place: int) -> int:
+        module = self._module
+        item = module.value(Code.COMPOSITE_EXTRACT, module.type(kind.element), tile, place)
+        if kind.element is Type.F32:
+            return item
+        return module.value(Code.F_CONVERT, module.type(Type.F32), item)
+
+    def _tile_of(self, kind: MatrixType, items: list[int]) -> int:
+        module = self._module
+        result = module.type(kind)
+        if kind.element is not Type.F32:
+            items = [module.value(Code.F_CONVERT, module.type(kind.element), i) for i in items]
+        tile = module.value(Code.COMPOSITE_CONSTRUCT, result, items[0])
+        for place, item in enumerate(items[1:], 1):
+            tile = module.value(Code.COMPOSITE_INSERT, result, item, tile, place)
+        return tile
 
     def _keep_order(self, code: int, value: int, operands: list[int]) -> None:
         """Forbid reassociation, but only on instructions that could not be part of an FMA.

@@ -80,6 +80,10 @@ def _by_head(shown: float) -> Any:
     return lambda d, *shape: random_mask(d, 4, *shape, dtype=np.float32, shown=shown)
 
 
+def _tiled(d: Draw, count: int, length: int) -> Any:
+    return random_mask(d, 2, 3, count, length, shown=0.02)
+
+
 def _hidden_nan(count: int, d: Draw) -> list[Any]:
     """Key 3 is NaN for all, and value 5 is NaN for all but one head's last query."""
     q, k, v, *_ = _qkv(count, 70)(d)
@@ -89,10 +93,29 @@ def _hidden_nan(count: int, d: Draw) -> list[Any]:
     return [q, k, v, mask]
 
 
+def _later_nan(d: Draw) -> list[Any]:
+    q, k, v, *_ = _qkv(70, 70, heads=(2, 2), batch=(), dtype=np.float16)(d)
+    k[0, 50], v[1, 37] = np.nan, np.nan
+    return [q, k, v]
+
+
+def _patches(images: int) -> Inputs:
+    return _qkv(197, 197, heads=(12, 12), sizes=(64, 64), batch=(images,), dtype=np.float16)
+
+
 def _quantized(d: Draw, type: str, *shape: int) -> Built:
     raw = random_bytes(d, type, int(np.prod(shape[:-1])), shape[-1])
     values = gguf.dequantize(raw, gguf.GGMLQuantizationType[type]).astype(np.float64)
     return Built(values.reshape(shape), lambda device: quant.from_bytes(raw, type, shape, device))
+
+
+def _packed(
+    count: int, keys: str, values: str, heads: int = 2, length: int = 41, size: int = 96
+) -> Inputs:
+    return lambda d: [
+        d.normal(2, 4 * heads, count, size, scale=5),
+        *(_quantized(d, type, 2, heads, length, size) for type in (keys, values)),
+    ]
 
 
 def _case(
@@ -128,13 +151,14 @@ def _variants(count: int, **how: Any) -> list[Case]:
         case("masked NaN", partial(_hidden_nan, count)),
         case("alibi", _qkv(count, 90, heads=(6, 6)), alibi=8, offset=40),
         case("sinks, softcap", _qkv(count, 70, mask=random_mask, sinks=True), softcap=2, scale=0.4),
+        case("tiled mask", _qkv(count, 260, heads=(6, 2), batch=(4,), mask=_tiled), tile_mask=True),
         case("wider keys", _qkv(count, 70, sizes=(48, 32))),
         case("wider values", _qkv(count, 70, sizes=(16, 48))),
     ]
 
 
 def lightning_indexer(q: Any, k: Any, weights: Any, mask: Any = None) -> Any:
-    products = np.einsum("...thd,...ld->...thl", q, k)
+    products = q @ k.swapaxes(-1, -2)[..., None, :, :]
     return masked(np.einsum("...thl,...th->...tl", np.maximum(products, 0), weights), mask)
 
 
@@ -152,6 +176,14 @@ def _indexer_case(variant: str, keys: Any, mask: Any, tier: Tier = Tier.FULL) ->
     )
 
 
+def _indexer_inputs(dtype: Any, count: int, heads: int, length: int, batch: int = 1) -> Inputs:
+    return lambda d: [
+        d.normal(batch, count, heads, 128, dtype=dtype),
+        d.normal(batch, length, 128, dtype=dtype),
+        d.normal(batch, count, heads),
+    ]
+
+
 def _merged(x: Any) -> Any:
     """Tokens before heads, for arrays of either kind."""
     moved = np.moveaxis(x, 1, 2) if isinstance(x, np.ndarray) else moveaxis(x, 1, 2)
@@ -159,6 +191,7 @@ def _merged(x: Any) -> Any:
 
 
 _PREFILL = _qkv(2048, 2048, heads=(32, 32), sizes=(128, 128), batch=(1,), dtype=np.float16)
+_MANY = _qkv(300, 309, heads=(48, 16), sizes=(128, 128), dtype=np.float16)
 _DECODE = _qkv(1, 32768, heads=(32, 8), sizes=(128, 128), batch=(1,), dtype=np.float16)
 
 CASES = [
@@ -175,6 +208,15 @@ CASES = [
         _case("f16, long decode", _qkv(1, 3000, sizes=(64, 64), dtype=np.float16), _ROUNDED),
         large=Large(_DECODE, 2 * 2 * 8 * 32768 * 128, 4 * 32 * 32768 * 128),
     ),
+    replace(
+        _case("f16, NaN after a causal query", _later_nan, _ROUNDED, causal=True, scale=-0.3),
+        tier=Tier.DEFAULT,
+    ),
+    replace(
+        _case("f16, images", _patches(12), _ROUNDED),
+        large=Large(_patches(32), 4 * 2 * 32 * 12 * 197 * 64, 4 * 32 * 12 * 197**2 * 64),
+    ),
+    _case("f16, many heads", _MANY, _ROUNDED, causal=True, offset=9),
     _case("bf16", _qkv(20, 70, dtype="bfloat16"), 1e-6),
     _case("bf16 keys, decode", _qkv(1, 70, kv_dtype="bfloat16")),
     _case("latent heads", _qkv(2, 70, heads=(4, 1), sizes=(576, 512), batch=())),
@@ -207,14 +249,14 @@ CASES = [
         softcap=3,
     ),
     _case("masked NaN", partial(_hidden_nan, 4), method="sparse"),
-    _case(
-        "Q8_0 keys, Q4_0 values",
-        lambda d: [
-            d.normal(4, 12, 32, scale=9),
-            _quantized(d, "Q8_0", 2, 40, 32),
-            _quantized(d, "Q4_0", 2, 40, 64),
-        ],
+    _case("Q8_0 keys, Q4_0 values", _packed(12, "Q8_0", "Q4_0")),
+    replace(
+        _case("Q8_0, decode", _packed(1, "Q8_0", "Q8_0")),
+        launches=2,
+        large=Large(_packed(1, "Q8_0", "Q8_0", 8, 16384, 128), 2 * 2 * 8 * 16384 * 136),
     ),
+    _case("Q5_1 keys, IQ4_NL values, decode", _packed(2, "Q5_1", "IQ4_NL")),
+    _case("Q4_K keys, Q4_1 values, decode", _packed(1, "Q4_K", "Q4_1", size=256)),
     Case(
         "fusion",
         "attention, merged heads and a gate",
@@ -226,5 +268,25 @@ CASES = [
         tier=Tier.FULL,
     ),
     _indexer_case("f16", lambda d: d.normal(2, 21, 32, dtype=np.float16), np.float16, Tier.DEFAULT),
+    Case(
+        "lightning_indexer",
+        "32 heads, f16",
+        _indexer_inputs(np.float16, 5, 32, 150),
+        nn.lightning_indexer,
+        lightning_indexer,
+        limit=1e-11,
+        tier=Tier.FULL,
+        launches=2,
+        large=Large(_indexer_inputs(np.float16, 128, 64, 8192), 8 << 20, 2 * 128 * 64 * 8192 * 128),
+    ),
+    Case(
+        "lightning_indexer",
+        "a tiled mask",
+        lambda d: [*_indexer_inputs(np.float32, 3, 4, 21, 6)(d), random_mask(d, 2, 3, 21)],
+        partial(nn.lightning_indexer, tile_mask=True),
+        lambda q, k, weights, mask: lightning_indexer(q, k, weights, np.tile(mask, (3, 1, 1))),
+        tier=Tier.FULL,
+        launches=1,
+    ),
     _indexer_case("Q8_0, boolean mask", lambda d: _quantized(d, "Q8_0", 2, 21, 32), bool),
 ]

@@ -85,6 +85,7 @@ _DEPTHWISE = [(2, 64, 6, 8), (64, 1, 3, 3), (64,)]
 _ODD = [(2, 3, 9, 11)]
 
 _CONVOLUTIONS = [
+    _conv("pointwise, strided, many filters", [(2, 8, 7, 10), (256, 8, 1, 1)], stride=(2, 3)),
     _timed(_default(_conv("padded", _SQUARE, padding=1)), _FILTERS, _RESULTS, 1152),
     _timed(_conv("f16", _SQUARE, _HALF, padding=1), _FILTERS, _RESULTS, 1152),
     *(
@@ -268,6 +269,10 @@ _RESIZES = [
         )
     ),
     _default(_resize("bilinear", _ODD, size=(13, 8), mode="bilinear")),
+    *(
+        _resize(f"{mode}, wide, to {size}", [(2, 2, 30, 70)], size=size, mode=mode)
+        for mode, size in (("bicubic", (67, 140)), ("bicubic", (19, 65)), ("bilinear", (33, 130)))
+    ),
     _resize("a fractional factor", _ODD, _HALF, scale_factor=1.7, mode="bicubic"),
     _resize("nearest-exact", _ODD, size=(7, 23), mode="nearest-exact"),
     _resize("nearest on every axis", _ODD, size=(3, 7, 4, 16)),

@@ -39,6 +39,14 @@ def _norm_into_rows(norm: Any) -> Any:
     return call
 
 
+def _sum_and_norm(norm: Any) -> Any:
+    def call(x: Any, residual: Any, weight: Any) -> Any:
+        total = x + residual
+        return total, norm(total, weight)
+
+    return call
+
+
 def _full(operator: str, variant: str, inputs: Inputs, **options: Any) -> Case:
     call, reference = getattr(nn, operator), globals()[operator]
     return Case(operator, variant, inputs, call, reference, tier=Tier.FULL, **options)
@@ -54,6 +62,22 @@ CASES = [
         launches=1,
         tier=Tier.SMOKE,
         large=Large(lambda d: (d.normal(_SIDE, _SIDE), d.normal(_SIDE)), 8 * _SIDE**2),
+    ),
+    *(
+        Case(
+            "fusion",
+            f"a sum and its {name}, {variant}",
+            lambda d, s=shape: (d.normal(*s), d.normal(*s), d.normal(s[-1])),  # type: ignore[misc]
+            _sum_and_norm(getattr(nn, name)),
+            _sum_and_norm(globals()[name]),
+            launches=launches,
+            tier=Tier.FULL,
+        )
+        for name, variant, shape, launches in (
+            ("rms_norm", "short rows", (3, 5, 36), 1),
+            ("layer_norm", "short rows", (7, 769), 1),
+            ("rms_norm", "one long row", (1 << 20,), 2),
+        )
     ),
     Case("rms_norm", "long rows", lambda d: [d.normal(2, 33_004)], nn.rms_norm, rms_norm),
     Case(

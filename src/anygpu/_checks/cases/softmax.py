@@ -1,11 +1,11 @@
 """Softmax."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-import anygpu as ag
 from anygpu import nn
 from anygpu._checks.case import Case, Draw, Inputs, Large, Tier
 
@@ -35,7 +35,10 @@ def softmax(
     causal: bool = False,
     offset: int = 0,
     alibi: float | None = None,
+    tile_mask: bool = False,
 ) -> Any:
+    if tile_mask:
+        mask = np.tile(mask, np.floor_divide(x.shape[-mask.ndim :], mask.shape))
     z = masked(x * scale, mask)
     if causal or alibi:
         ahead = np.arange(x.shape[-1]) - offset - np.arange(x.shape[-2])[:, None]
@@ -123,13 +126,14 @@ CASES = [
         )
         for length in (40, 40_000)
     ),
-    Case(
-        "softmax",
-        "a mask tiled over the batch and the heads",
-        lambda d: (d.normal(4, 6, 5, 36), d.normal(2, 3, 5, 36)),
-        lambda x, mask: nn.softmax(x, mask=ag.tile(mask, (2, 2, 1, 1))),
-        lambda x, mask: softmax(x + np.tile(mask, (2, 2, 1, 1))),
-        tier=Tier.FULL,
+    replace(
+        _case(
+            "a mask tiled over the batch and the heads",
+            lambda d: (d.normal(4, 6, 5, 36), d.normal(2, 3, 5, 36), d.normal(6)),
+            tile_mask=True,
+            alibi=8,
+        ),
+        launches=1,
     ),
     Case(
         "fusion",

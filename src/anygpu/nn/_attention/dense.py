@@ -12,6 +12,7 @@ from anygpu._array.array import Array, allocate
 from anygpu._array.creation import zeros
 from anygpu._array.elementwise import widest_axis
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.joining import tile
 from anygpu._array.layout import Shape
 from anygpu._array.terms import Output
 from anygpu._array.views import moveaxis
@@ -19,7 +20,7 @@ from anygpu._graph.operator import apply
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
-from anygpu.nn._attention import flash, masks, matrix, staged
+from anygpu.nn._attention import flash, held_tiling, masks, staged
 from anygpu.nn._attention.cache import PAGE_MULTIPLE, Pages, key_run
 from anygpu.nn._attention.dense_batch import DenseBatch, Rows, pages_for, repack
 from anygpu.nn._attention.options import (
@@ -29,14 +30,15 @@ from anygpu.nn._attention.options import (
     check_options,
     check_positions,
     checked_device,
-    decoded,
     unpacked,
 )
-from anygpu.nn._attention.schedule import FEW_TOKENS, Attention, Tiling
+from anygpu.nn._attention.packed import PackedHeads, readable
+from anygpu.nn._attention.schedule import FEW_TOKENS, Attention, Tiling, matrix_tiling
 from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.quant import PackedArray
 
 Method = Literal["flash", "sparse", "staged"]
+Heads = Array | PackedHeads
 
 # Never "staged": its published gains, on Adreno, rest on a vendor extension that we do not use.
 DEFAULT_METHOD: Method = "flash"
@@ -44,20 +46,25 @@ DEFAULT_METHOD: Method = "flash"
 _SUMMARY_TOKENS, _SUMMARY_KEYS = 32, 256  # a smaller mask is not worth a pass of its own
 
 
+def _lines(x: Heads) -> hooks.Strided:
+    return x.lines() if isinstance(x, PackedHeads) else hooks.strided(x)
+
+
 @dataclass(eq=False)
 class DenseAttention(Attention):
     """Its arrays have four axes, and heads of a multiple of 8 channels."""
 
     q: Array
-    k: Array
-    v: Array
-    mask: Array | None
+    k: Heads
+    v: Heads
+    mask: Array | None  # its first two axes repeat, where they are too short
     causal: bool
     window: int | None
     offset: int
     alibi: float | None
     rounds: bool  # whether float16 operands will do
     method: Method
+    first_sequence: int  # for the mask
 
     @property
     def rows(self) -> int:
@@ -73,7 +80,7 @@ class DenseAttention(Attention):
     def commands(self) -> Iterable[Command]:
         (sequences, heads, count, key_size), length = self.q.shape, self.k.shape[2]
         device, kv_heads, sharing = self.q.device, self.k.shape[1], heads // self.k.shape[1]
-        rows = Rows(key_size, self.v.shape[3], hooks.strided(self.k), hooks.strided(self.v))
+        rows = Rows(key_size, self.v.shape[3], _lines(self.k), _lines(self.v))
         batch = self._batch()
         if self.method == "staged":
             sinks = None if self.sinks is None else hooks.strided(self.sinks)
@@ -81,20 +88,23 @@ class DenseAttention(Attention):
             return
         many = count > FEW_TOKENS and self.method == "flash"
         tiling = self._tiling(many)
+        outer = sequences, heads
         padded = -(-count // tiling.tokens) * tiling.tokens
         batch = replace(
             batch, tokens=sequences * padded, together=tiling.tokens, heads_together=tiling.heads
         )
         if self.mask is not None and self.method == "sparse":
-            batch = replace(batch, chosen=(yield from masks.lists(batch, self.mask, 1)))
+            batch = replace(batch, chosen=(yield from masks.lists(batch, self.mask, outer, 1)))
         elif self.mask is not None and count >= _SUMMARY_TOKENS and length >= _SUMMARY_KEYS:
-            batch = replace(batch, tiles=(yield from masks.lists(batch, self.mask, tiling.keys)))
-        source: Rows | Pages = rows
-        if many:
-            source, batch = (
-                self._pages(isinstance(tiling, matrix.Tiling)),
-                replace(batch, paged=True),
+            batch = replace(
+                batch, tiles=(yield from masks.lists(batch, self.mask, outer, tiling.keys))
             )
+        source: Rows | Pages = rows
+        if isinstance(tiling, held_tiling.Tiling) and self._is_read_in_place(rows):
+            tiling = tiling._replace(by_channel=False, screens=bool(self.causal))
+        elif many:
+            source = self._pages(not isinstance(tiling, flash.Tiling))
+            batch = replace(batch, paged=True)
             grid = (key_size // 8, length, sequences * kv_heads)
             yield repack(source, rows, sequences, length, threads=grid)
         longest = min(length, 2 * (self.window or length))
@@ -103,6 +113,8 @@ class DenseAttention(Attention):
     def _batch(self) -> DenseBatch:
         (_, heads, count, _), length = self.q.shape, self.k.shape[2]
         behind = None if self.window is None else min(self.window - 1, FARTHEST)
+        periods = (self.q if self.mask is None else self.mask).shape[:2]
+        repeats = self.first_sequence or periods != self.q.shape[:2]
         return DenseBatch(
             self.rows,
             *self.factors,
@@ -115,14 +127,23 @@ class DenseAttention(Attention):
             Alibi.of(self.alibi, heads),
             None if self.mask is None else hooks.strided(self.mask),
             1 if self.mask is None else math.gcd(length, 8),
+            (self.first_sequence, *periods) if repeats else (),
         )
+
+    def _is_read_in_place(self, rows: Rows) -> bool:
+        """Whether `repack` has nothing to convert, and no NaN to hide but from causal queries."""
+        if self.mask is not None or self.window is not None:
+            return False
+        halves = self.k.dtype == self.v.dtype == dtypes.float16
+        return halves and rows.keys.aligned == rows.values.aligned == 8
 
     def _tiling(self, many: bool) -> Tiling:
         device, sharing = self.q.device, self.q.shape[1] // self.k.shape[1]
         sizes = self.k.shape[3], self.v.shape[3]
-        big = matrix.choose_tiling(device, sharing, *sizes, self.k.shape[2])
-        if many and self.rounds and big is not None:
-            return big
+        if many and self.rounds:
+            queries = math.prod(self.q.shape[:3])
+            if big := matrix_tiling(device, sharing, sizes, self.k.shape[2], queries):
+                return big
         if self.method == "sparse" and self.mask is not None and masks.differs_by_head(self.mask):
             sharing = 1  # the heads of a tile walk one list
         return flash.choose_tiling(device, many, sharing, max(sizes))
@@ -192,6 +213,11 @@ def _widened(x: Array) -> Array:
     return wide
 
 
+def _as_heads(x: Array | PackedArray) -> Heads:
+    heads = readable(x)
+    return heads if isinstance(heads, PackedHeads) else _widened(_four_axes(heads))
+
+
 def _bindable(arrays: list[Array], start: int, stop: int) -> Iterator[slice]:
     """Runs of sequences, short enough for each array's part to fit in a binding."""
     if stop - start == 1 or widest_axis([array[start:stop] for array in arrays]) is None:
@@ -207,6 +233,7 @@ def attention(
     v: Array | PackedArray,
     mask: Array | None = None,
     *,
+    tile_mask: bool = False,
     causal: bool = False,
     window: int | None = None,
     offset: int = 0,
@@ -225,6 +252,8 @@ def attention(
     its channels.
 
     - `mask` broadcasts to (..., heads, queries, keys). It is True where a key is seen, or is added.
+      With `tile_mask`, a mask with fewer batches or heads repeats along those, as `tile` would.
+    - `k` and `v` may be packed. Q4_0 to Q8_0 and IQ4_NL are read as they are, others expanded.
     - Query i has position `offset + i`: use `keys - queries` to continue a sequence. With `causal`
       it sees no later key, and with `window` none that is so many positions away or more.
     - `scale` is `d ** -0.5` by default. `softcap` bounds scaled products s to `c * tanh(s / c)`.
@@ -238,7 +267,7 @@ def attention(
     check_floats(name, q=q, k=unpacked(k), v=unpacked(v))
     _check_shapes(q.shape, k.shape, v.shape)
     heads, length, sizes = math.prod(q.shape[-3:-2]), k.shape[-2], (k.shape[-1], v.shape[-1])
-    mask = check_mask(name, mask, (*q.shape[:-1], length))
+    mask = check_mask(name, mask, (*q.shape[:-1], length), tile_mask)
     check_options(name, heads, sizes, window=window, scale=scale, softcap=softcap, sinks=sinks)
     check_positions(name, offset, alibi)
     fast, device = is_fast(name, precision), checked_device(name, q, k, v, mask, sinks)
@@ -247,18 +276,22 @@ def attention(
     if not q.size or not length:
         return zeros(shape, dtype=q.dtype, device=device)
 
-    q, k, v = (_widened(_four_axes(decoded(array))) for array in (q, k, v))
-    mask = None if mask is None else _four_axes(mask)
-    rounds = fast or q.dtype == k.dtype == v.dtype == dtypes.float16
+    if mask is not None:  # batch axes are merged, and only the first can then repeat
+        inner = [n // own for n, own in zip(q.shape[1:-3], mask.shape[1:-3], strict=True)]
+        mask = _four_axes(tile(mask, (*inner, 1, 1, 1)) if math.prod(inner) > 1 else mask)
+    q, (keys, values) = _widened(_four_axes(q)), map(_as_heads, (k, v))
+    rounds = fast or q.dtype == keys.dtype == values.dtype == dtypes.float16
     factor = sizes[0] ** -0.5 if scale is None else scale
     # Tokens come before heads in memory, as the next layer wants them.
-    result = allocate((q.shape[0], q.shape[2], heads, v.shape[3]), q.dtype, device)
+    result = allocate((q.shape[0], q.shape[2], heads, values.shape[3]), q.dtype, device)
     tokens = "many" if q.shape[2] > FEW_TOKENS and method == "flash" else "few"
-    variant = heads // k.shape[1], (k.shape[3], v.shape[3]), k.dtype, tokens
+    variant = heads // keys.shape[1], (keys.shape[3], values.shape[3]), keys.dtype, tokens
     options: tuple[Any, ...] = causal, window, offset, alibi, rounds, method
+    repeats = mask is not None and len(mask) < len(q)
+    cut = [x for x in (result, q, keys, values, None if repeats else mask) if isinstance(x, Array)]
     with _probe.verified(device, *variant, "fast" if rounds else "exact"):
-        for own in _bindable([result, q, k, v, *([] if mask is None else [mask])], 0, len(q)):
+        for own in _bindable(cut, 0, len(q)):
             common = Output.plain(result[own]), factor, softcap, sinks
-            own_mask = None if mask is None else mask[own]
-            apply(DenseAttention(*common, q[own], k[own], v[own], own_mask, *options))
+            arrays = q[own], keys[own], values[own], mask if mask is None or repeats else mask[own]
+            apply(DenseAttention(*common, *arrays, *options, own.start * repeats))
     return moveaxis(result, 1, 2)[..., : sizes[1]].reshape(shape)

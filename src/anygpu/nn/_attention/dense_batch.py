@@ -23,6 +23,7 @@ from anygpu.lang import (
     u32,
     unroll,
 )
+from anygpu.lang._packed import as_halves
 from anygpu.nn._attention.batch import (
     HIDDEN,
     LOG2_E,
@@ -53,6 +54,7 @@ class DenseBatch(Batch):
     alibi: Alibi | None
     mask: Strided | None  # (sequences, heads, count, length)
     mask_run: Const[int]  # divides `length`
+    mask_periods: tuple[i32, ...]  # if it repeats: the first sequence, its sequences and its heads
     together: Const[int] = 1  # the tokens of a tile
     heads_together: Const[int] = 1
     paged: Const[bool] = False  # whether `repack` has moved the keys and values
@@ -131,7 +133,7 @@ class DenseBatch(Batch):
     def tile(self, walk: Walk, step: int) -> Tile:
         tile, sequence = self.outline(walk, step), walk.reach.sequence
         if not self.paged:
-            return tile._replace(page=sequence)
+            return tile._replace(page=sequence, slot=tile.first)
         page, slot = divmod(tile.first, PAGE_MULTIPLE)
         return tile._replace(page=sequence * pages_for(self.length) + page, slot=slot)
 
@@ -153,6 +155,13 @@ class DenseBatch(Batch):
         """Whether the mask hides each key from `first` on, and what it adds if not."""
         assert self.mask is not None
         run, place = min(count, self.mask_run), self.place(token, head)
+        if self.mask_periods:
+            start, sequences, heads = self.mask_periods
+            place = [
+                i32(u32(start + place[0]) % u32(sequences)),
+                i32(u32(head) % u32(heads)),
+                place[2],
+            ]
         starts = [min(first + i, self.length - run) for i in range(0, count, run)]
         values = [value for at in starts for value in self.mask.load([*place, at], run)]
         if self.mask.data.element.name == "boolean":
@@ -196,6 +205,12 @@ class Rows(Source):
 
     def value(self, page: int, head: int, slot: int, channel: int, count: int) -> Vector[float]:
         return Vector(self.values.load([page, head, slot, channel], count))
+
+    def key_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+        return as_halves(self.key(page, head, slot, channel))
+
+    def value_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+        return as_halves(self.value(page, head, slot, channel, 8))
 
     def value_channels(self, key_channel: int) -> list[int]:
         """Those that a channel of the key answers for. The last may be outside."""

@@ -3,32 +3,154 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
-from anygpu._array import dtypes, elementwise
+from anygpu._array import dtypes, elementwise, hooks, terms
 from anygpu._array.array import Array, allocate
-from anygpu._array.creation import as_term
-from anygpu._array.matmul import matmul
-from anygpu._array.reduction import sum as summed
-from anygpu._array.terms import Call, Input, Output, Term
-from anygpu.lang import select
-from anygpu.nn._attention.options import check_mask, checked_device, decoded, masked, unpacked
+from anygpu._array.creation import assign
+from anygpu._array.dtypes import DType
+from anygpu._array.hooks import Strided
+from anygpu._array.hooks import _Loaded as Loaded
+from anygpu._array.matmul import Matmul, verified
+from anygpu._array.matmul_tiles import RUN, Product
+from anygpu._array.matmul_tiling import matrix_offers
+from anygpu._array.reducing import fold_of
+from anygpu._array.reduction import reduce_into
+from anygpu._array.rows import simd_lanes
+from anygpu._array.terms import Input, Output
+from anygpu._graph.operator import apply
+from anygpu._runtime.device import Device
+from anygpu._runtime.launcher import binding_limit
+from anygpu._runtime.storage import Storage
+from anygpu.lang import Const, Vector, group_id, helper, select, struct, unroll, workgroup_sum
+from anygpu.nn._attention.options import (
+    check_mask,
+    check_options,
+    checked_device,
+    decoded,
+    in_periods,
+    masked,
+    repeated,
+    unpacked,
+)
 from anygpu.nn._checking import check_floats
 from anygpu.quant import PackedArray
 
-MOST_PRODUCTS = 16 << 20  # at one time
+MOST_SUMS = 64 << 20  # at one time
+_MOST_LANES = 8  # the fewest runs in a row of any tile on matrix units
 
 
-def _weighted(product: float, weight: float) -> float:
-    return select(product < 0.0, 0.0, product) * weight
+@struct
+class _Weighing(Product):
+    """Weighs products as they are finished, and stores the sums of `run * lanes` heads."""
+
+    weights: Strided  # (batch, queries * heads)
+    run: Const[int]
+    lanes: Const[int]
+
+    def preloaded(self, row: int, column: int, count: int) -> Product:
+        if count != self.run:
+            return self
+        weights: Any = Loaded(self._weights(column))
+        return replace(self, weights=weights)
+
+    @helper
+    def _weights(self, column: int) -> list[float]:
+        return self.weights.load([group_id(2), min(column, self.right.extent - self.run)], self.run)
+
+    @helper
+    def store(self, row: int, column: int, values: Sequence[Any]) -> None:
+        columns, together = self.right.extent, self.run * self.lanes
+        for i in unroll(0, len(values), self.run):
+            pairs = zip(values[i : i + self.run], self._weights(column + i), strict=True)
+            total = sum(select(product < 0.0, 0.0, product) * weight for product, weight in pairs)
+            total = workgroup_sum(total, self.lanes)
+            if row < self.left.extent and column + i < columns and (column + i) % together == 0:
+                self.out.store(
+                    (group_id(2) * columns + column + i) // together, row, Vector([total])
+                )
+
+
+@dataclass(eq=False)
+class _Scores(Matmul):
+    """The keys times the queries' heads. The output is (batch, sums of heads, keys)."""
+
+    weights: Array
+    run: int
+    lanes: int
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.batch) * self.n // (self.run * self.lanes)
+
+    def operands(self) -> list[Storage]:
+        return [*super().operands(), self.weights._storage]
+
+    def _most_parts(self, device: Device, dtype: DType) -> int:
+        return 1  # only whole products can be weighed
+
+    def _adapted(self, job: Product) -> Product:
+        common = (getattr(job, field.name) for field in fields(job))
+        return _Weighing(*common, hooks.strided(self.weights), self.run, self.lanes)  # type: ignore[call-arg]
+
+
+def _summed_together(device: Device, heads: int, halves: bool) -> tuple[int, int]:
+    """How many heads one invocation adds up, and how many neighbouring invocations then do."""
+    if simd_lanes(device):
+        return 1, math.gcd(heads, simd_lanes(device))
+    run = math.gcd(heads, RUN)
+    on_matrix = halves and matrix_offers(device) and run == RUN
+    return run, math.gcd(heads // run, _MOST_LANES) if on_matrix else 1
+
+
+def _score(out: Array, q: Array, k: Array, weights: Array) -> None:
+    """Each has one batch axis."""
+    (batch, count, heads, size), length, device = q.shape, k.shape[1], q.device
+    halves = q.dtype == k.dtype == dtypes.float16
+    dtype = dtypes.float16 if halves else dtypes.float32
+    with verified(device, dtype):
+        run, lanes = _summed_together(device, heads, halves)
+        parts = heads // (run * lanes)
+        step = max(1, min(MOST_SUMS, binding_limit(device) // 4) // (batch * parts * length))
+        for first in range(0, count, step):
+            own, queries, scales = (x[:, first : first + step] for x in (out, q, weights))
+            shape = (*own.shape[:2], parts, length)
+            sums = own[:, :, None] if parts == 1 else allocate(shape, dtypes.float32, device)
+            factors = (
+                terms.converted(Input(x), dtype) for x in (k, queries.reshape(batch, -1, size).mT)
+            )
+            sizes = length, own.shape[1] * heads, size
+            apply(
+                _Scores(
+                    Output.plain(sums),
+                    *factors,
+                    (batch,),
+                    *sizes,
+                    scales.reshape(batch, -1),
+                    run,
+                    lanes,
+                )
+            )
+            if parts > 1:
+                reduce_into(
+                    own[:, :, None], fold_of("sum", dtypes.float32), Input(sums), shape, (2,)
+                )
 
 
 def lightning_indexer(
-    q: Array, k: Array | PackedArray, weights: Array, mask: Array | None = None
+    q: Array,
+    k: Array | PackedArray,
+    weights: Array,
+    mask: Array | None = None,
+    *,
+    tile_mask: bool = False,
 ) -> Array:
     """`sum(weights[t, h] * relu(q[t, h] @ k[l]) for h in heads) + mask[t, l]`, as float32.
 
     `q` is (..., queries, heads, d), `k` is (..., keys, d) and `weights` is (..., queries, heads).
-    Where a boolean `mask` is False, the score is minus infinity.
+    Where a boolean `mask` is False, the score is minus infinity. `tile_mask` is as in `attention`.
     """
     name = "lightning_indexer"
     check_floats(name, q=q, k=unpacked(k), weights=weights)
@@ -43,21 +165,19 @@ def lightning_indexer(
             "(..., queries, heads, d), (..., keys, d) and (..., queries, heads)"
         )
     *batch, count, heads, size = q.shape
-    length = k.shape[-2]
-    mask = check_mask(name, mask, (*batch, count, length))
+    length, sequences = k.shape[-2], math.prod(batch)
+    check_options(name, heads, (size,), window=None, scale=None, softcap=None, sinks=None)
+    mask = check_mask(name, mask, (*batch, count, length), tile_mask)
     device = checked_device(name, q, k, weights, mask)
     result = allocate((*batch, count, length), dtypes.float32, device)
-    keys = decoded(k).astype(dtypes.float32, copy=False).mT
-    step = max(1, MOST_PRODUCTS // max(1, math.prod(batch) * heads * length))
-    for first in range(0, count if result.size else 0, step):
-        own, taken = slice(first, first + step), min(step, count - first)
-        rows = q[..., own, :, :].astype(dtypes.float32, copy=False)
-        shape = (*batch, taken, heads, length)
-        products = matmul(rows.reshape(*batch, taken * heads, size), keys).reshape(shape)
-        factors = as_term(weights[..., own, :, None], shape, dtypes.float32, device)
-        each = Call(_weighted, (Input(products), factors), dtypes.float32)
-        scores: Term = Input(summed(elementwise.evaluate(name, each, shape, device), axis=-2))
-        if mask is not None:
-            scores = masked(scores, mask[..., own, :])
-        elementwise.write(name, Output(result[..., own, :], scores))
-    return result
+    if result.size and heads:
+        arrays = q, decoded(k), weights
+        _score(*(x.reshape(sequences, *x.shape[len(batch) :]) for x in (result, *arrays)))
+    else:
+        assign(result, 0)
+    if mask is None:
+        return result
+    scores, mask = in_periods(result, mask), repeated(mask, result)
+    return elementwise.evaluate(name, masked(Input(scores), mask), scores.shape, device).reshape(
+        result.shape
+    )

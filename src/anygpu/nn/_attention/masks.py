@@ -111,9 +111,14 @@ def differs_by_head(mask: Array) -> bool:
     return mask.shape[1] > 1 and mask._layout.strides[1] != 0
 
 
-def lists(batch: DenseBatch, mask: Array, keys: int) -> Generator[Command, None, Strided]:
-    """Of the tiles of `keys` keys in which something is seen. Equal parts of a mask share one."""
-    device, (sequences, heads, count, length) = mask.device, mask.shape
+def lists(
+    batch: DenseBatch, mask: Array, outer: tuple[int, int], keys: int
+) -> Generator[Command, None, Strided]:
+    """Of the tiles of `keys` keys in which something is seen. Equal parts of a mask share one.
+
+    `outer` counts the sequences and the heads.
+    """
+    device, (sequences, heads), (count, length) = mask.device, outer, mask.shape[2:]
     head_tiles = heads // batch.heads_together
     own_heads = head_tiles if differs_by_head(mask) else 1
     own_sequences = sequences if mask._layout.strides[0] else 1

@@ -1,7 +1,7 @@
 """Flash attention on the matrix units, for many tokens, with keys and values as float16.
 
-Each subgroup owns one tile of query rows. The language does not say which invocation holds which
-element of a tile, so scores pass through shared memory for their softmax.
+Each subgroup owns one tile of query rows. Scores pass through shared memory for their softmax, so
+this works however a driver spreads a tile over the lanes. Where it can run, `held` is faster.
 """
 
 from __future__ import annotations
@@ -28,7 +28,6 @@ from anygpu.lang import (
     matrix_load,
     matrix_multiply_add,
     matrix_store,
-    pack_halves,
     select,
     shared,
     target,
@@ -37,13 +36,13 @@ from anygpu.lang import (
     workgroup_max,
     workgroup_sum,
 )
-from anygpu.lang._packed import matrix_range
+from anygpu.lang._packed import as_halves, is_emulated, matrix_range
 from anygpu.nn._attention.batch import HIDDEN, LOWEST, NO_SEQUENCE, Batch, Source, Tile, Walk
 from anygpu.nn._attention.results import Results
 
 _PADDING = 4  # words after each shared row, which spread the rows over the memory banks
-_SUBGROUPS = 4
-_MOST_EMULATED_KEYS = 1024  # more could pass the 65535 turns after which llvmpipe ends all loops
+SUBGROUPS = 4
+MOST_EMULATED_KEYS = 1024  # more could pass the 65535 turns after which llvmpipe ends all loops
 
 
 class Tiling(NamedTuple):
@@ -95,6 +94,10 @@ class Tiling(NamedTuple):
         return 4 * (self.operand_words + self.rows * (self.score_stride + self.weight_stride + 1))
 
 
+def heads_together(sharing: int) -> int:
+    return max(count for count in range(1, 9) if sharing % count == 0)
+
+
 def choose_tiling(
     device: Device, sharing: int, key_size: int, value_size: int, longest: int
 ) -> Tiling | None:
@@ -103,14 +106,14 @@ def choose_tiling(
     if target.matrix is None:
         return None
     m, n, k = target.matrix
-    threads, rows = _SUBGROUPS * target.subgroup_size, _SUBGROUPS * m
-    heads = max(count for count in range(1, 9) if sharing % count == 0)
+    threads, rows = SUBGROUPS * target.subgroup_size, SUBGROUPS * m
+    heads = heads_together(sharing)
     if target.subgroup_size % m or not 32 <= threads <= target.max_workgroup:
         return None
     if key_size % k or value_size % n:
         return None
-    emulated = m * n <= 64  # see `matrix_range`
-    if emulated and longest > _MOST_EMULATED_KEYS:
+    emulated = is_emulated(target)
+    if emulated and longest > MOST_EMULATED_KEYS:
         return None
     for keys in (4 * n, 2 * n):
         tiling = Tiling(threads, rows, keys, heads, key_size, value_size, emulated)
@@ -119,10 +122,6 @@ def choose_tiling(
         if even and in_registers and tiling.shared_bytes + 512 <= target.shared_bytes:
             return tiling
     return None
-
-
-def _packed(values: Vector[float]) -> list[int]:
-    return [pack_halves(values[i], values[i + 1]) for i in range(0, len(values), 2)]
 
 
 def _floats(words: Buffer[u32], index: int, count: int) -> Vector[float]:
@@ -152,7 +151,7 @@ def _stage_queries(
         row, channel = item // runs, item % runs * 8
         token, head = first_token + row // tiling.heads, first_head + row % tiling.heads
         start = tiling.first_query + row * tiling.key_stride + channel // 2
-        operands.store(start, _packed(batch.query(token, head, channel, 8)))
+        operands.store(start, as_halves(batch.query(token, head, channel, 8)))
     barrier()
 
 
@@ -275,7 +274,7 @@ def matrix_flash(
             higher = max(highest, workgroup_max(max(raw), sharers))
             factor, own_weights = exp2(highest - higher), exp2(raw - higher)
             highest, total = higher, fma(total, factor, sum(own_weights))
-            weights.store(row * tiling.weight_stride + own_first // 2, _packed(own_weights))
+            weights.store(row * tiling.weight_stride + own_first // 2, as_halves(own_weights))
             if own_first == 0:
                 factors[row] = bitcast(factor, u32)
             barrier()

@@ -52,18 +52,34 @@ def masked(scores: Term, mask: Array) -> Term:
     return Call(function, (scores, Input(mask)), dtypes.float32)
 
 
-def check_mask(name: str, mask: Array | None, shape: Shape) -> Array | None:
-    """The mask, stretched to the shape of the scores."""
+def check_mask(name: str, mask: Array | None, shape: Shape, tiled: bool = False) -> Array | None:
+    """The mask, stretched to the shape of the scores. If `tiled`, outer axes may divide theirs."""
     if mask is None:
         return None
     if not isinstance(mask, Array) or mask.dtype.kind != "b":
         check_floats(name, **{"a mask that is not boolean": mask})
+    wanted = list(shape)
+    for axis in range(-min(mask.ndim, len(shape)), -2):
+        if tiled and 1 < mask.shape[axis] < shape[axis] and shape[axis] % mask.shape[axis] == 0:
+            wanted[axis] = mask.shape[axis]
     try:
-        return broadcast_to(mask, shape)
+        return broadcast_to(mask, tuple(wanted))
     except ValueError:
-        raise ValueError(
-            f"{name}: a mask of shape {mask.shape} does not broadcast to {shape}"
-        ) from None
+        verb = "tile" if tiled else "broadcast to"
+        raise ValueError(f"{name}: a mask of shape {mask.shape} does not {verb} {shape}") from None
+
+
+def in_periods(x: Array, mask: Array) -> Array:
+    """A view in which each axis that the mask tiles is two: the repeats, and the mask's own."""
+    sizes = zip(x.shape, mask.shape, strict=True)
+    return x.reshape([part for n, own in sizes for part in ([n] if n == own else [n // own, own])])
+
+
+def repeated(mask: Array, x: Array) -> Array:
+    """A view of the mask that goes with `in_periods(x, mask)`."""
+    sizes = zip(x.shape, mask.shape, strict=True)
+    spread = mask.reshape([part for n, own in sizes for part in ([n] if n == own else [1, own])])
+    return broadcast_to(spread, in_periods(x, mask).shape)
 
 
 def check_positions(name: str, offset: int, alibi: float | None) -> None:

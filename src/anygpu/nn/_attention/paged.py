@@ -30,11 +30,11 @@ from anygpu.lang import (
     workgroup_max,
     workgroup_min,
 )
-from anygpu.nn._attention import flash, matrix
+from anygpu.nn._attention import flash
 from anygpu.nn._attention.batch import NO_SEQUENCE, Batch, Reach, Tile, Walk
 from anygpu.nn._attention.cache import PAGE_MULTIPLE, KVCache
 from anygpu.nn._attention.options import check_options
-from anygpu.nn._attention.schedule import FEW_TOKENS, Attention, Tiling
+from anygpu.nn._attention.schedule import FEW_TOKENS, Attention, Tiling, matrix_tiling
 from anygpu.nn._checking import Precision, check_floats, is_fast
 
 
@@ -126,7 +126,9 @@ class PagedAttention(Attention):
         tiling: Tiling | None = None
         gives_halves = cache._quantized or cache.dtype == dtypes.float16
         if many and self.fast and gives_halves and cache._run == 8:
-            tiling = matrix.choose_tiling(device, sharing, size, cache.latent or size, longest)
+            tiling = matrix_tiling(
+                device, sharing, (size, cache.latent or size), longest, tokens * heads
+            )
         tiling = tiling or flash.choose_tiling(device, many, sharing, size)
         return self.flash(cache._view(), batch, tiling, heads, sharing, longest)
 

@@ -9,15 +9,24 @@ from dataclasses import dataclass
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.elementwise import Fusable
+from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command
-from anygpu.nn._attention import flash, matrix
+from anygpu.nn._attention import flash, held, held_tiling, matrix
 from anygpu.nn._attention.batch import LOG2_E, Batch, Source
 from anygpu.nn._attention.results import MOST_PARTS, STATE, Results, channel_lanes, join_parts
 
 FEW_TOKENS = 8  # up to here at least, a workgroup takes one token, and keys are cut into parts
 _GROUPS_PER_UNIT = 4  # what keeps a device busy while some workgroups wait for memory
 
-Tiling = flash.Tiling | matrix.Tiling
+Tiling = flash.Tiling | matrix.Tiling | held_tiling.Tiling
+
+
+def matrix_tiling(
+    device: Device, sharing: int, sizes: tuple[int, int], longest: int, queries: int
+) -> Tiling | None:
+    """For the faster kernel on matrix units that suits. `queries` counts those of all heads."""
+    faster = held_tiling.choose_tiling(device, sharing, sizes, longest, queries)
+    return faster or matrix.choose_tiling(device, sharing, *sizes, longest)
 
 
 @dataclass(eq=False)
@@ -41,7 +50,9 @@ class Attention(Fusable):
         grid = (heads // tiling.heads, -(-batch.tokens // tiling.tokens))
         work = 2.0 * batch.tokens * heads * (source.key_size + size) * longest
         kernel, parts = flash.flash, 1
-        if isinstance(tiling, matrix.Tiling):
+        if isinstance(tiling, held_tiling.Tiling):
+            kernel, work = held.held_flash, work / 8
+        elif isinstance(tiling, matrix.Tiling):
             kernel, work = matrix.matrix_flash, work / 4
         elif tiling.tokens == 1:
             wanted = _GROUPS_PER_UNIT * device.capabilities.compute_units // math.prod(grid)

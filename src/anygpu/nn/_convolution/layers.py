@@ -10,7 +10,7 @@ from typing import Literal, Protocol
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.matmul_kernels import RUN
+from anygpu._array.matmul_tiles import RUN
 from anygpu._array.terms import Output
 from anygpu._array.views import moveaxis
 from anygpu._graph.operator import apply, derive_once
@@ -65,7 +65,11 @@ def _multiply(
 ) -> None:
     groups, extents, device = x.shape[1] // weight.shape[1], out.shape[2:], x.device
     may_round = fast or x.dtype == weight.dtype == dtypes.float16
-    pointwise = set(window.kernel + window.stride) == {1} and not any(window.padding)
+    pointwise = window.taps == 1 and not any(window.padding)
+    if pointwise and max(window.stride) > 1:
+        pointwise = not channels_last and len(weight) // groups >= _MANY_USES
+        if pointwise:  # gathered once, rather than for every tile of filters
+            x = x[(..., *(slice(None, None, step) for step in window.stride))].copy()
     if pointwise and (flat := x._layout.reshaped((*x.shape[:2], x[0, 0].size))) is not None:
         x, extents, window = x._view(flat), flat.shape[2:], Window((1,), (1,), (0,), (1,))
     with _probe.verified(device) if may_round else nullcontext():
@@ -88,7 +92,7 @@ def _multiply(
 def _repays_copy(out: Array, weight: Array, groups: int) -> bool:
     """Matrix units outrun loads of single pixels, but channels that lie last load as vectors."""
     taps, positions = math.prod(weight.shape[2:]), out.size // len(weight)
-    reused = taps * len(weight) // groups >= _MANY_USES and positions >= 4 * _MANY_USES
+    reused = taps * len(weight) // groups >= _MANY_USES and positions >= 2 * _MANY_USES
     return reused and taps > 1 and weight.shape[1] % RUN == 0
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from anygpu._array import dtypes, hooks
@@ -17,9 +17,11 @@ from anygpu._array.array import Array
 from anygpu._array.dtypes import DType
 from anygpu._array.elementwise import Fusable
 from anygpu._array.hooks import Strided, Writer
+from anygpu._array.hooks import _Loaded as Loaded
 from anygpu._array.layout import Shape
 from anygpu._array.matmul import Matmul
-from anygpu._array.matmul_kernels import RUN, Factor
+from anygpu._array.matmul_kernels import HALVES_RUN
+from anygpu._array.matmul_tiles import RUN, Factor, Piece
 from anygpu._array.reducing import Reduction, fold_of
 from anygpu._array.terms import Input, Output
 from anygpu._runtime.device import Device
@@ -104,6 +106,10 @@ class Patches:
         return group * self.channels.value + channel, tap_of(tap, self.window.kernel)
 
     def load(self, row: int, column: int, count: int = 1) -> Vector[Any]:
+        values, wanted = self.piece(row, column, count)
+        return select(wanted, values, Vector([0.0] * count))
+
+    def piece(self, row: int, column: int, count: int) -> Piece:
         positions, window = self.layer.positions, self.window
         group = self.layer.part_and_group()[1]
         row -= group * self.height
@@ -112,12 +118,21 @@ class Patches:
         channel, taps = self._channel_and_tap(depth, group)
         if self.x.channels_last:
             at = window.source(positions.coordinates(line, place), taps)
-            return self.x.read(sample, channel, at, count)
+            return self.x.piece(sample, channel, at, count)
         in_step = (window.kernel[-1], window.stride[-1], window.padding[-1]) == (1, 1, 0)
         run = count if in_step and positions.by_last_axis and self.x.whole_runs else 1
         places = [positions.coordinates(line, place + i) for i in range(0, count, run)]
         runs = [self.x.read(sample, channel, window.source(at, taps), run) for at in places]
-        return Vector(value for values in runs for value in values)
+        return Piece(Vector(value for values in runs for value in values), True)
+
+
+@struct
+class _Gathered(Factor):
+    values: Patches  # type: ignore[assignment]
+
+    def read(self, row: int, column: int, count: int, deeper: int) -> Piece:
+        down, across = self.form(0, deeper)
+        return self.values.piece(row + down, column + across, count)
 
 
 @struct
@@ -133,34 +148,47 @@ class Results:
     plane: i32
     channels_last: Const[bool]
 
-    def _biased(self, values: Vector[Any], channel: int, count: int) -> Vector[Any]:
-        if self.bias is None:
-            return values
-        once = self.layer.part_and_group()[0] == 0
-        bias = [select(once, value, 0.0) for value in self.bias.load([channel], count)]
-        return values + (Vector(bias) if count > 1 else bias[0])
-
-    @helper
-    def store(self, row: int, column: int, values: Vector[Any]) -> None:
+    def _place(self, row: int, column: int) -> tuple[int, int, int, int]:
+        """The row and column of `out`, the channel, and how many positions its line has left."""
         positions = self.layer.positions
         part, group = self.layer.part_and_group()
         if self.layer.transposed:
             channel, total = group * self.in_group + column, self.samples * self.plane
-            place = row + (part - group_id(2)) * total
-            self.out.store(place, channel, self._biased(values, channel, len(values)))
+            return row + (part - group_id(2)) * total, channel, channel, 0
+        channel = row + (group - group_id(2)) * self.in_group
+        sample, line, place = positions.split(column)
+        sample, at = sample + part * self.samples, line * positions.line.extent + place
+        if self.channels_last:
+            return sample * self.plane + at, channel, channel, positions.line.extent - place
+        return sample * self.channels + channel, at, channel, positions.line.extent - place
+
+    @property
+    def _stores_runs(self) -> bool:
+        return self.layer.transposed or self.layer.positions.whole_runs
+
+    def _biases(self, channel: int, count: int) -> list[float]:
+        assert self.bias is not None
+        return self.bias.load([channel], count if self.layer.transposed else 1)
+
+    def preloaded(self, row: int, column: int, count: int) -> Results:
+        row, column, channel, _ = self._place(row, column)
+        bias: Any = self.bias and Loaded(self._biases(channel, count))
+        out = self.out.preloaded(row, column, count) if self._stores_runs else self.out
+        return replace(self, out=out, bias=bias)
+
+    @helper
+    def store(self, row: int, column: int, values: Vector[Any]) -> None:
+        (row, column, channel, left), finished = self._place(row, column), values
+        if self.bias is not None:
+            once = self.layer.part_and_group()[0] == 0
+            bias = [select(once, value, 0.0) for value in self._biases(channel, len(values))]
+            finished += Vector(bias) if len(bias) > 1 else bias[0]
+        if self._stores_runs:
+            self.out.store(row, column, finished)
         else:
-            channel = row + (group - group_id(2)) * self.in_group
-            sample, line, place = positions.split(column)
-            sample += part * self.samples
-            finished = list(self._biased(values, channel, 1))
-            step = len(values) if positions.whole_runs else 1
-            for i in unroll(0, len(values), step):
-                if place + i < positions.line.extent:
-                    at, run = line * positions.line.extent + place + i, finished[i : i + step]
-                    if self.channels_last:
-                        self.out.store(sample * self.plane + at, channel, Vector(run))
-                    else:
-                        self.out.store(sample * self.channels + channel, at, Vector(run))
+            for i in unroll(len(values)):
+                if i < left:
+                    self.out.store(row, column + i, Vector([finished[i]]))
 
 
 def patches_are_left(device: Device, channels_last: bool) -> bool:
@@ -203,7 +231,7 @@ class Convolution(Fusable):
         layer = Layer(positions, Divisor.of(self.groups) if self.groups > 1 else None, transposed)
         weight = Input(self.weight)
         product = _Product(self.output, weight, weight, (self.groups,), m, n, depth, self, layer)
-        return product._commands(device, product._matrix_tiling(device) if self.may_round else None)
+        return product._commands(device, self.may_round)
 
 
 @dataclass(eq=False)
@@ -212,6 +240,9 @@ class _Product(Matmul):
 
     convolution: Convolution = field(repr=False)
     layer: Layer = field(repr=False)
+
+    def _has_long_rows(self) -> bool:
+        return False
 
     def _factors(self, device: Device, dtype: DType) -> tuple[Factor, Factor]:
         own, transposed = self.convolution, self.layer.transposed
@@ -229,9 +260,9 @@ class _Product(Matmul):
             own.channel_fastest,
         )
         values = hooks.reader(Input(own.weight), own.weight.shape, 1)
-        weights = Factor(values, len(own.weight) // own.groups, True, self.k % RUN == 0)
-        whole_runs = in_group % RUN == 0 or not own.along_depth
-        gathered = Factor(patches, positions, own.along_depth, whole_runs)
+        weights = Factor(values, len(own.weight) // own.groups, True, math.gcd(self.k, HALVES_RUN))
+        piece = math.gcd(in_group, HALVES_RUN) if own.along_depth else RUN
+        gathered = _Gathered(patches, positions, own.along_depth, piece)
         return (gathered, weights) if transposed else (weights, gathered)
 
     def _in_output_order(self, partial: Array) -> Array:

@@ -13,6 +13,7 @@ from anygpu._array.dtypes import DType
 from anygpu._array.elementwise import Fusable
 from anygpu._array.hooks import WIDEST, Strided, Writer
 from anygpu._array.layout import Shape
+from anygpu._array.matmul_tiles import Piece
 from anygpu._array.terms import Output
 from anygpu._array.views import moveaxis
 from anygpu._graph.operator import apply
@@ -82,17 +83,30 @@ class Pixels:
         wanted: Any = True,
     ) -> Vector[Any]:
         """A run of values, or `fill` outside the image and where they are not `wanted`."""
+        if not self.masked:
+            loaded, inside = self.piece(sample, channel, position, count, wanted)
+            return select(inside, loaded, Vector([fill] * count))
+        values = Vector([fill] * count)
+        if self._holds(position, wanted):
+            values = Vector(self.memory.load(self._place(sample, channel, position), count))
+        return values
+
+    def piece(
+        self, sample: int, channel: int, position: Sequence[int], count: int, wanted: Any = True
+    ) -> Piece:
+        """Loads without a branch: from the image's start, in place of what is not wanted."""
+        wanted = self._holds(position, wanted)
+        runs = self.memory._runs(self._place(sample, channel, position), count)
+        loads = (self.memory.data.load(select(wanted, at, 0), run) for at, run in runs)
+        return Piece(Vector(value for run in loads for value in run), wanted)
+
+    def _holds(self, position: Sequence[int], wanted: Any) -> Any:
         for at, extent in zip(position, self.extents, strict=True):
             wanted &= u32(at) < u32(extent)
-        place = [sample, *position, channel] if self.channels_last else [sample, channel, *position]
-        values = Vector([fill] * count)
-        if not self.masked:
-            runs = [(select(wanted, at, 0), run) for at, run in self.memory._runs(place, count)]
-            loaded = Vector(value for at, run in runs for value in self.memory.data.load(at, run))
-            values = select(wanted, loaded, values)
-        elif wanted:
-            values = Vector(self.memory.load(place, count))
-        return values
+        return wanted
+
+    def _place(self, sample: int, channel: int, position: Sequence[int]) -> list[int]:
+        return [sample, *position, channel] if self.channels_last else [sample, channel, *position]
 
 
 class Gather:

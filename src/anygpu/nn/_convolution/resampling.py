@@ -7,16 +7,16 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, upload
+from anygpu._array.array import Array
 from anygpu._array.dtypes import DType
-from anygpu._array.hooks import WIDEST, Strided
+from anygpu._array.hooks import Strided
 from anygpu._array.layout import Shape
-from anygpu.lang import Buffer, Const, Vector, bitcast, f32, helper, i32, select, struct
+from anygpu._array.terms import Output
+from anygpu._graph.operator import apply
+from anygpu.lang import Vector, helper, i32, struct
 from anygpu.nn._checking import check_choice, check_floats
-from anygpu.nn._convolution import filters
+from anygpu.nn._convolution import filters, separable
 from anygpu.nn._convolution.filters import Filter
 from anygpu.nn._convolution.pixels import (
     Gather,
@@ -27,6 +27,7 @@ from anygpu.nn._convolution.pixels import (
     simd_lanes,
 )
 from anygpu.nn._convolution.pooling import as_images, pool
+from anygpu.nn._convolution.taps import MOST_UNROLLED, Table, weighted_sum
 from anygpu.nn._convolution.window import Sizes, check_taps, per_axis, window_of
 from anygpu.nn._dividing import bindable
 
@@ -41,58 +42,30 @@ _MODES = {
     "bicubic": 2,
     "area": 0,
 }
-_MOST_UNROLLED = 4  # taps along an axis
 _MOST_JOINED = 2  # with more taps than this, each axis takes a pass of its own
-
-
-@struct
-class Taps:
-    """An axis's place in the table, where a row of indices and one of weights follow each other."""
-
-    first: i32
-    pitch: i32
-    count: Const[int]  # in each turn
 
 
 @struct
 class Resampling(Gather):
     x: Strided
-    table: Buffer[i32]
-    axes: tuple[Taps | None, ...]
-    weighted: Const[bool]
+    table: Table
     turns: i32 | None
 
-    def _taps(self, axis: int, at: int, count: int, turn: int) -> list[tuple[Any, Any]]:
-        """Indices and weights. Along the last axis each result of the run has its own."""
-        taps, is_last = self.axes[axis], axis == len(self.axes) - 1
-        if taps is None:
-            return [(at, None)]
-
-        def row(number: int) -> Any:
-            loaded = self.table.load(taps.first + number * taps.pitch + at, count if is_last else 1)
-            return loaded if is_last else loaded[0]
-
-        numbers = [2 * (turn * taps.count + tap) for tap in range(taps.count)]
-        return [(row(n), bitcast(row(n + 1), f32) if self.weighted else None) for n in numbers]
-
     def _load(self, place: Sequence[Any], count: int) -> Vector[Any]:
-        if self.axes[-1] is None:
+        if self.table.axes[-1] is None:
             return Vector(self.x.load(place, count))
         return Vector(self.x.load([*place[:-1], column], 1)[0] for column in place[-1])
 
     def _sum(self, taps: list[list[tuple[Any, Any]]], place: list[Any], count: int) -> Any:
         if len(place) == len(taps):
             return self._load(place, count)
-        terms = []
-        for index, weight in taps[len(place)]:
-            values = self._sum(taps, [*place, index], count)
-            if weight is not None:  # a tap that only fills the table must not spread an infinity
-                values = select(weight == 0.0, Vector([0.0] * count), values * weight)
-            terms.append(values)
-        return sum(terms[1:], terms[0])
+        own = taps[len(place)]
+        return weighted_sum([(self._sum(taps, [*place, at], count), weight) for at, weight in own])
 
     def _turn(self, place: list[int], count: int, turn: int) -> Any:
-        taps = [self._taps(axis, at, count, turn) for axis, at in enumerate(place)]
+        """Along the last axis each result of the run has taps of its own."""
+        runs = [None] * (len(place) - 1) + [count]
+        taps = [self.table.taps(axis, at, runs[axis], turn) for axis, at in enumerate(place)]
         return self._sum(taps, [], count)
 
     @helper
@@ -104,38 +77,39 @@ class Resampling(Gather):
         return totals
 
 
-def _resample(x: Array, by_axis: dict[int, Filter], dtype: DType, last: bool) -> Array:
+def _resample(
+    x: Array, by_axis: dict[int, Filter], dtype: DType, last: bool, tile_height: int | None = None
+) -> Array:
     """One pass. Only a lone filter may have more taps than are unrolled."""
-    shape, turns = list(x.shape), 1
-    blocks: list[Any] = []
-    axes: list[Taps | None] = [None] * x.ndim
-    for axis, (indices, weights) in by_axis.items():
-        taps, shape[axis] = indices.shape
-        count = min(taps, _MOST_UNROLLED)
-        turns = -(-taps // count)
-        block = np.zeros((turns * count, 2, shape[axis] + -shape[axis] % WIDEST), np.int32)
-        block[:taps, 0, : shape[axis]] = indices
-        if weights is not None:
-            block.view(np.float32)[:taps, 1, : shape[axis]] = weights
-        axes[axis] = Taps(sum(map(len, blocks)), block.shape[2], count)
-        blocks.append(block.reshape(-1))
-    table = upload(np.concatenate(blocks), x.device)
-    out = new_image(tuple(shape), dtype, x.device, last)
-    ordered = (axes[0], *axes[2:], axes[1]) if last else tuple(axes)
-    weighted = any(weights is not None for _, weights in by_axis.values())
-    work = math.prod(len(indices) for indices, _ in by_axis.values())
+    shape = tuple(by_axis[a].indices.shape[1] if a in by_axis else n for a, n in enumerate(x.shape))
+    table = Table.of(by_axis, (0, *range(2, x.ndim), 1) if last else range(x.ndim), x.device)
+    out, counts = (
+        new_image(shape, dtype, x.device, last),
+        [len(f.indices) for f in by_axis.values()],
+    )
+    turns = -(-max(counts) // MOST_UNROLLED)
     for target, part in bindable(out, x, min(*by_axis, 1 if last else 2)):
-        values, repeats = hooks.strided(in_memory_order(part, last)), turns if turns > 1 else None
-        source = Resampling(values, hooks.as_buffer(table), ordered, weighted, repeats)
-        gather(target, last, source, work, part, table)
+        if tile_height:
+            apply(separable.Resize(Output.plain(target), part, table, shape[2:], tile_height))
+        else:
+            values = hooks.strided(in_memory_order(part, last))
+            source = Resampling(values, table, turns if turns > 1 else None)
+            gather(target, last, source, math.prod(counts), part, hooks.as_buffer(table.entries))
     return out
 
 
 def _filtered(name: str, x: Array, by_axis: dict[int, Filter]) -> Array:
-    last = is_channels_last(x) and 1 not in by_axis
+    last, on_simd = is_channels_last(x) and 1 not in by_axis, simd_lanes(x.device)
     most = max(len(indices) for indices, _ in by_axis.values())
     check_taps(name, most)
-    if most <= (1 if simd_lanes(x.device) else _MOST_JOINED):  # a CPU's gathers are slow
+    planar = x.ndim == 4 and set(by_axis) == {2, 3} and not last and not on_simd
+    if (
+        planar
+        and 1 < most <= MOST_UNROLLED
+        and (height := separable.tile_height(*by_axis.values()))
+    ):
+        return _resample(x, by_axis, x.dtype, last, height)
+    if most <= (1 if on_simd else _MOST_JOINED):  # a CPU's gathers are slow
         return _resample(x, by_axis, x.dtype, last)
     # The axis that shrinks most goes first, and among equals the one that is costliest to gather.
     order = sorted(by_axis, key=lambda a: (by_axis[a].indices.shape[1] / x.shape[a], -a))

@@ -1,0 +1,122 @@
+"""Chooses the tile of a dense product, and into how many parts its depth is cut.
+
+The costs were measured on an H100, in nanoseconds. Only their ratios matter.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anygpu._array.dtypes import DType
+from anygpu._array.matmul_kernels import matrix_words
+from anygpu._array.matmul_tiles import PADDING, Tile
+from anygpu._runtime.device import Device
+from anygpu.lang._packed import is_emulated
+
+_DEEPEST_PART = 16384  # keeps an invocation's loops within every driver's limit
+_SHALLOWEST_PART = 128
+_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
+_LAUNCH = 3500.0  # that adds up the parts
+_PARTIAL_SUM = 0.003  # written, and read again
+_PANEL_BYTES = 512 << 10  # stays in a core's second-level cache
+
+
+class Sizes(NamedTuple):
+    batches: int
+    m: int
+    n: int
+    k: int
+
+
+class Offer(NamedTuple):
+    tile: Tile
+    workgroup: int
+    # For each unit of depth: a workgroup's share of a busy compute unit, and its time alone.
+    busy: float
+    alone: float
+    ends: float  # to start, and to store the results
+
+
+def panel(device: Device, dtype: DType, columns: int) -> Tile:
+    """For a CPU: as many sums as fit in the vector registers, beside one row of the panel."""
+    lanes = device.target.subgroup_size
+    registers = device.capabilities.simd_registers * 4 // dtype.itemsize
+    vectors = 4 if registers >= 32 and columns > 2 * lanes else 2 if registers >= 16 else 1
+    rows = max(1, min(6, (registers - 1) // vectors - 1))
+    return Tile(rows, vectors * lanes, _PANEL_BYTES // (vectors * lanes * dtype.itemsize))
+
+
+def fewest_parts(device: Device, dtype: DType, depth: int, columns: int) -> int:
+    on_simd = device.capabilities.simd_registers
+    return -(-depth // (panel(device, dtype, columns).depth if on_simd else _DEEPEST_PART))
+
+
+def matrix_offers(device: Device, wide: bool = False) -> list[Offer]:
+    """There are none without matrix units.
+
+    A compute unit fetches only so many cache lines a second, which bounds all of these. The `wide`
+    tile needs the fewest, but its steps are shallow: they must not cut the right factor's lines.
+    """
+    target = device.target
+    if target.matrix is None:
+        return []
+    (m, n, k), lanes = target.matrix, target.subgroup_size
+
+    def offer(down: int, across: int, deep: int, *costs: float) -> Offer:
+        return Offer(Tile(down * m, across * n, deep * k, 2, 2), 4 * lanes, *costs)
+
+    if is_emulated(target):
+        offers = [offer(4, 4, 2, 1, 1, 0)]
+    else:
+        offers = [
+            offer(8, 8, 4, 12.6, 13.4, 4000),
+            offer(4, 4, 4, 5.7, 6.1, 900),
+            offer(2, 4, 4, 4.3, 4.4, 300),
+        ]
+        if wide:
+            tile = Tile(8 * m, 16 * n, 2 * k, 2, 4, teams=2, late=3)
+            offers.append(Offer(tile, 8 * lanes, 22.5, 22.5, 12000))
+    return [
+        offer
+        for offer in offers
+        if offer.workgroup <= target.max_workgroup
+        and 4 * matrix_words(offer.tile, m, (True, True)) <= target.shared_bytes
+        and 4 * matrix_words(offer.tile, m, (False, False)) <= target.shared_bytes
+    ]
+
+
+def register_offers(device: Device, dtype: DType) -> list[Offer]:
+    """The last one fits any device."""
+    offers = [
+        Offer(Tile(128, 64, 16, 16, 8, 2), 128, 44, 53, 3500),
+        Offer(Tile(64, 64, 16, 8, 16, 2), 128, 23.5, 32, 1500),
+        Offer(Tile(32, 32, 32, 16, 8, 2), 128, 11, 12.5, 300),
+    ]
+    fitting = []
+    for offer in offers[dtype.itemsize > 4 :]:
+        for tile in (
+            offer.tile,
+            offer.tile._replace(stages=1),
+            offer.tile._replace(stages=1, depth=16),
+        ):
+            line = tile.rows + tile.columns + 2 * PADDING
+            if tile.stages * tile.depth * line * dtype.itemsize <= device.target.shared_bytes:
+                fitting.append(offer._replace(tile=tile))
+                break
+    return fitting
+
+
+def cheapest(
+    device: Device, offers: list[Offer], sizes: Sizes, fewest: int, most: int
+) -> tuple[Offer, int]:
+    """An offer, and a number of parts within these bounds."""
+    (batches, m, n, k), units = sizes, device.capabilities.compute_units
+
+    def cost(offer: Offer, parts: int) -> float:
+        groups = batches * -(-m // offer.tile.rows) * -(-n // offer.tile.columns) * parts
+        turns = -(-groups // units)
+        own = max(turns * offer.busy, offer.alone) * k / parts + turns * offer.ends
+        return own + (parts > 1) * (_LAUNCH + _PARTIAL_SUM * parts * batches * m * n)
+
+    counts = [fewest, *(p for p in _PARTS if fewest < p <= min(most, k // _SHALLOWEST_PART))]
+    return min(((o, parts) for o in offers for parts in counts), key=lambda pair: cost(*pair))
