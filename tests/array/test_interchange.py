@@ -151,5 +151,6 @@ def test_printing_is_numpys_and_reads_only_what_it_shows():
         assert str(ag.asarray(values, device="cpu")) == np.array2string(values)
     x = ag.asarray([1.5, 2], device="cpu")
     assert repr(x) == "Array([1.5, 2. ], dtype=float32, device='cpu')"
+    assert round(x[0] / 7, 2) == 0.21
     assert f"{x[0]:.2f} {x}" == "1.50 [1.5 2. ]"
     assert "shape=(1000000, 1000000, 2)" in repr(ag.broadcast_to(x, (10**6, 10**6, 2)))

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any
+from typing import Any, overload
 
 from anygpu import lang
 from anygpu._array import dtypes
@@ -18,7 +18,7 @@ from anygpu._array.applying import binary as binary
 from anygpu._array.applying import compute as compute
 from anygpu._array.applying import operands_of as operands_of
 from anygpu._array.applying import unary as unary
-from anygpu._array.array import Array
+from anygpu._array.array import Array, check_arrays
 from anygpu._array.complexes import Complex, by_kind, choose
 from anygpu._array.creation import as_term
 from anygpu._array.formulas import analytic
@@ -104,6 +104,9 @@ def _remainder(a: Any, b: Any) -> Any:
 def _power(base: Any, exponent: Any) -> Any:
     if not base.type.is_float:
         result = base * 0 + 1
+        if base.type.is_signed:  # a fraction is cut to 0, as in PyTorch; only ±1 give none
+            result = select((exponent < 0) & (builtins.abs(base) != 1), 0, result)
+            exponent = select(exponent < 0, exponent & 1, exponent)
         while exponent > 0:
             result *= select(exponent & 1 != 0, base, 1)
             base, exponent = base * base, exponent >> 1
@@ -125,8 +128,17 @@ def pow(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
     return compute("pow", _POWER, x1, x2, takes="ifc", out=out)
 
 
-def where(condition: Array, x1: Operand, x2: Operand, /) -> Array:
-    """`x1` where `condition` holds, and `x2` elsewhere."""
+@overload
+def where(condition: Array, /) -> tuple[Array, ...]: ...
+@overload
+def where(condition: Array, x1: Operand, x2: Operand, /) -> Array: ...
+def where(condition: Array, x1: Any = None, x2: Any = None, /) -> Any:
+    """`x1` where `condition` holds, and `x2` elsewhere. With neither, as `nonzero`."""
+    if x1 is None and x2 is None:
+        check_arrays("where", condition)
+        return condition.nonzero()
+    if x1 is None or x2 is None:
+        raise TypeError("where takes both choices, or neither")
     return shortened(where, (condition, x1, x2), _where, condition, x1, x2)
 
 

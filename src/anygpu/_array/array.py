@@ -248,6 +248,9 @@ class Array:
     def __complex__(self, /) -> complex:
         return complex(self.item())
 
+    def __round__(self, digits: int | None = None, /) -> Any:
+        return round(self.item(), digits)
+
     def __index__(self, /) -> int:
         if self.shape or self.dtype.kind not in "iu":
             raise TypeError(f"an array of {self.dtype} and shape {self.shape} is not one integer")

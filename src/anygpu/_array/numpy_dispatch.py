@@ -140,8 +140,7 @@ def call_function(
     if function in _OF_THE_ARRAY_ITSELF:
         return _OF_THE_ARRAY_ITSELF[function](*arguments, **keywords)
     label = f"{function.__module__}.{function.__name__}"
-    name = "nonzero" if function is np.where and len(arguments) == 1 else function.__name__
-    ours = _ours(label, _PACKAGES.get(function.__module__), name)
+    ours = _ours(label, _PACKAGES.get(function.__module__), function.__name__)
     return _call(label, ours, _parameters(function), arguments, keywords, x.device)
 
 
