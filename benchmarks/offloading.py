@@ -4,7 +4,8 @@
     python benchmarks/offloading.py MODEL.gguf --gpu-memory 11GB [--peer path/to/llama-bench]
 
 The peer moves the fewest experts with which its weights and an equal cache fit; its scratch memory
-is not counted, while ours is. Our logits are first compared with those of the whole model on the GPU.
+is not counted, while ours is. Give it CPU code built for the host. Our logits are first compared
+with those of the whole model on the GPU.
 """
 
 import argparse
@@ -66,7 +67,8 @@ def main():
     options = parser.parse_args()
     device = get_device(options.device)
     model = llm.load(options.model, device, CONTEXT, gpu_memory=options.gpu_memory)
-    stopwatch = Stopwatch(model, sampling_settings(), 0, options.repeats)
+    # Nearly random tokens, as the peer has: a loop would keep its experts in the CPU's caches.
+    stopwatch = Stopwatch(model, sampling_settings(100.0), 0, options.repeats)
     stopwatch.run_once(512, 2)
     taken = device.pool.reserved
     nmse = check(model, single_steps(llm.load(options.model, device, CONTEXT)))

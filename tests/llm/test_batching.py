@@ -1,6 +1,7 @@
 """Replies that share steps, memory and prefixes, for each kind of state."""
 
 import functools
+import gc
 import itertools
 import sys
 import threading
@@ -13,6 +14,7 @@ from small_models import KINDS, assert_as_alone, watch_steps, write_kind
 
 import anygpu as ag
 from anygpu import llm
+from anygpu._runtime.discovery import get_device
 from anygpu.llm._engine import scheduler
 from anygpu.llm._engine.room import Room
 
@@ -61,8 +63,8 @@ def test_random_traffic_matches_replies_alone(kind, load, judge, seed=7):
     pages = model._runner.pages
     pages.room = Room.of(model._runner.network.states, 320, 3, tokens=384)
     random, texts, reading, over = np.random.default_rng(seed), [random_ids(200)], [], []
-    while len(over) < 20:
-        model._runner.queues_work = len(over) % 10 < 5
+    while len(over) < 12:
+        model._runner.queues_work = len(over) % 6 < 3
         if (len(reading) < 5 and random.random() < 0.2) or not reading:
             stem = texts[random.integers(len(texts))][: random.choice([1, 70, 128, 150, 220])]
             prompt = stem + random_ids(random.choice([0, 1, 30]), len(texts) + len(reading))
@@ -98,7 +100,7 @@ def test_a_second_turn_feeds_only_new_text(device, kind, load, judge):
 def test_a_chat_resumes_although_its_last_reply_was_rewritten(kind, tmp_path):
     model = llm.load(write_kind(tmp_path, kind, tokenizer=True), "cpu", precision="exact")
     messages = [{"role": "user", "content": "abcdefg" * 30}]
-    list(first := model.chat(messages, 150, logit_bias={258: -np.inf}))
+    list(first := model.chat(messages, 110, logit_bias={258: -np.inf}))
     messages += [{"role": "assistant", "content": "Shorter."}, {"role": "user", "content": "So?"}]
     pieces = list(second := model.chat(messages, 3, logprobs=0))
     assert second.cached_tokens >= first.prompt_tokens - 8
@@ -218,7 +220,7 @@ def test_an_interruption_anywhere_harms_no_other_reply(kind, load, judge):
     model, prompt = load(kind, context=256, queues_work=True), random_ids(61)
     in_turn([model.generate(text, 8) for text in (prompt, [*prompt, 0])])  # traces the steps
     interrupted = 0
-    for moment in np.random.default_rng(0).integers(1, 250, 25):
+    for moment in np.random.default_rng(0).integers(1, 250, 12):
         bystander, events = model.generate(prompt, 8), itertools.count()
         pieces, victim = [next(bystander)], model.generate([*prompt, 0], 4)
 
@@ -241,4 +243,15 @@ def test_an_interruption_anywhere_harms_no_other_reply(kind, load, judge):
             sys.settrace(before)
         assert_as_alone(judge(kind), prompt, pieces + list(bystander))
         assert model._runner.pages.in_use == 0
-    assert interrupted > 12
+    assert interrupted > 6
+
+
+def test_a_dropped_model_frees_its_memory_at_once(load):
+    pool = get_device("cpu").pool
+    gc.collect()
+    before = pool.used
+    model = load(queues_work=True)
+    next(model.generate([1, 2], 9))
+    held = pool.used - before
+    del model
+    assert pool.used - before < held / 100

@@ -5,8 +5,8 @@ import itertools
 
 import numpy as np
 import pytest
-from reference_llama import nmse, random_ids
-from small_models import KINDS, assert_as_alone
+from reference_llama import Reference, nmse, random_ids, tokens_of
+from small_models import KINDS, assert_as_alone, write_kind
 
 from anygpu import llm
 from anygpu._runtime.discovery import get_device
@@ -36,6 +36,15 @@ def short_of(path, lacking):
     return inspect_model(path, "cpu+no-dot", gpu_memory="1kB", **OPTIONS).needed_bytes - lacking
 
 
+def test_a_layer_runs_on_the_cpu(device, tmp_path):
+    path, options = write_kind(tmp_path, "paged"), {**OPTIONS, "sequences": 1}
+    limit = inspect_model(path, device, **options).needed_bytes - 1
+    with pytest.warns(UserWarning, match="the CPU runs 1 layer"):
+        model = llm.load(path, other_than_the_cpu(device), gpu_memory=limit, **options)
+    Reference(path).assert_greedy([7], tokens_of(model.generate([7], 6)))
+
+
+@pytest.mark.many_kernels
 @pytest.mark.parametrize(
     ("lacking", "moved", "legs"),
     [

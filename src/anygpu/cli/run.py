@@ -75,7 +75,7 @@ def run(
         source, device, context, quantize, precision, cache_type, gpu_memory, sequences=sequences
     )
     usual = {"temperature": 0.7, **(model.sampling_defaults or {"min_p": 0.05})}
-    sampling = usual | given | {"max_tokens": max_tokens}
+    sampling: dict[str, Any] = usual | given | {"max_tokens": max_tokens}
     if model.tokenizer is None:
         raise ValueError(f"{model.name} has no tokenizer, so it cannot read text")
     if not raw and not model.tokenizer.has_chat_template:

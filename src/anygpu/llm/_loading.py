@@ -112,15 +112,15 @@ def _described(placement: Placement) -> str:
 
 
 def _on_the_host(outline: Outline) -> Outline:
-    _warn(outline, "all of it")
+    _warn(outline, "all of it", stacklevel=5)
     return Outline(outline.checkpoint, get_device("cpu"), outline.recipe)
 
 
-def _warn(outline: Outline, what: str) -> None:
+def _warn(outline: Outline, what: str, stacklevel: int = 4) -> None:
     limit = outline.limit
     where = f"{size_text(limit)} of {outline.device}" if limit else f"{outline.device}'s memory"
     name = outline.checkpoint.name
-    warnings.warn(f"{name} does not fit in {where}, so the CPU runs {what}", stacklevel=2)
+    warnings.warn(f"{name} does not fit in {where}, so the CPU runs {what}", stacklevel=stacklevel)
 
 
 def _read(
