@@ -168,7 +168,7 @@ def _converted(x: Array, dtype: DType) -> Array:
 def empty(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """An uninitialised array, of float32 by default."""
     place, extents = get_device(device), as_shape(shape)
-    if any(extent < 0 for extent in extents):
+    if min(extents, default=0) < 0:
         raise ValueError(f"shape {extents} has a negative extent")
     return allocate(extents, dtypes.check(dtypes.float32 if dtype is None else dtype, place), place)
 
@@ -177,24 +177,26 @@ def full(
     shape: int | Iterable[int], fill_value: Any, dtype: Any = None, *, device: DeviceLike = None
 ) -> Array:
     """An array of one value, or of an array broadcast to the shape."""
-    if isinstance(fill_value, Array):
-        value: Any = asarray(fill_value, dtype=dtype, device=device)
-        device = value.device
-    else:
-        value = _host_values(fill_value, dtype, get_device(device))
-    result = empty(shape, dtype=value.dtype, device=device)
-    assign(result, value if isinstance(value, Array) or value.ndim else value.item())
+    if isinstance(fill_value, np.generic):
+        dtype, fill_value = fill_value.dtype if dtype is None else dtype, fill_value.item()
+    if type(fill_value) not in (bool, int, float, complex):
+        fill_value = asarray(fill_value, dtype=dtype, device=device)
+        dtype, device = fill_value.dtype, fill_value.device
+    elif dtype is None:
+        dtype = result_dtype([fill_value], get_device(device))
+    result = empty(shape, dtype, device=device)
+    assign(result, fill_value)
     return result
 
 
 def zeros(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """An array of zeros, of float32 by default."""
-    return full(shape, 0.0, dtype=dtype, device=device)
+    return full(shape, 0, dtypes.float32 if dtype is None else dtype, device=device)
 
 
 def ones(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
     """An array of ones, of float32 by default."""
-    return full(shape, 1.0, dtype=dtype, device=device)
+    return full(shape, 1, dtypes.float32 if dtype is None else dtype, device=device)
 
 
 def _like(x: Array, dtype: Any, device: DeviceLike) -> dict[str, Any]:

@@ -12,6 +12,8 @@ MAX_DIMENSIONS = 64  # NumPy's limit, through which values are read
 
 
 def as_shape(shape: int | Iterable[int]) -> Shape:
+    if type(shape) is int:
+        return (shape,)
     if isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0:
         extents = tuple(map(operator.index, shape))
         if len(extents) > MAX_DIMENSIONS:
