@@ -1,0 +1,130 @@
+"""Graph rewrites that move work onto the weights, where it is done once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.nn import functional
+
+from anygpu.torch._nodes import example
+from anygpu.torch._operators.layers import wants_channels_last
+from anygpu.torch._settings import Settings
+
+aten = torch.ops.aten
+
+_RUN = 4  # channels that a GPU loads at once
+
+
+def _scaled(values: Tensor | None, factors: Tensor) -> Tensor | None:
+    if values is None:
+        return None
+    return values * factors.reshape(-1, *[1] * (values.ndim - 1))
+
+
+def _shifted(bias: Tensor | None, addends: Tensor) -> Tensor:
+    return addends.reshape(-1) if bias is None else bias + addends.reshape(-1)
+
+
+def _in_halves(weight: Tensor) -> Tensor:
+    halves = weight.half()
+    if halves.isinf().any() and not weight.isinf().any():
+        raise OverflowError('a weight does not fit in float16; use precision "exact"')
+    return halves
+
+
+def _by_columns(weight: Tensor) -> Tensor:
+    return weight.t().contiguous().t()
+
+
+def _channels_last(filters: Tensor, groups: int) -> Tensor:
+    last = filters.movedim(1, -1)
+    if groups == 1 and last.shape[-1] > 1:
+        last = functional.pad(last, (0, -last.shape[-1] % _RUN))
+    return last.contiguous().movedim(-1, 1)
+
+
+def _inputs_last(filters: Tensor) -> Tensor:
+    return filters.movedim(0, -1).contiguous().movedim(-1, 0)
+
+
+class _Folding:
+    """`constants` are the nodes that depend on the weights alone. New ones join them."""
+
+    def __init__(self, graph: Graph, constants: set[Node], settings: Settings) -> None:
+        self.graph, self.constants, self.settings = graph, constants, settings
+
+    def _change(self, node: Node, position: int, function: Callable[..., Any], *more: Any) -> None:
+        with self.graph.inserting_before(node):
+            changed = self.graph.call_function(function, (node.args[position], *more))
+        self.constants.add(changed)
+        node.update_arg(position, changed)
+
+    def _per_channel(self, convolution: Node) -> tuple[Node, Node] | None:
+        """The one use of the result, if it is to multiply or add a constant for each channel."""
+        user, *others = convolution.users
+        if others or user.kwargs or user.target not in (aten.mul.Tensor, aten.add.Tensor):
+            return None
+        other, result = user.args[user.args[0] is convolution], example(convolution)
+        if not isinstance(other, Node) or other not in self.constants:
+            return None
+        shape = (1,) * (result.ndim - example(other).ndim) + tuple(example(other).shape)
+        channels = (1, result.shape[1], *[1] * (result.ndim - 2))
+        plain = all(isinstance(n, int) for n in (*shape, *channels))
+        fits = plain and shape == channels and example(other).dtype == result.dtype
+        return (user, other) if fits else None
+
+    def absorb_norm(self, convolution: Node) -> None:
+        bias, transposed = convolution.args[2], convolution.args[6]
+        if transposed or (bias is not None and bias not in self.constants):
+            return
+        while found := self._per_channel(convolution):
+            user, values = found
+            user.prepend(convolution)  # past the nodes that compute `values`
+            if user.target is aten.mul.Tensor:
+                self._change(convolution, 1, _scaled, values)
+                self._change(convolution, 2, _scaled, values)
+            else:
+                self._change(convolution, 2, _shifted, values)
+            user.replace_all_uses_with(convolution)
+            self.graph.erase_node(user)
+
+    def prepare(self, node: Node, position: int) -> None:
+        """Round the weights among a product's arguments, and lay them out for its kernel."""
+        weight = example(node.args[position])
+        if node.target is aten.convolution.default:
+            self.absorb_norm(node)
+            transposed, _, groups = node.args[6:]
+            if transposed and groups == 1:
+                self._change(node, position, _inputs_last)
+            elif not transposed and wants_channels_last(self.settings.device):
+                self._change(node, position, _channels_last, groups)
+            else:
+                self._change(node, position, Tensor.contiguous)
+        elif weight.ndim == 2:
+            is_linear = node.target is aten.linear.default
+            self._change(node, position, _by_columns if is_linear else Tensor.contiguous)
+        if self.settings.fast and weight.dtype == torch.float32:
+            self._change(node, position, _in_halves)
+
+
+_WEIGHT_POSITIONS = {
+    aten.convolution.default: 1,
+    aten.linear.default: 1,
+    aten.matmul.default: 1,
+    aten.mm.default: 1,
+    aten.addmm.default: 2,
+}
+
+
+def fold_into_weights(
+    graph: Graph, ours: list[Node], constants: set[Node], settings: Settings
+) -> None:
+    folding = _Folding(graph, constants, settings)
+    for node in ours:
+        position = _WEIGHT_POSITIONS.get(node.target)
+        if position is not None and node.args[position] in constants:
+            folding.prepare(node, position)

@@ -1,0 +1,71 @@
+"""Moves tensors to a device and back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from anygpu._array import dtypes
+from anygpu._array.array import Array, upload
+from anygpu._array.dtypes import DType
+from anygpu._runtime.device import Device
+from anygpu.torch._memory_order import inverse, memory_order, order_of, permuted
+
+_OURS = {getattr(torch, dtype.name): dtype for dtype in dtypes.ELEMENT}
+
+
+@functools.cache
+def dtype_on(device: Device, dtype: torch.dtype) -> DType | None:
+    """PyTorch makes every index int64, so a device without that holds it as int32."""
+    if dtype == torch.int64:
+        return dtypes.index_dtype(device)
+    return next((own for own in dtypes.supported(device) if own is _OURS.get(dtype)), None)
+
+
+def held_as(device: Device, dtype: torch.dtype) -> DType:
+    found = dtype_on(device, dtype)
+    if found is None:
+        raise TypeError(f"{device} has no {dtype}")
+    return found
+
+
+def host_values(tensor: torch.Tensor, device: Device) -> NDArray[np.generic]:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy(force=True).view(dtypes.bfloat16)
+    values, dtype = tensor.numpy(force=True), held_as(device, tensor.dtype)
+    if values.dtype != dtype and (values != (values := values.astype(dtype))).any():
+        raise OverflowError(f"{device} has no int64, and a tensor's values do not fit in int32")
+    return values
+
+
+def to_device(
+    tensor: torch.Tensor,
+    device: Device,
+    send: Callable[[NDArray[np.generic], Device], Array] = upload,
+) -> Array:
+    """With the same order in memory. Values that a broadcast repeats travel once."""
+    if tensor.is_contiguous():
+        return send(host_values(tensor, device), device)
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    order = order_of([stride or 1 for stride in distinct.stride()])
+    array = permuted(send(host_values(distinct.permute(order), device), device), inverse(order))
+    return array._view(array._layout.broadcast(tuple(tensor.shape)))
+
+
+def to_host_later(x: Array, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """Queues the copy, so that several share one wait."""
+    order = None if x._layout.is_dense else memory_order(x)
+    read = (x if order is None else permuted(x, order))._read_later()
+
+    def finish() -> torch.Tensor:
+        values = read() if order is None else read().transpose(inverse(order))
+        values = values if values.flags.writeable else values.copy("K")
+        if x.dtype == dtypes.bfloat16:
+            return torch.from_numpy(values.view(np.int16)).view(dtype)
+        return torch.from_numpy(values).to(dtype)
+
+    return finish
