@@ -9,20 +9,21 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SKETCHES = {"backends.md"}  # its example needs a driver of the reader's own
+NEEDS_MORE = re.compile(r'load\("[\w-]+/|import (torch|scipy|sklearn)')  # a download or an oracle
 
 
 def examples():
     for page in PAGES:
         blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
         for number, code in enumerate([] if page.name in SKETCHES else blocks, 1):
-            marks = [pytest.mark.oracle] if "HuggingFaceTB" in code else []
+            marks = [pytest.mark.oracle] if NEEDS_MORE.search(code) else []
             yield pytest.param(code, id=f"{page.name}-{number}", marks=marks)
 
 
 @pytest.mark.parametrize("code", list(examples()))
 def test_example_runs(code, tmp_path, monkeypatch):
-    if "HuggingFaceTB" in code:
-        pytest.importorskip("transformers")  # the sign that downloads are wanted
+    if NEEDS_MORE.search(code):
+        pytest.importorskip("transformers")  # the sign that those are wanted
     monkeypatch.chdir(tmp_path)
     Path("example.py").write_text(code, encoding="utf-8")
     runpy.run_path(str(tmp_path / "example.py"))
