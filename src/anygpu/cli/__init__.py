@@ -17,6 +17,7 @@ from anygpu.cli.devices import devices
 from anygpu.cli.inspect import inspect
 from anygpu.cli.perplexity import perplexity
 from anygpu.cli.run import run
+from anygpu.cli.serve import serve
 from anygpu.cli.tune import tune
 
 INTERRUPTED = 130
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, demo, devices, inspect, bench, perplexity, tune, check):
+for command in (run, serve, demo, devices, inspect, bench, perplexity, tune, check):
     app.command()(command)
 
 

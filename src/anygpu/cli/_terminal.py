@@ -14,9 +14,9 @@ def _write(stream: TextIO, text: str) -> None:
     stream.flush()
 
 
-def show(text: str) -> None:
-    """On stdout, at once."""
-    _write(sys.stdout, text.translate(_IN_A_REPLY))
+def show(text: str, aside: bool = False) -> None:
+    """At once, on stdout, or aside on stderr."""
+    _write(sys.stderr if aside else sys.stdout, text.translate(_IN_A_REPLY))
 
 
 def note(line: str, end: str = "\n") -> None:

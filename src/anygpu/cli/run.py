@@ -97,13 +97,19 @@ def run(
 def _show_reply(pieces: Reply, texts: list[str], max_tokens: int | None) -> None:
     """The texts are added to `texts`, where they outlast an interruption."""
     started = first = last = time.perf_counter()
-    ending = ""
+    ending, reasoning = "", False
     try:
         with contextlib.closing(pieces):
             for piece in pieces:
                 last = time.perf_counter()
                 first = first if texts else last
                 texts.append(piece.text)
+                if piece.reasoning:
+                    show(piece.reasoning, aside=True)
+                    reasoning = True
+                if piece.text and reasoning:
+                    note("")
+                    reasoning = False
                 show(piece.text)
                 if piece.finish_reason == "length":
                     limit = "--max-tokens" if len(texts) == max_tokens else "the end of the context"

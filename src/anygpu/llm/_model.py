@@ -6,6 +6,7 @@ import dataclasses
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Any, Unpack
 
 import numpy as np
@@ -13,6 +14,8 @@ from numpy.typing import ArrayLike
 
 import anygpu as ag
 from anygpu import Array, Device
+from anygpu.llm._chat.reply import ParsedReply
+from anygpu.llm._chat.turns import Chat
 from anygpu.llm._engine.encoding import Encoding
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._engine.requests import Requests
@@ -130,15 +133,37 @@ class Model:
         messages: Sequence[Mapping[str, Any]],
         max_tokens: int | None = 64,
         temperature: float = 0.0,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str = "auto",
+        schema: Mapping[str, Any] | None = None,
+        reasoning: bool | str | None = None,
+        template_options: Mapping[str, Any] | None = None,
         **options: Unpack[ReplyOptions],
     ) -> Reply:
         """As `generate`, for the reply to messages like `{"role": "user", "content": "Hi"}`.
 
-        The start of a conversation that is still in the cache is not computed again.
+        Messages and `tools` are in the form of OpenAI's chat completions. The start of a
+        conversation that is still in the cache is not computed again.
+
+        - `tool_choice` is "auto", "none", "required" or the name of the tool that must be called.
+        - `schema` is a JSON schema that the answer will follow, unless `max_tokens` cuts it short.
+        - `reasoning` is True, False, "low", "medium" or "high", for models that have the choice.
+        - `template_options` are further variables for the chat template.
         """
-        sampling = Sampling(temperature, **options)
-        ids = self._needed_tokenizer().encode_chat(messages)
-        return self._reply(ids, max_tokens, sampling, in_chat=True)
+        turn = self._chat.turn(messages, tools, tool_choice, schema, reasoning, template_options)
+        if turn.constraint is not None:
+            if options.get("constraint") is not None:
+                raise ValueError("a constraint cannot be combined with a schema or a required call")
+            options["constraint"] = turn.constraint
+        reply = self._reply(turn.ids, max_tokens, Sampling(temperature, **options), in_chat=True)
+        if turn.parser is None:
+            return reply
+        return ParsedReply(reply, self._needed_tokenizer(), turn.parser)
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self._needed_tokenizer())
 
     def embed(self, texts: Iterable[str | ArrayLike]) -> Array:
         """Float32 of shape (len(texts), width), pooled and normalised as the model prescribes.

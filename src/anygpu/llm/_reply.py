@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from anygpu.llm._chat.calls import ToolCall
 from anygpu.llm._engine.choosing import Choice
 from anygpu.llm._engine.requests import Requests
 from anygpu.llm._engine.scheduler import Request
@@ -19,13 +20,18 @@ class Piece:
     Only the last piece has a `finish_reason`: "stop" for an end token or a stop string, neither of
     which is part of the text, or "length" if `max_tokens` or the context ran out. If `logprobs` was
     given, `logprob` is the token's, and `top_logprobs` has the likeliest tokens with theirs.
+
+    In a chat, `text` is the answer alone. What the model thinks first is in `reasoning`, and each
+    call is in the `tool_calls` of the piece that completes it; "stop" is then "tool_calls".
     """
 
     token: int
     text: str
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 class Stops:

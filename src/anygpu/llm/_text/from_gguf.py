@@ -1,5 +1,8 @@
 """A tokenizer rebuilt from GGUF metadata."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -57,6 +60,18 @@ def _longest(texts: list[str]) -> int:
     return max(map(len, map(str.encode, texts)), default=0)
 
 
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Making a pair for each merge would set off many, and none would find garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class _Built(NamedTuple):
     backend: Any
     spelling: decoding.Spelling
@@ -89,6 +104,10 @@ def tokenizer_from_gguf(
     table = _Table(
         settings, tokens, types, tokens[ids["unk_token"]] if "unk_token" in ids else None
     )
+    if kind == "gemma4":  # its tool and channel tags are stored as ordinary added tokens
+        special |= {
+            n: TokenType.CONTROL for n in special if "|" in tokens[n] and tokens[n][0] == "<"
+        }
     # Phi-3's tags swallow the white space after them, which GGUF has no setting for.
     strips = kind == "llama" and settings.get("general.architecture") == "phi3"
     control = ControlTokens(
@@ -96,7 +115,7 @@ def tokenizer_from_gguf(
         for number, token_type in special.items()
         if token_type != TokenType.USER_DEFINED and (text := tokens[number])
     )
-    with blaming(settings.origin):
+    with blaming(settings.origin), _no_collections():
         if kind == "gpt2":
             built = _byte_level(table, pre_tokenizer)
         else:

@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
     from anygpu.llm._text.chat import ChatTemplate
 
+_LONG_TEXT = 1 << 16
 # Files often declare only the end of the text. These end a turn, if the chat template uses them.
 _TURN_ENDS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"),
-    *("<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"),
+    *("<end_of_turn>", "<turn|>", "<|return|>", "<|call|>", "<|tool_response>"),
 )
 
 
@@ -159,18 +160,18 @@ class Tokenizer:
         variables = _variables(messages, tools, add_generation_prompt, options)
         return self._encode(*self._template(tools).render_with_controls(variables))
 
+    def _template_source(self, with_tools: bool) -> str:
+        sources = self._vocabulary.templates
+        return (with_tools and sources.get("tool_use")) or sources.get("default", "")
+
     def _template(self, tools: object) -> "ChatTemplate":
         from anygpu.llm._text.chat import ChatTemplate  # jinja2 takes a tenth of a second
 
-        sources = self._vocabulary.templates
-        name = "tool_use" if tools is not None and "tool_use" in sources else "default"
-        if name not in sources:
+        if not (source := self._template_source(tools is not None)):
             raise ModelError("this model has no chat template; give it raw text instead")
-        if name not in self._templates:
-            self._templates[name] = ChatTemplate(
-                sources[name], self._vocabulary.named, self._control
-            )
-        return self._templates[name]
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(source, self._vocabulary.named, self._control)
+        return self._templates[source]
 
     def _named_id(self, name: str) -> int | None:
         text = self._vocabulary.named.get(name)
@@ -189,10 +190,12 @@ class Tokenizer:
             position, strip = start + len(token.text), token.strips_right
         pieces.append(text[position:].lstrip() if strip else text[position:])
 
+        joined = self._placeholder.join(pieces)
         with blaming("the model"):
-            encoding = self._backend.encode(
-                self._placeholder.join(pieces), add_special_tokens=False
-            )
+            if len(joined) < _LONG_TEXT:
+                encoding = self._backend.encode(joined, add_special_tokens=False)
+            else:  # this one lets other threads run
+                (encoding,) = self._backend.encode_batch_fast([joined], add_special_tokens=False)
         ids, pending = [], iter(control_ids)
         for found in encoding.ids:
             if found == self._placeholder_id:

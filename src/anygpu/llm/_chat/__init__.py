@@ -1,0 +1,1 @@
+"""Chats with tools, reasoning and schemas."""

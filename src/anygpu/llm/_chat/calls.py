@@ -1,0 +1,150 @@
+"""Tool calls, read from the text between a family's markers.
+
+Each reader gives the names and arguments that it finds, or raises ValueError.
+"""
+
+import json
+import math
+import re
+import secrets
+import string
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Parameters = Mapping[str, Mapping[str, Any]]
+"""The schema of each tool's arguments, by its name."""
+Found = list[tuple[str, dict[str, Any]]]
+Reader = Callable[[str, Parameters], Found]
+
+ID_LENGTH = 9  # Mistral's templates accept nine letters or digits, and nothing else
+GEMMA_QUOTE = '<|"|>'
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_NAME = r"[\w.:/-]+"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A model's request to run a tool. The result goes back with `id` as its `tool_call_id`."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+def new_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a JSON number")
+    return number
+
+
+def _json(text: str) -> Any:
+    # Models often leave a line break unescaped.
+    return json.loads(text, strict=False, parse_constant=_finite, parse_float=_finite)
+
+
+def _call(name: object, arguments: object) -> tuple[str, dict[str, Any]]:
+    if isinstance(arguments, str):
+        arguments = _json(arguments.strip() or "{}")
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        raise ValueError("a call has a name and an object of arguments")
+    return name, arguments
+
+
+def _matched(pattern: str, text: str) -> tuple[str, ...]:
+    if not (match := re.fullmatch(pattern, text.strip(), re.DOTALL)):
+        raise ValueError("this is not a whole call")
+    return match.groups()
+
+
+def read_json(text: str, tools: Parameters) -> Found:
+    """`{"name": ..., "arguments": ...}`, or a list of those."""
+    value = _json(text)
+    entries = value if value and isinstance(value, list) else [value]
+    if not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError("a call is an object")
+    return [_call(e.get("name"), e.get("arguments", e.get("parameters", {}))) for e in entries]
+
+
+def read_unmarked(text: str, tools: Parameters) -> Found:
+    """Llama 3 marks nothing, so only a tool's name tells a call from an answer in JSON."""
+    calls = read_json(text, tools)
+    if any(name not in tools for name, _ in calls):
+        raise ValueError("no such tool")
+    return calls
+
+
+def read_qwen(text: str, tools: Parameters) -> Found:
+    """JSON, or the tags of Qwen3.5 and Qwen3-Coder, whose values only the schema gives a type."""
+    if not text.lstrip().startswith("<"):
+        return read_json(text, tools)
+    name, body = _matched(r"<function=([^>]+)>(.*)</function>", text)
+    pattern = r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)"
+    if re.sub(pattern, "", body, flags=re.DOTALL).strip():
+        raise ValueError("a parameter is not closed")
+    properties = tools.get(name, {}).get("properties")
+    schemas = properties if isinstance(properties, dict) else {}
+    values = re.findall(pattern, body, re.DOTALL)
+    return [(name, {key: _typed(value, schemas.get(key)) for key, value in values})]
+
+
+def _types(schema: object) -> list[object]:
+    if not isinstance(schema, dict):
+        return []
+    own = schema.get("type")
+    choices = schema.get("anyOf", schema.get("oneOf"))
+    nested = [kind for each in choices for kind in _types(each)] if type(choices) is list else []
+    return [*(own if isinstance(own, list) else [own]), *nested]
+
+
+def _typed(text: str, schema: object) -> Any:
+    types = _types(schema)
+    try:
+        value = _json(_PYTHON_WORDS.get(text.strip(), text))
+    except ValueError:
+        return text
+    return text if "string" in types and not (value is None and "null" in types) else value
+
+
+def read_gemma(text: str, tools: Parameters) -> Found:
+    """`call:name{key:value}`, with bare keys, and strings between quote tokens with no escapes."""
+    name, body = _matched(r"call:([^{\s]+)\s*(\{.*\})", text)
+
+    def quoted(word: re.Match[str]) -> str:
+        return json.dumps(word[1].strip()) + ":" if word[1] else _PYTHON_WORDS[word[0]]
+
+    parts = body.split(GEMMA_QUOTE)
+    words = r'(?<=[{,])\s*+([^{}\[\],:"]+):|\b(?:True|False|None)\b'
+    parts[::2] = [re.sub(words, quoted, part) for part in parts[::2]]
+    parts[1::2] = map(json.dumps, parts[1::2])
+    return [_call(name, "".join(parts))]
+
+
+def read_mistral(text: str, tools: Parameters) -> Found:
+    """A JSON list in the older models, and `name[ARGS]{...}` in the newer."""
+    if text.lstrip().startswith("["):
+        return read_json(text, tools)
+    return [_call(*_matched(rf"({_NAME})(?:\[CALL_ID\]\w*)?\[ARGS\](.+)", text))]
+
+
+def read_deepseek(text: str, tools: Parameters) -> Found:
+    """V3 and R1 fence the arguments as Markdown, and V3.1 does not."""
+    separator = "<\uff5ctool\u2581sep\uff5c>"
+    if text.rstrip().endswith("```"):
+        return [_call(*_matched(rf"function{separator}({_NAME})\s*```(?:json)?(.*)```", text))]
+    return [_call(*_matched(rf"({_NAME}){separator}(.+)", text))]
+
+
+def read_kimi(text: str, tools: Parameters) -> Found:
+    pattern = rf"(?:functions\.)?({_NAME}):\d+\s*<\|tool_call_argument_begin\|>(.+)"
+    return [_call(*_matched(pattern, text))]
+
+
+def read_harmony(text: str, tools: Parameters) -> Found:
+    """A whole message of gpt-oss, whose header names the tool."""
+    pattern = rf".*?to=(?:functions\.)?({_NAME}).*?<\|message\|>(.+)"
+    return [_call(*_matched(pattern, text))]

@@ -1,0 +1,167 @@
+"""From a checked conversation to ids, making up for what the model's template leaves out.
+
+Templates drop or reject what they do not know, so each is first tried on small conversations.
+"""
+
+import hashlib
+import json
+from functools import cached_property
+from typing import Any
+
+from anygpu.llm._chat import syntax
+from anygpu.llm._chat.calls import ID_LENGTH
+from anygpu.llm._chat.conversation import Message, checked_messages, checked_tools
+from anygpu.llm._errors import ModelError
+from anygpu.llm._text import Tokenizer
+
+_PROBE = "zqprobe"
+_USER = {"role": "user", "content": "Hello"}
+_ASSISTANT = {"role": "assistant", "content": "Hello"}
+_INSTRUCTIONS = """You can use these tools, each described in JSON:
+{tools}
+
+To use one, write this, with its name and a JSON object of arguments, and wait for the result:
+{example}"""
+
+
+class Prompter:
+    def __init__(self, tokenizer: Tokenizer, with_tools: bool) -> None:
+        self._tokenizer = tokenizer
+        self._tools = checked_tools([{"name": _PROBE}]) if with_tools else None
+        self._source = tokenizer._template_source(with_tools)
+        self.thinking = syntax.thinking_of(self._source)
+        self._own_calling = syntax.calling_of(self._source)
+        self.calling = self._own_calling or syntax.TAGGED_JSON
+
+    def encode(
+        self, messages: list[Message], tools: list[dict[str, Any]], options: dict[str, Any]
+    ) -> list[int]:
+        if tools and self._tools_variable is None:
+            messages = self._with_instructions(messages, tools)
+        elif tools:
+            options = {**options, str(self._tools_variable): tools}
+        messages = self._with_known_roles(messages)
+        for message in messages:
+            self._suit_family(message)
+        try:
+            return self._tokenizer.encode_chat(messages, **options)
+        except ModelError:
+            if not any("tool_calls" in message for message in messages):
+                raise
+            return self._tokenizer.encode_chat(_with_quoted_arguments(messages), **options)
+
+    def _shows(self, *messages: Message, **options: Any) -> bool:
+        try:
+            return _PROBE in self._tokenizer.render_chat(messages, **options)
+        except ModelError:
+            return False
+
+    @cached_property
+    def _tools_variable(self) -> str | None:
+        """None if the template shows no tools, or asks for calls in a syntax that is unknown."""
+        names = ("tools", "xml_tools") if self._own_calling else ()  # the second is SmolLM3's
+        return next((name for name in names if self._shows(_USER, **{name: self._tools})), None)
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        call = {"id": "a" * ID_LENGTH, "name": "a", "arguments": {"a": _PROBE}}
+        asking = {"role": "assistant", "tool_calls": [call]}
+        result = {"role": "tool", "content": "a", "tool_call_id": call["id"]}
+        messages = checked_messages([_USER, asking, result])
+        tools = checked_tools([{"name": "a"}]) if self._tools else None
+        forms = messages, _with_quoted_arguments(messages)
+        return bool(self._own_calling) and any(self._shows(*form, tools=tools) for form in forms)
+
+    @cached_property
+    def _shows_system(self) -> bool:
+        return self._shows({"role": "system", "content": _PROBE}, _USER)
+
+    @cached_property
+    def _shows_later_system(self) -> bool:
+        return self._shows(_USER, _ASSISTANT, {"role": "system", "content": _PROBE}, _USER)
+
+    def _call_text(self, name: str, arguments: str) -> str:
+        calling = self.calling
+        before, after = calling.example.split("ARGUMENTS")
+        text = calling.opening + before.replace("NAME", name) + arguments + after + calling.closing
+        return text.join(calling.around) if calling.around else text
+
+    def _with_instructions(
+        self, messages: list[Message], tools: list[dict[str, Any]]
+    ) -> list[Message]:
+        listed = "\n".join(_quoted(tool["function"]) for tool in tools)
+        text = _INSTRUCTIONS.format(tools=listed, example=self._call_text("NAME", "ARGUMENTS"))
+        system = {"role": "system", "content": text}
+        if messages[0]["role"] in ("system", "developer"):
+            return [_joined(messages[0], system), *messages[1:]]
+        return [system, *messages]
+
+    def _with_known_roles(self, messages: list[Message]) -> list[Message]:
+        result: list[Message] = []
+        joins = False  # a message that changed its role joins its like, since roles must alternate
+        for message in messages:
+            if message["role"] == "developer":
+                message = {**message, "role": "system"}
+            changed = self._rewritten(message, result)
+            if result and (changed or joins) and result[-1]["role"] == (changed or message)["role"]:
+                result[-1] = _joined(result[-1], changed or message)
+            else:
+                result.append(changed or message)
+            joins = changed is not None and changed["role"] == "user"
+        return result
+
+    def _rewritten(self, message: Message, before: list[Message]) -> Message | None:
+        """None if the template can take the message as it is."""
+        role, content = message["role"], message["content"]
+        if role == "system":
+            if self._shows_later_system if before else self._shows_system:
+                return None
+            leads = len(before) == 1 and before[0]["role"] == "system"
+            return {"role": "system" if leads else "user", "content": content}
+        if role == "tool" and not self._shows_calls:
+            return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+        if "tool_calls" in message and not self._shows_calls:
+            functions = [call["function"] for call in message["tool_calls"]]
+            calls = [
+                self._call_text(each["name"], _quoted(each["arguments"])) for each in functions
+            ]
+            return {"role": role, "content": "\n".join(filter(None, [content, *calls]))}
+        return None
+
+    def _suit_family(self, message: Message) -> None:
+        if self.calling is syntax.MISTRAL:
+            for call in message.get("tool_calls", ()):
+                call["id"] = _short_id(call["id"])
+            if "tool_call_id" in message:
+                message["tool_call_id"] = _short_id(message["tool_call_id"])
+        elif self.thinking is syntax.HARMONY_THINKING and "tool_calls" in message:
+            # Its template takes either reasoning or content before a call, and shows both alike.
+            keys = "reasoning_content", "thinking", "reasoning"
+            reasoning = next(filter(None, [message.pop(key, "") for key in keys]), "")
+            message["content"] = f"{reasoning}\n{message['content']}".strip()
+
+
+def _quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _joined(first: Message, second: Message) -> Message:
+    return {**first, "content": f"{first['content']}\n\n{second['content']}"}
+
+
+def _short_id(given: str) -> str:
+    fits = len(given) == ID_LENGTH and given.isalnum()
+    return given if fits else hashlib.sha256(ascii(given).encode()).hexdigest()[:ID_LENGTH]
+
+
+def _with_quoted_arguments(messages: list[Message]) -> list[Message]:
+    """For the templates that add the arguments to a string."""
+
+    def quoted(call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        return {**call, "function": {**function, "arguments": _quoted(function["arguments"])}}
+
+    return [
+        {**each, "tool_calls": [*map(quoted, each["tool_calls"])]} if "tool_calls" in each else each
+        for each in messages
+    ]

@@ -1,0 +1,74 @@
+"""How each family marks its reasoning and its tool calls. The chat template tells which applies."""
+
+from dataclasses import dataclass
+
+from anygpu.llm._chat import calls
+
+
+@dataclass(frozen=True)
+class Thinking:
+    opening: str
+    closing: str
+    answer_opening: str = ""  # what must come between the closing and an answer
+
+
+@dataclass(frozen=True)
+class Calling:
+    opening: str  # empty where a call is the whole answer
+    closing: str  # empty where a call lasts until the next one, or the end
+    read: calls.Reader
+    inner: tuple[str, ...] = ()  # control tokens that the reader needs to see
+    around: tuple[str, ...] = ()  # markers of a group of calls, which say nothing
+    example: str = '{"name": "NAME", "arguments": ARGUMENTS}'
+
+
+def _deepseek(name: str) -> str:
+    return f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
+
+
+HARMONY_THINKING = Thinking(
+    "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant<|channel|>final<|message|>"
+)
+FORCED_HARMONY = Thinking(
+    HARMONY_THINKING.opening, HARMONY_THINKING.closing + HARMONY_THINKING.answer_opening
+)
+HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+TAGGED_JSON = Calling("<tool_call>", "</tool_call>", calls.read_json)
+MISTRAL = Calling("[TOOL_CALLS]", "", calls.read_mistral, ("[CALL_ID]", "[ARGS]"))
+
+_THINKING = {
+    "<|channel|>": HARMONY_THINKING,
+    "<|channel>": Thinking("<|channel>thought", "<channel|>"),
+    "[THINK]": Thinking("[THINK]", "[/THINK]"),
+    "think>": Thinking("<think>", "</think>"),
+}
+_CALLING = {
+    "<|channel|>": Calling("<|channel|>", "", calls.read_harmony),
+    "<|tool_call>": Calling("<|tool_call>", "<tool_call|>", calls.read_gemma, (calls.GEMMA_QUOTE,)),
+    "<tool_call>": Calling("<tool_call>", "</tool_call>", calls.read_qwen),
+    "[TOOL_CALLS]": MISTRAL,
+    _deepseek("call begin"): Calling(
+        _deepseek("call begin"),
+        _deepseek("call end"),
+        calls.read_deepseek,
+        inner=(_deepseek("sep"),),
+        around=(_deepseek("calls begin"), _deepseek("calls end")),
+        example=f"NAME{_deepseek('sep')}ARGUMENTS",
+    ),
+    "<|tool_call_begin|>": Calling(
+        "<|tool_call_begin|>",
+        "<|tool_call_end|>",
+        calls.read_kimi,
+        inner=("<|tool_call_argument_begin|>",),
+        around=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    ),
+    "<|start_header_id|>ipython": Calling("", "", calls.read_unmarked),
+}
+
+
+def thinking_of(template: str) -> Thinking | None:
+    return next((each for sign, each in _THINKING.items() if sign in template), None)
+
+
+def calling_of(template: str) -> Calling | None:
+    return next((each for sign, each in _CALLING.items() if sign in template), None)

@@ -1,0 +1,62 @@
+"""Failures, as statuses and in the shapes that each kind of client reads."""
+
+import json
+import logging
+import traceback
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.responses import Response
+
+from anygpu import DeviceError
+from anygpu.llm import ModelError
+from anygpu.llm._errors import printable
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    def body(self, path: str) -> dict[str, Any]:
+        usual = "invalid_request_error" if self.status < 500 else "api_error"
+        error = {"type": _TYPES.get(self.status, usual), "message": printable(self, 800)}
+        if "/v1/messages" in path:
+            return {"type": "error", "error": error}
+        return {"error": {**error, "param": self.param, "code": self.code}}
+
+    def response(self, path: str) -> Response:
+        headers = {"retry-after": "1"} if self.status == 429 else {}
+        return Response(json.dumps(self.body(path)), self.status, headers, "application/json")
+
+
+def explained(error: BaseException) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ValidationError):
+        # Of a union's failures, the deepest is about the form that was meant.
+        worst = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+        place = ".".join(str(part) for part in worst["loc"] if "[" not in str(part))
+        return ApiError(400, f"{place or 'the body'}: {worst['msg']}", param=place or None)
+    if isinstance(error, ModelError) and str(error).startswith(
+        ("the prompt has", "the prompt fills")
+    ):
+        return ApiError(400, str(error), "context_length_exceeded")
+    if isinstance(error, ValueError | TypeError | OverflowError):
+        return ApiError(400, str(error))
+    if isinstance(error, DeviceError | MemoryError):
+        return ApiError(503, str(error) or "out of memory")
+    # The message may quote a prompt, so only the place is logged.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger("anygpu.serve").error("%s in\n%s", type(error).__name__, frames)
+    return ApiError(500, f"{type(error).__name__}: {error}")

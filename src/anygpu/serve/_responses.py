@@ -1,0 +1,123 @@
+"""/v1/responses"""
+
+import itertools
+import json
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from anygpu.llm import Reply
+from anygpu.llm._chat.calls import ToolCall
+from anygpu.serve import _fields as fields
+from anygpu.serve._blocks import Blocks, Delta
+from anygpu.serve._errors import ApiError
+from anygpu.serve._job import Job, Json, Result
+from anygpu.serve._responses_input import Request
+
+_ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"}
+
+
+def answer(job: Job, body: object) -> Result:
+    request = Request.model_validate(body)
+    reply = job.model.chat(request.conversation(), **job.settings(**request.options()))
+    writer = _Writer(job, request)
+    events = writer.events(reply, Blocks(job.read(reply, request.parallel_tool_calls)))
+    if request.stream:
+        job.failure_event = writer.failure
+        return events
+    deque(events, maxlen=0)
+    return writer.response
+
+
+class _Writer:
+    """Gives the events of a stream, and completes `response` on the way."""
+
+    def __init__(self, job: Job, request: Request) -> None:
+        self._model, self._numbers = job.model, itertools.count()
+        self._output: list[Json] = []
+        self._reasoning_tokens = 0
+        self.response: Json = {
+            "id": fields.new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": job.model.name,
+            "status": "in_progress",
+            "output": self._output,
+            **request.model_dump(include=_ECHOED),
+        }
+
+    def events(self, reply: Reply, blocks: Blocks) -> Iterator[Json]:
+        yield self._event("created", response=self.response)
+        yield self._event("in_progress", response=self.response)
+        for kind, deltas in blocks:
+            yield from self._text(kind, deltas) if isinstance(kind, str) else self._call(kind)
+        self.response |= {"status": "completed", "usage": self._usage(reply)}
+        if blocks.finish_reason == "length":
+            details = {"reason": "max_output_tokens"}
+            self.response |= {"status": "incomplete", "incomplete_details": details}
+        yield self._event(self.response["status"], response=self.response)
+
+    def failure(self, error: ApiError) -> Json:
+        details = {"code": "server_error", "message": str(error)}
+        return self._event(
+            "failed", response=self.response | {"status": "failed", "error": details}
+        )
+
+    def _event(self, name: str, **rest: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **rest}
+
+    def _item_event(self, name: str, **rest: Any) -> Json:
+        return self._event(name, output_index=len(self._output), **rest)
+
+    def _close(self, item: Json) -> Iterator[Json]:
+        item["status"] = "completed"
+        yield self._item_event("output_item.done", item=item)
+        self._output.append(item)
+
+    def _text(self, kind: str, deltas: Iterator[Delta]) -> Iterator[Json]:
+        item: Json = {"status": "in_progress", "content": []}
+        part: Json = {"text": ""}
+        if answering := kind == "text":
+            item |= {"id": fields.new_id("msg_"), "type": "message", "role": "assistant"}
+            part |= {"type": "output_text", "annotations": [], "logprobs": []}
+        else:
+            item |= {"id": fields.new_id("rs_"), "type": "reasoning", "summary": []}
+            part |= {"type": "reasoning_text"}
+        place = {"item_id": item["id"], "content_index": 0}
+        yield self._item_event("output_item.added", item=item)
+        yield self._item_event("content_part.added", **place, part=part)
+        for delta in deltas:
+            part["text"] += delta.text
+            scored = {}
+            if answering:
+                scored["logprobs"] = [
+                    e for p in delta.pieces for e in fields.scores(self._model, p)
+                ]
+                part["logprobs"] += scored["logprobs"]
+            else:
+                self._reasoning_tokens += len(delta.pieces)
+            yield self._item_event(f"{part['type']}.delta", **place, delta=delta.text, **scored)
+        whole = {key: part[key] for key in ("text", "logprobs") if key in part}
+        yield self._item_event(f"{part['type']}.done", **place, **whole)
+        yield self._item_event("content_part.done", **place, part=part)
+        item["content"] = [part]
+        yield from self._close(item)
+
+    def _call(self, call: ToolCall) -> Iterator[Json]:
+        item = {"id": fields.new_id("fc_"), "type": "function_call", "status": "in_progress"}
+        item |= {"call_id": call.id, "name": call.name, "arguments": ""}
+        yield self._item_event("output_item.added", item=item)
+        item["arguments"] = text = json.dumps(call.arguments, ensure_ascii=False)
+        yield self._item_event("function_call_arguments.delta", item_id=item["id"], delta=text)
+        yield self._item_event("function_call_arguments.done", item_id=item["id"], arguments=text)
+        yield from self._close(item)
+
+    def _usage(self, reply: Reply) -> Json:
+        return {
+            "input_tokens": reply.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": reply.generated_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "total_tokens": reply.prompt_tokens + reply.generated_tokens,
+        }
