@@ -26,6 +26,7 @@ from anygpu.nn._convolution.resampling import adaptive_avg_pool2d, interpolate
 from anygpu.nn._embedding import embedding
 from anygpu.nn._experts.operator import add_id, matmul_id
 from anygpu.nn._experts.router import topk_moe
+from anygpu.nn._grid_sample import grid_sample
 from anygpu.nn._hadamard import fwht
 from anygpu.nn._hyper import hc_comb, hc_post, hc_pre
 from anygpu.nn._linear.operator import linear
@@ -58,6 +59,7 @@ __all__ = [
     "gated_linear_attn",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "hardsigmoid",
     "hardswish",

@@ -28,7 +28,8 @@ def _lacking(node: Node, device: Device) -> str | None:
     if mapping is None:
         return ""
     for tensor in (t for each in (node, *node.all_input_nodes) for t in example_tensors(each)):
-        if tensor.is_complex() or dtype_on(device, tensor.dtype) is None:
+        too_wide = tensor.dtype == torch.float64 and not mapping.takes_float64
+        if too_wide or tensor.is_complex() or dtype_on(device, tensor.dtype) is None:
             return f" of {tensor.dtype}"
     if mapping.first_result_only and any(user.args[1] for user in node.users):
         return " with its further results"

@@ -60,8 +60,9 @@ class Program:
         }
         calls = [n for n in graph.nodes if n.op == "call_function" and n not in constants]
         self.stages: list[Segment | Node] = []
-        for on_host, nodes in itertools.groupby(calls, hosted.__contains__):
-            self.stages += nodes if on_host else [Segment(list(nodes), ours, constants, settings)]
+        for on_host, run in itertools.groupby(calls, hosted.__contains__):
+            nodes = list(run)
+            self.stages += nodes if on_host else [Segment(nodes, ours, constants, settings)]
 
     def report_gaps(self) -> None:
         while self._unreported:

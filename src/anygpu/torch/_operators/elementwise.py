@@ -25,7 +25,7 @@ for _name in _SAME_NAMES.split():
 for _name in ("erf", "erfc", "erfinv"):
     promoted(_name)(getattr(special, _name))
 for _name in ("gelu", "hardsigmoid", "hardswish", "leaky_relu", "sigmoid", "silu"):
-    bounded(_name)(getattr(nn, _name))
+    bounded(_name, takes_float64=False)(getattr(nn, _name))
 for _name in ("and", "or", "xor"):
     promoted(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar")(getattr(ag, f"bitwise_{_name}"))
     maps(f"logical_{_name}", elementwise="unconverted")(getattr(ag, f"logical_{_name}"))
@@ -43,7 +43,7 @@ for _name, _function in {
 
 promoted("neg")(ag.negative)
 promoted("lgamma")(special.gammaln)
-promoted("softplus")(nn.softplus)
+promoted("softplus", takes_float64=False)(nn.softplus)
 promoted("bitwise_not")(ag.bitwise_invert)
 promoted("maximum")(ag.maximum)
 promoted("minimum")(ag.minimum)
@@ -113,7 +113,7 @@ def power(x: Any, exponent: Any) -> Array:
 
 @bounded("relu")
 def relu(x: Array) -> Array:
-    return nn.relu(x) if dtypes.is_float(x.dtype) else ag.maximum(x, 0)
+    return nn.relu(x) if x.dtype == dtypes.float32 else ag.maximum(x, 0)
 
 
 @promoted("clamp clamp.Tensor")

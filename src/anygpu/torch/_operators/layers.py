@@ -17,7 +17,7 @@ from anygpu.nn._convolution.pixels import simd_lanes
 from anygpu.nn._convolution.pooling import pool
 from anygpu.nn._convolution.window import window_of
 from anygpu.torch._memory_order import arranged
-from anygpu.torch._operators.table import Limit, maps
+from anygpu.torch._operators.table import Limit, maps, neural
 
 Sizes = Sequence[int]
 
@@ -48,6 +48,7 @@ def _per_axis(sizes: Sizes, axes: int) -> tuple[int, ...]:
 
 @product(
     "convolution",
+    takes_float64=False,
     limit=Limit(
         "of integers, or transposed in 3 dimensions",
         lambda x, *rest: not x.is_floating_point() or (x.ndim == 5 and rest[5]),
@@ -85,7 +86,12 @@ def _drops(
     return dropout_p
 
 
-@product("scaled_dot_product_attention", rounds=(0, 1, 2), limit=Limit("with dropout", _drops))
+@product(
+    "scaled_dot_product_attention",
+    rounds=(0, 1, 2),
+    takes_float64=False,
+    limit=Limit("with dropout", _drops),
+)
 def attention(
     q: Array,
     k: Array,
@@ -109,14 +115,14 @@ def _over_last(
     return norm(rows, *(a if a is None else a.reshape(-1) for a in learned), eps).reshape(x.shape)
 
 
-@maps("native_layer_norm", first_result_only=True)
+@neural("native_layer_norm", first_result_only=True)
 def layer_norm(
     x: Array, shape: Sizes, weight: Array | None, bias: Array | None, eps: float
 ) -> Array:
     return _over_last(nn.layer_norm, x, shape, [weight, bias], eps)
 
 
-@maps("rms_norm")
+@neural("rms_norm")
 def rms_norm(
     x: Array, shape: Sizes, weight: Array | None = None, eps: float | None = None
 ) -> Array:
@@ -124,7 +130,7 @@ def rms_norm(
     return _over_last(nn.rms_norm, x, shape, [weight], usual if eps is None else eps)
 
 
-@maps("native_group_norm", first_result_only=True, keeps_halves=True)
+@neural("native_group_norm", first_result_only=True, keeps_halves=True)
 def group_norm(x: Array, weight: Array | None, bias: Array | None, *sizes_and_eps: Any) -> Array:
     *_, groups, eps = sizes_and_eps
     return nn.group_norm(x, groups, weight, bias, eps)
@@ -175,7 +181,7 @@ _DIVISOR = Limit(
         not x.is_floating_point() or any(rest[5:]) or divisor_override
     ),
 )
-images = functools.partial(maps, keeps_halves=True, limit=_OF_INTEGERS)
+images = functools.partial(neural, keeps_halves=True, limit=_OF_INTEGERS)
 for _n in (2, 3):
     images(f"max_pool{_n}d_with_indices", first_result_only=True)(functools.partial(_max_pool, _n))
     images(f"avg_pool{_n}d", limit=_DIVISOR)(functools.partial(_avg_pool, _n))
@@ -204,7 +210,7 @@ for _mode, _n in (("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 
         images(f"_upsample_{_mode}2d_aa.vec")(functools.partial(_resize, _mode, True))
 
 
-@maps("grid_sampler_2d grid_sampler_3d")
+@neural("grid_sampler_2d grid_sampler_3d")
 def grid_sample(x: Array, grid: Array, mode: int, padding_mode: int, align_corners: bool) -> Array:
     modes: Any = ("bilinear", "nearest", "bicubic")
     paddings: Any = ("zeros", "border", "reflection")

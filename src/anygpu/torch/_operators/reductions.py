@@ -12,7 +12,7 @@ from anygpu import nn
 from anygpu._array import dtypes
 from anygpu._array.array import Array
 from anygpu.torch._memory_order import cast
-from anygpu.torch._operators.table import maps
+from anygpu.torch._operators.table import maps, neural
 from anygpu.torch._tensors import held_as
 
 Dims = int | Sequence[int] | None
@@ -120,7 +120,7 @@ def cumprod(x: Array, dim: int, dtype: Any = None) -> Array:
     return ag.cumprod(_as(x, dtype), dim)
 
 
-@maps("_softmax")
+@neural("_softmax")
 @_along_axis
 def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     return nn.softmax(x, dim)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -31,6 +32,7 @@ class Mapping:
     rounds: tuple[int, ...] = ()
     keeps_halves: bool = False
     first_result_only: bool = False
+    takes_float64: bool = True
     limit: Limit | None = None
 
 
@@ -50,3 +52,6 @@ def maps(names: str, **options: Any) -> Callable[[F], F]:
         return function
 
     return register
+
+
+neural = functools.partial(maps, takes_float64=False)  # for those that rest on `anygpu.nn`
