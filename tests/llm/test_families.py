@@ -15,15 +15,17 @@ from reference_llama import nmse
 from safetensors.numpy import load_file, save_file
 from tiny_families import IDS, MODELS, TEXTS, write_pooling
 
+import anygpu as ag
 from anygpu import llm
+from anygpu._runtime.discovery import get_device
 from anygpu.llm._families import family_of
 from anygpu.llm._files import open_checkpoint
 from anygpu.llm._weights import Weights
 
 pytestmark = pytest.mark.oracle
 DECODERS = [name for name in MODELS if name != "bert"]
-# Between them, these have every kernel that the others have.
-ON_EVERY_DEVICE = [
+# Between them, these have every block that the others are built from.
+ONE_OF_EACH = [
     *("mistral3", "qwen2", "qwen3.5-moe", "gemma3", "gemma4", "phi3-long"),
     *("gpt-oss-mxfp4", "deepseek", "mamba2", "gpt2"),
 ]
@@ -66,10 +68,28 @@ def test_both_formats_at_long_positions_and_token_by_token(models, name):
         assert errors(load(source, name), models / name, sizes).max() < 1e-7, source
 
 
-@pytest.mark.parametrize("name", ON_EVERY_DEVICE)
-def test_on_every_device(models, name, device):
+def assert_exact_on(device, models, name):
     model = load(files_of(models, name)[-1], name, device)
     assert errors(model, models / name, STEPS).max() < 1e-8
+
+
+@pytest.mark.many_kernels
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_on_every_device(models, name, device):
+    assert_exact_on(device, models, name)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_on_vulkan(models, name):
+    try:
+        device = get_device("vulkan")
+    except ag.DeviceError as error:
+        pytest.skip(str(error))
+    assert_exact_on(device, models, name)
+
+
+def test_a_hybrid_on_every_device(models, device):
+    assert_exact_on(device, models, "qwen3.5")
 
 
 @pytest.mark.many_kernels
@@ -218,6 +238,7 @@ def unit_mean(x):
     return x.mean(0) / np.linalg.norm(x.mean(0))
 
 
+@pytest.mark.many_kernels
 def test_bert_from_both_formats(models, device):
     for source in files_of(models, "bert"):
         assert nmse(load(source, "bert", device).embed(TEXTS), pooled(models, unit_mean)) < 1e-10

@@ -48,10 +48,9 @@ def _walked(
     return y, convolved
 
 
-def _segments(starts: Any, sources: Any, targets: Any, one_token_each: bool) -> Any:
-    return SimpleNamespace(
-        starts=starts, sources=sources, targets=targets, one_token_each=one_token_each
-    )
+def _segments(indices: tuple[Any, ...], one_token_each: bool) -> Any:
+    named = dict(zip(("starts", "sources", "targets"), indices, strict=True))
+    return SimpleNamespace(**named, one_token_each=one_token_each)
 
 
 def _delta(variant: str, sizes: DeltaSizes, starts: list[int], tier: Tier = Tier.FULL) -> Case:
@@ -61,7 +60,7 @@ def _delta(variant: str, sizes: DeltaSizes, starts: list[int], tier: Tier = Tier
         return [decay, beta, draw.normal(tokens, sizes.heads, sizes.values), *batch]
 
     def call(decay: Any, beta: Any, gate: Any, pool: Any, *batch: Any) -> Any:
-        segments, (x, filters) = _segments(*batch[:3], starts == _ONE_EACH), batch[3:]
+        segments, (x, filters) = _segments(batch[:3], starts == _ONE_EACH), batch[3:]
         y = delta_mixer(x, filters, decay, beta, gate, pool, segments, sizes, _EPS)
         # Only the first copy of the values' history is ever read, and so need be kept.
         for copy in range(1, sizes.histories):
@@ -91,7 +90,7 @@ def _selective(variant: str, sizes: MixerSizes, starts: list[int], tier: Tier = 
         return [draw.normal(sizes.channels), steps, rates, *batch]
 
     def call(bias: Any, steps: Any, rates: Any, pool: Any, *batch: Any) -> Any:
-        segments, (x, filters) = _segments(*batch[:3], starts == _ONE_EACH), batch[3:]
+        segments, (x, filters) = _segments(batch[:3], starts == _ONE_EACH), batch[3:]
         return selective_mixer(x, filters, bias, steps, rates, pool, segments, sizes)
 
     def reference(bias: Any, steps: Any, rates: Any, *batch: Any) -> Any:

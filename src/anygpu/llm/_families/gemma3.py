@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from anygpu import Array, nn
@@ -41,4 +42,4 @@ class Gemma3(Decoder):
         return Layer(rotary, norm, mixer, parts.norm("ffn_norm"), lambda h: after(mlp(h)))
 
     def embedded(self, batch: Batch) -> Array:
-        return super().embedded(batch) * self.width**0.5
+        return super().embedded(batch) * math.sqrt(self.width)

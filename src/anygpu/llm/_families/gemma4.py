@@ -35,7 +35,8 @@ class Attention:
 
     def __call__(self, h: Array, batch: Batch, rotation: nn.Rotation, cache: Cache) -> Array:
         by_head = len(h), -1, self.size
-        q, k, v = (part and part(h).reshape(by_head) for part in (self.q, self.k, self.v))
+        q = self.q(h).reshape(by_head)
+        k, v = (part(h).reshape(by_head) if part else None for part in (self.k, self.v))
         q = nn.rope(self.q_norm(q), rotation)
         if k is not None:
             v = nn.rms_norm(k if v is None else v, eps=self.eps)

@@ -36,7 +36,7 @@ def float_rows(tensor: Tensor, start: int = 0, stop: int | None = None) -> Value
         return raw.view(FLOATS[tensor.type])
     import gguf
 
-    return gguf.dequantize(raw, gguf.GGMLQuantizationType[tensor.type])
+    return np.asarray(gguf.dequantize(raw, gguf.GGMLQuantizationType[tensor.type]))
 
 
 def host_values(tensor: Tensor) -> NDArray[np.float32]:

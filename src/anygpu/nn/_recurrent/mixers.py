@@ -135,11 +135,10 @@ def delta_mixer(
             return out
         x, split = convolve(x, filters, None, history, segments), 2 * key_heads * keys
         qk = rms_norm(x[:, :split].reshape(tokens, -1, keys), eps=LENGTH_EPS / keys) * keys**-0.5
-        rule = rules.GatedDelta(
-            *(strided(part[None]) for part in (qk[:, :key_heads], qk[:, key_heads:])),
-            *(_by_head(array, heads) for array in (x[:, split:], decay, beta)),
-            *(keys**-0.5, 1, heads // key_heads if sizes.grouped else 1, key_heads, False),
-        )
+        q, k = strided(qk[None, :, :key_heads]), strided(qk[None, :, key_heads:])
+        v, g, b = (_by_head(array, heads) for array in (x[:, split:], decay, beta))
+        sharing = heads // key_heads if sizes.grouped else 1
+        rule = rules.GatedDelta(q, k, v, g, b, keys**-0.5, 1, sharing, key_heads, False)
         y = walk_runs(rule, states, tokens, segments)
     return rms_norm(y, eps=eps) * gate
 
@@ -161,9 +160,9 @@ def selective_mixer(
     (states, history), heads, groups = sizes.views(pool), sizes.heads, sizes.key_heads
     x, inner = convolve(x, filters, bias, history, segments), heads * sizes.values
     x, b, c = x[:, :inner], x[:, inner : -groups * sizes.keys], x[:, -groups * sizes.keys :]
+    inputs = _by_head(x, heads), _by_head(steps, heads), strided(rates[:, None])
     rule = rules.Selective(
-        *(_by_head(x, heads), _by_head(steps, heads), strided(rates[:, None])),
-        *(_by_head(b, groups), _by_head(c, groups), heads // groups, False),
+        *inputs, _by_head(b, groups), _by_head(c, groups), heads // groups, False
     )
     with walk_probe.verified(x.device):
         y = walk_runs(rule, states, len(x), segments)

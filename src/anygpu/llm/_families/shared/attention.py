@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch, Cache, PagedState, State
@@ -13,7 +13,8 @@ from anygpu.llm._families.shared.rotary import Rotary
 _WIDEST_HEAD, _HEAD_MULTIPLE = 1024, 8
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True)
+class Heads:
     count: int
     kv_count: int
     size: int
