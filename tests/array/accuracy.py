@@ -51,6 +51,8 @@ def assert_ulps(got, wanted, allowed, *inputs, at_least=0.0):
     GPUs may flush subnormal results. A complex one that overflows is left to the special cases.
     """
     info = limits(got.dtype)
+    if info.eps == np.finfo(np.longdouble).eps:  # float64, on Windows and on Apple's processors
+        pytest.skip("this platform's long double is too short to serve as a reference")
     rounded = wanted.astype(got.dtype if got.dtype.itemsize > 2 else float).astype(got.dtype)
     unit = np.maximum(abs(wanted), np.maximum(at_least, float(info.tiny))) * float(info.eps)
     errors = abs(wide(got) - wanted) / unit

@@ -12,7 +12,7 @@ from random_programs import check_random_program
 
 import anygpu as ag
 from anygpu import lang
-from anygpu._backends.cpu import _dot, _emit, _llvm
+from anygpu._backends.cpu import _dot, _emit, _llvm, _scheduler
 from anygpu._backends.cpu._driver import TARGET
 from anygpu._backends.cpu._isa import Isa
 from anygpu._runtime.launcher import Kernel
@@ -30,7 +30,11 @@ ISAS = {
     "avx512-vnni": Isa(X86, "x86-64", AVX512 | {"avx512vnni"}),
     "neon": Isa(ARM, "generic", frozenset()),
     "neon-dot": Isa(ARM, "generic", frozenset({"dotprod"})),
+    "windows": Isa("x86_64-pc-windows-msvc-elf", "x86-64", AVX2),
+    "intel-mac": Isa("x86_64-apple-darwin23", "x86-64", AVX2),
+    "arm-mac": Isa("arm64-apple-darwin23", "apple-m1", frozenset({"dotprod"})),
 }
+OTHER_SYSTEMS = ["windows", "intel-mac", "arm-mac"]
 levels = pytest.mark.parametrize("level", ["cpu", "cpu+avx2", "cpu+baseline"])
 
 
@@ -45,6 +49,11 @@ def module_text(function, arguments, isa, workgroup=16):
 
 def assembly(function, arguments, isa):
     return _llvm.assembly(module_text(function, arguments, isa), isa)
+
+
+def callees(code):
+    """Without the underscore that macOS puts before each name."""
+    return set(re.findall(r"\s(?:callq|bl)\s+_?([\w.]+)", code))
 
 
 def run(function, *arguments, threads):
@@ -290,7 +299,7 @@ def test_division_is_exact_and_never_traps(level):
     np.testing.assert_array_equal(np.asarray(arrays[2])[valid, :2].T, divmod(a[valid], b[valid]))
 
 
-@pytest.mark.parametrize("isa", ["sse2", "avx2", "avx512", "neon"])
+@pytest.mark.parametrize("isa", ["sse2", "avx2", "avx512", "neon", *OTHER_SYSTEMS])
 def test_no_instruction_set_needs_a_library(isa):
     def everything(h: Buffer[f16], d: Buffer[f64], w: Buffer[u32], q: Buffer[lang.u64]):
         for i in (group_id(), global_id()):
@@ -304,5 +313,10 @@ def test_no_instruction_set_needs_a_library(isa):
 
     arrays = on("cpu", *(np.zeros(4, t) for t in (np.float16, float, np.uint32, np.uint64)))
     code = assembly(everything, arrays, ISAS[isa])
-    called = set(re.findall(r"\s(?:callq|bl)\s+([\w.*%]+)", code))
-    assert called == {"atomic.umax"}
+    assert callees(code) == {"atomic.umax"}
+
+
+@pytest.mark.parametrize("isa", ["avx2", "neon", *OTHER_SYSTEMS])
+def test_the_scheduler_calls_only_itself(isa):
+    code = _llvm.assembly(_scheduler.source(ISAS[isa]), ISAS[isa])
+    assert callees(code) == {"lead", "help", "work", "execute", "relax"}

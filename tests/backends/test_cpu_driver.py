@@ -1,6 +1,8 @@
 """The CPU driver: its threads, its memory, and what it learns from the system."""
 
+import ctypes
 import os
+import struct
 import subprocess
 import sys
 import textwrap
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 
 import anygpu as ag
-from anygpu._backends.cpu import _host, _scheduler
+from anygpu._backends.cpu import _host, _llvm, _scheduler
 from anygpu._backends.cpu._driver import TARGET, CpuDriver
 from anygpu._runtime.backend import Launch, Span
 from anygpu._runtime.launcher import Kernel
@@ -214,3 +216,36 @@ def test_cores_affinity_and_control_groups_set_limits(
     monkeypatch.delenv("ANYGPU_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1, 2, 4, 5}, raising=False)
     assert (_host.thread_count(tmp_path), _host.available_memory(tmp_path)) == (threads, memory)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems are not asked through /proc")
+@pytest.mark.parametrize(("features", "has"), [("fp asimd asimddp sve", True), ("fp asimd", False)])
+def test_linux_tells_of_arms_dot_product(features, has, tmp_path):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/cpuinfo").write_text(f"processor\t: 0\nFeatures\t: {features}\n")
+    assert _host.has_arm_dot_product(tmp_path) is has
+
+
+@pytest.mark.parametrize("has", [True, False])
+def test_arms_dot_product_is_used_though_llvm_does_not_list_it(has, monkeypatch):
+    monkeypatch.setattr(_llvm.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(_llvm.llvm, "get_host_cpu_features", lambda: {"neon": True})
+    monkeypatch.setattr(_llvm, "has_arm_dot_product", lambda: has)
+    assert ("dotprod" in _llvm.host.__wrapped__().features) is has
+
+
+@pytest.mark.parametrize(("affinity", "cores"), [(0xFF, 4), (0b0111, 2), (0, 0)])
+def test_windows_counts_cores_and_not_their_hyperthreads(affinity, cores):
+    core, cache, package = 0, 2, 3
+    relations = [(0xFF, package), *((3 << 2 * n, kind) for n in range(4) for kind in (core, cache))]
+
+    class Kernel32:
+        def GetLogicalProcessorInformation(self, table, size):
+            packed = b"".join(struct.pack("<Qi20x", *relation) for relation in relations)
+            assert size[0] >= len(packed)
+            ctypes.memmove(table, packed, len(packed))
+
+        def GetProcessAffinityMask(self, process, allowed, everywhere):
+            allowed[0] = affinity
+
+    assert _host._windows_cores(Kernel32()) == cores

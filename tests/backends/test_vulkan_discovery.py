@@ -3,15 +3,21 @@
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import anygpu as ag
 from anygpu._backends import vulkan
+from anygpu._backends.vulkan import _bindings as vk
 from anygpu._backends.vulkan import _loader
 from anygpu._backends.vulkan._device import Purpose, rank_memory_types
+from anygpu._backends.vulkan._plan import Plan, choose_heap
+from anygpu._backends.vulkan._spirv import Mode
 from anygpu._backends.vulkan._survey import Survey
+from anygpu._runtime.backend import Kind
 
 LOCAL, MAPPABLE, CACHED = 1, 2 | 4, 8
 # A card (heap 0), system memory (1), and the host's small window onto the card (2).
@@ -42,6 +48,58 @@ def test_memory_types_on_a_discrete_card():
 @pytest.mark.parametrize("purpose", Purpose)
 def test_unified_memory_serves_every_purpose(purpose):
     assert rank_memory_types({0: (LOCAL | MAPPABLE, 0)}, 0, purpose) == [0]
+
+
+def test_only_an_integrated_gpu_leaves_a_small_local_heap():
+    sizes = [512 << 20, 16 << 30, 256 << 20]
+    assert choose_heap(DISCRETE, sizes, Kind.DISCRETE) == 0
+    assert choose_heap(DISCRETE, sizes, Kind.INTEGRATED) == 1
+    assert rank_memory_types(DISCRETE, 1, Purpose.ARRAYS) == [0, 4, 5]
+    for local_size in (16 << 30, 96 << 30):
+        assert choose_heap(DISCRETE, [local_size, *sizes[1:]], Kind.INTEGRATED) == 0
+
+
+@pytest.mark.parametrize(
+    ("independence", "offered", "used"),
+    [
+        (vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL, (16, 32, 64), (16,)),
+        (vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL, (32, 64), ()),
+        (vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY, (16, 32, 64), (16, 64)),
+        (vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY, (32, 64), ()),
+        (vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY, (16, 32), ()),
+    ],
+)
+def test_float_modes_are_alike_for_widths_that_must_agree(independence, offered, used):
+    controls = vk.PhysicalDeviceFloatControlsProperties(
+        denormBehaviorIndependence=independence,
+        roundingModeIndependence=independence,
+        **{f"shaderDenormPreserveFloat{width}": True for width in offered},
+        **{f"shaderRoundingModeRTEFloat{width}": True for width in offered},
+    )
+    survey = SimpleNamespace(query_properties=lambda _: controls, extensions_for=lambda _: set())
+    modes = Plan._float_modes(SimpleNamespace(survey=survey, extensions=set()))
+    assert set(modes) == set(product((Mode.ROUNDING_MODE_RTE, Mode.DENORM_PRESERVE), used))
+
+
+@pytest.mark.parametrize(
+    ("narrowest", "widest", "pins", "width"),
+    [
+        (32, 64, True, 32),  # AMD's RDNA
+        (64, 64, False, 64),  # and its GCN
+        (8, 32, True, 32),  # Intel
+        (64, 128, True, 64),  # Adreno
+        (16, 16, True, 16),  # Mali
+        (4, 32, False, 0),  # a width that varies and cannot be pinned is of no use
+    ],
+)
+def test_subgroups_have_one_known_width_or_are_not_used(narrowest, widest, pins, width):
+    offered = vk.PhysicalDeviceSubgroupProperties(
+        supportedStages=vk.SHADER_STAGE_COMPUTE_BIT, supportedOperations=0xFF
+    )
+    survey = SimpleNamespace(query_properties=lambda _: offered)
+    plan = SimpleNamespace(survey=survey, pins_subgroups=pins, _enable=lambda *_: True)
+    control = SimpleNamespace(minSubgroupSize=narrowest, maxSubgroupSize=widest)
+    assert Plan._subgroup_size(plan, control) == width
 
 
 def test_a_missing_loader_is_named(monkeypatch):

@@ -28,6 +28,16 @@ driver.dispatch(step(y, x, 1, barrier=False))
 driver.synchronize()
 """
 
+# Here the runtime decides which launches need a barrier, eagerly and under jit.
+OPERATORS = """
+from anygpu._checks import all_cases, run_case
+from anygpu._runtime.discovery import get_device
+cases = {case.name: case for case in all_cases()}
+for name in ("sum[everything]", "cumsum[rows]", "linear[Q8_0, 1 x 96 to 37, fast]"):
+    outcome = run_case(cases[name], get_device("vulkan:0+descriptors+no-matrix"))
+    assert outcome.status == "passed", outcome
+"""
+
 
 def run_python(*arguments, **variables):
     layer = {
@@ -78,6 +88,12 @@ def test_the_layer_notices_a_missing_barrier(layer):
 
 def test_the_driver_is_clean(layer):
     assert_clean(HERE / "test_vulkan_driver.py")
+
+
+def test_operators_of_several_launches_are_clean(layer):
+    status, output = run_python("-c", OPERATORS)
+    assert not MESSAGE.search(output), output[:5000]
+    assert status == 0, output[-5000:]
 
 
 @pytest.mark.parametrize(

@@ -237,6 +237,8 @@ def test_rounding_to_whole_numbers(device, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_roots(device, dtype):
+    if np.finfo(dtype).eps == np.finfo(np.longdouble).eps:
+        pytest.skip("this platform's long double is too short to serve as a reference")
     x = np.abs(floats(dtype))
     root, reciprocal = evaluate(device, lambda x: (lang.sqrt(x), lang.rsqrt(x)), x, rows=2)
     exact = np.sqrt(x.astype(np.longdouble))

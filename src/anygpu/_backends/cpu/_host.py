@@ -8,11 +8,13 @@ import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from anygpu._errors import DeviceError
 
 MAX_THREADS = 1024
 _ROOT = Path("/")
+_WINDOWS_ARM_DOT_PRODUCT = 43  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
 
 
 def _read(path: Path) -> str:
@@ -53,6 +55,35 @@ def processor_name() -> str:
     return name or platform.processor() or platform.machine()
 
 
+def has_arm_dot_product(root: Path = _ROOT) -> bool:
+    """Whether this processor, which is an ARM one, has the instruction `sdot`."""
+    if sys.platform == "win32":
+        return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(_WINDOWS_ARM_DOT_PRODUCT))
+    if platform.system() == "Darwin":
+        return True  # every Mac with this architecture has it
+    return "asimddp" in _field(_read(root / "proc/cpuinfo"), "Features").split()
+
+
+class _WindowsRelation(ctypes.Structure):
+    """SYSTEM_LOGICAL_PROCESSOR_INFORMATION. Kind 0 is the processors that share a core."""
+
+    _fields_ = (
+        ("processors", ctypes.c_size_t),
+        ("kind", ctypes.c_int32),
+        ("details", ctypes.c_uint64 * 2),
+    )
+
+
+def _windows_cores(kernel32: Any) -> int:
+    """Those of this process's processor group that its affinity allows, or 0."""
+    relations = (_WindowsRelation * MAX_THREADS)()
+    size, allowed = ctypes.c_uint32(ctypes.sizeof(relations)), ctypes.c_size_t()
+    kernel32.GetLogicalProcessorInformation(relations, ctypes.pointer(size))
+    this_process, everywhere = ctypes.c_void_p(-1), ctypes.pointer(ctypes.c_size_t())
+    kernel32.GetProcessAffinityMask(this_process, ctypes.pointer(allowed), everywhere)
+    return sum(1 for each in relations if each.kind == 0 and each.processors & allowed.value)
+
+
 def _physical_cores(root: Path) -> int:
     if hasattr(os, "sched_getaffinity"):
         folder = root / "sys/devices/system/cpu"
@@ -61,6 +92,8 @@ def _physical_cores(root: Path) -> int:
     if platform.system() == "Darwin":
         # Efficiency cores would only keep the others waiting.
         return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or 1
+    if sys.platform == "win32" and (cores := _windows_cores(ctypes.windll.kernel32)):
+        return cores
     return os.cpu_count() or 1
 
 

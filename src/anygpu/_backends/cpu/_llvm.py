@@ -8,11 +8,12 @@ from typing import Any
 
 import llvmlite.binding as llvm  # type: ignore[import-untyped]
 
+from anygpu._backends.cpu._host import has_arm_dot_product
 from anygpu._backends.cpu._isa import Isa
 from anygpu._errors import DeviceError
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
-_SYMBOL_LENGTH = 33
+SYMBOL_LENGTH = 33
 _lock = threading.Lock()
 _addresses: dict[str, int] = {}
 
@@ -24,8 +25,8 @@ def host() -> Isa:
         triple += "-elf"  # the only object format that the loader takes there
     features = llvm.get_host_cpu_features()
     present = {name for name, is_present in features.items() if is_present}
-    if triple.startswith(("arm64-apple", "aarch64-apple")):
-        present.add("dotprod")  # every Mac with this architecture has it, but LLVM may list nothing
+    if triple.startswith(("arm64", "aarch64")) and has_arm_dot_product():
+        present.add("dotprod")  # LLVM may leave it out of its list
     return Isa(triple, llvm.get_host_cpu_name(), frozenset(present), frozenset(features) - present)
 
 
@@ -66,7 +67,7 @@ def assembly(text: str, isa: Isa) -> str:
 
 def compile_function(text: str, entry: str, isa: Isa) -> bytes:
     """Object code for `load_function`. Its symbol is unique, because all code shares one loader."""
-    symbol = "f" + hashlib.sha256(f"{isa}\n{text}".encode()).hexdigest()[: _SYMBOL_LENGTH - 1]
+    symbol = "f" + hashlib.sha256(f"{isa}\n{text}".encode()).hexdigest()[: SYMBOL_LENGTH - 1]
     with _lock:
         module = _optimised(text.replace(f"@{entry}(", f"@{symbol}("), isa)
         return symbol.encode() + bytes(_machine(isa).emit_object(module))
@@ -84,10 +85,10 @@ def _loader() -> Any:
 
 def load_function(code: bytes) -> int:
     """The address of the function, which stays valid for the life of the process."""
-    symbol = code[:_SYMBOL_LENGTH].decode()
+    symbol = code[:SYMBOL_LENGTH].decode()
     with _lock:
         if symbol not in _addresses:
-            _loader().add_object_file(llvm.ObjectFileRef.from_data(code[_SYMBOL_LENGTH:]))
+            _loader().add_object_file(llvm.ObjectFileRef.from_data(code[SYMBOL_LENGTH:]))
             _addresses[symbol] = _loader().get_function_address(symbol)
         return _addresses[symbol]
 

@@ -16,6 +16,8 @@ try:
     from pyopencl import _cl
 except ModuleNotFoundError:
     raise DeviceError("pyopencl is not installed; run `pip install pyopencl`") from None
+except ImportError as error:  # on Windows, OpenCL.dll comes with a driver
+    raise DeviceError(f"no OpenCL driver is installed, or pyopencl is broken ({error})") from None
 
 cl: Any = pyopencl
 core: Any = _cl  # the same calls without Python wrappers, build caches and warnings

@@ -22,7 +22,7 @@ _SOURCE, _DESTINATION = vk.BUFFER_USAGE_TRANSFER_SRC_BIT, vk.BUFFER_USAGE_TRANSF
 class Purpose(enum.Enum):
     """A buffer's usage, and the memory properties that it needs, wants and would rather avoid."""
 
-    ARRAYS = (vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | _SOURCE | _DESTINATION, _LOCAL, 0, _MAPPABLE)
+    ARRAYS = (vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | _SOURCE | _DESTINATION, 0, _LOCAL, _MAPPABLE)
     UPLOADS = (_SOURCE, _MAPPABLE, 0, _LOCAL)
     DOWNLOADS = (_DESTINATION, _MAPPABLE, _CACHED, _LOCAL)  # the host reads uncached memory slowly
     PARAMETERS = (vk.BUFFER_USAGE_UNIFORM_BUFFER_BIT, _MAPPABLE, _LOCAL, 0)

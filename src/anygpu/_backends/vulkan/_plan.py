@@ -32,6 +32,20 @@ _ORDINARY_MEMORY = (
 )
 
 
+def choose_heap(types: dict[int, tuple[int, int]], sizes: list[int], kind: Kind) -> int:
+    """The heap for arrays: the largest, since a card also calls the host's window onto it local.
+
+    An integrated GPU's local heap may be a small part set aside from the same memory as the rest.
+    """
+    local = 0 if kind is Kind.INTEGRATED else vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+    ranked = [
+        (sizes[heap], flags & vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT, heap)
+        for flags, heap in types.values()
+        if flags & local == local
+    ]
+    return max(ranked)[-1]
+
+
 class Plan:
     """The features to enable on a device, and what they add up to."""
 
@@ -129,11 +143,9 @@ class Plan:
             (Mode.ROUNDING_MODE_RTE, "RoundingModeRTE", controls.roundingModeIndependence),
             (Mode.DENORM_PRESERVE, "DenormPreserve", controls.denormBehaviorIndependence),
         ):
-            modes += [
-                (mode, width)
-                for width in widths_with_halves.get(independence, ())
-                if getattr(controls, f"shader{name}Float{width}")
-            ]
+            widths = widths_with_halves.get(independence, ())
+            if all(getattr(controls, f"shader{name}Float{width}") for width in widths):
+                modes += [(mode, width) for width in widths]
         if modes:
             self.extensions |= self.survey.extensions_for(vk.PhysicalDeviceFloatControlsProperties)
         return tuple(modes)
@@ -204,12 +216,9 @@ class Plan:
             for index, kind in enumerate(memory.memoryTypes[: memory.memoryTypeCount])
             if not kind.propertyFlags & ~_ORDINARY_MEMORY
         }
-        # A card also lists the small window through which the host sees it as a local heap.
-        self.heap_bytes, self.heap = max(
-            (int(memory.memoryHeaps[heap].size), heap)
-            for flags, heap in self.memory_types.values()
-            if flags & vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-        )
+        sizes = [int(heap.size) for heap in memory.memoryHeaps]
+        self.heap = choose_heap(self.memory_types, sizes, survey.kind)
+        self.heap_bytes = sizes[self.heap]
         if not has_budget:
             return self.heap_bytes
         return max(0, int(budget.heapBudget[self.heap] - budget.heapUsage[self.heap]))
