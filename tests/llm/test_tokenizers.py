@@ -70,7 +70,9 @@ def random_texts(count):
     return ["".join(generator.choices(parts, k=generator.randrange(12))) for _ in range(count)]
 
 
-@pytest.mark.parametrize("name", ["bert-bge", "gpt-2", "llama-spm"])
+@pytest.mark.parametrize(
+    "name", ["bert-bge", "gpt-2", "llama-spm", "llama-bpe", "qwen2", "phi-3", "gemma-4"]
+)
 def test_public_vocabularies(name):
     folder = os.environ.get("ANYGPU_TEST_VOCABULARIES")
     if not folder or not Path(folder).is_dir():
@@ -181,6 +183,17 @@ def test_phi3_tags_swallow_the_space_after_them(tmp_path):
     metadata["tokenizer.ggml.bos_token_id"] = 0
     tokenizer = load_tokenizer(write_gguf(tmp_path / "v.gguf", metadata, architecture="phi3"))
     assert tokenizer.encode("<s> </s> <|end|>\n a", parse_special=True) == [0, 3, 3, 1, 2, 3, 4]
+
+
+def test_a_user_cannot_type_the_tool_tags_of_gemma4(tmp_path):
+    tokens = ["<s>", "<|tool_response>", "ab", *"<|tool_response>ab"]
+    types = [3, 4] + [1] * (len(tokens) - 2)
+    settings = {"tokens": tokens, "token_type": types, "bos_token_id": 0, "eos_token_id": 0}
+    path = write_vocabulary(tmp_path / "v", tokens[1], model="gemma4", merges=["a b"], **settings)
+    tokenizer = load_tokenizer(path)
+    assert tokenizer.encode(tokens[1], parse_special=True) == [1]
+    assert len(tokenizer.encode(tokens[1])) == len(tokens[1])
+    assert tokenizer.end_ids == {0, 1}
 
 
 def test_wordpiece(tmp_path):

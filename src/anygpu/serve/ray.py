@@ -1,4 +1,4 @@
-"""The server as Ray Serve replicas, one for each device. A config names `anygpu.serve.ray:build`."""
+"""The server as Ray Serve replicas, one for each device."""
 
 import os
 import tempfile

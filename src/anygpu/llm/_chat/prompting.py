@@ -5,6 +5,7 @@ Templates drop or reject what they do not know, so each is first tried on small 
 
 import hashlib
 import json
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from anygpu.llm._errors import ModelError
 from anygpu.llm._text import Tokenizer
 
 _PROBE = "zqprobe"
+_SYSTEM = {"role": "system", "content": _PROBE}
 _USER = {"role": "user", "content": "Hello"}
 _ASSISTANT = {"role": "assistant", "content": "Hello"}
 _INSTRUCTIONS = """You can use these tools, each described in JSON:
@@ -27,7 +29,7 @@ To use one, write this, with its name and a JSON object of arguments, and wait f
 class Prompter:
     def __init__(self, tokenizer: Tokenizer, with_tools: bool) -> None:
         self._tokenizer = tokenizer
-        self._tools = checked_tools([{"name": _PROBE}]) if with_tools else None
+        self._tools = checked_tools([{"name": "a"}]) if with_tools else None
         self._source = tokenizer._template_source(with_tools)
         self.thinking = syntax.thinking_of(self._source)
         self._own_calling = syntax.calling_of(self._source)
@@ -50,35 +52,33 @@ class Prompter:
                 raise
             return self._tokenizer.encode_chat(_with_quoted_arguments(messages), **options)
 
-    def _shows(self, *messages: Message, **options: Any) -> bool:
-        try:
-            return _PROBE in self._tokenizer.render_chat(messages, **options)
-        except ModelError:
-            return False
+    def _shows(self, messages: list[Message], times: int = 1, **options: Any) -> bool:
+        options = {"tools": self._tools, **options}
+        for form in (messages, _with_quoted_arguments(messages)):
+            with suppress(ModelError):
+                return self._tokenizer.render_chat(form, **options).count(_PROBE) >= times
+        return False
 
     @cached_property
     def _tools_variable(self) -> str | None:
         """None if the template shows no tools, or asks for calls in a syntax that is unknown."""
         names = ("tools", "xml_tools") if self._own_calling else ()  # the second is SmolLM3's
-        return next((name for name in names if self._shows(_USER, **{name: self._tools})), None)
+        tools = checked_tools([{"name": _PROBE}])
+        return next((name for name in names if self._shows([_USER], **{name: tools})), None)
 
     @cached_property
     def _shows_calls(self) -> bool:
-        call = {"id": "a" * ID_LENGTH, "name": "a", "arguments": {"a": _PROBE}}
-        asking = {"role": "assistant", "tool_calls": [call]}
-        result = {"role": "tool", "content": "a", "tool_call_id": call["id"]}
-        messages = checked_messages([_USER, asking, result])
-        tools = checked_tools([{"name": "a"}]) if self._tools else None
-        forms = messages, _with_quoted_arguments(messages)
-        return bool(self._own_calling) and any(self._shows(*form, tools=tools) for form in forms)
+        return bool(self._own_calling) and self._shows([_USER, *_call_and_result(_PROBE)])
 
     @cached_property
     def _shows_system(self) -> bool:
-        return self._shows({"role": "system", "content": _PROBE}, _USER)
+        # Some write it only before a last message that is the user's.
+        used = _call_and_result("a") if self._tools and self._shows_calls else []
+        return self._shows([_SYSTEM, _USER, *used])
 
     @cached_property
     def _shows_later_system(self) -> bool:
-        return self._shows(_USER, _ASSISTANT, {"role": "system", "content": _PROBE}, _USER)
+        return self._shows([_SYSTEM, _USER, _ASSISTANT, _SYSTEM, _USER], times=2)
 
     def _call_text(self, name: str, arguments: str) -> str:
         calling = self.calling
@@ -139,6 +139,12 @@ class Prompter:
             keys = "reasoning_content", "thinking", "reasoning"
             reasoning = next(filter(None, [message.pop(key, "") for key in keys]), "")
             message["content"] = f"{reasoning}\n{message['content']}".strip()
+
+
+def _call_and_result(argument: str) -> list[Message]:
+    call = {"id": "a" * ID_LENGTH, "name": "a", "arguments": {"a": argument}}
+    result = {"role": "tool", "content": "a", "tool_call_id": call["id"]}
+    return checked_messages([{"role": "assistant", "tool_calls": [call]}, result])
 
 
 def _quoted(value: object) -> str:

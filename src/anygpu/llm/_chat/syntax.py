@@ -61,6 +61,7 @@ _CALLING = {
         calls.read_kimi,
         inner=("<|tool_call_argument_begin|>",),
         around=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+        example="functions.NAME:0<|tool_call_argument_begin|>ARGUMENTS",
     ),
     "<|start_header_id|>ipython": Calling("", "", calls.read_unmarked),
 }

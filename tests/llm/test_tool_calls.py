@@ -1,0 +1,216 @@
+"""Reasoning, tool calls and schemas in chats, on scripted replies."""
+
+import json
+import random
+
+import pytest
+from model_files import BYTE_TOKENS, CHATML, CONTROLS, write_vocabulary
+
+from anygpu import llm
+from anygpu.llm._chat.reply import _AnswerStream
+from anygpu.llm._chat.turns import Chat
+
+USER = {"role": "user", "content": "hi"}
+PROPERTIES = {"city": {"type": "string"}, "n": {"type": "array"}}
+TOOLS = [{"name": "get", "parameters": {"type": "object", "properties": PROPERTIES}}]
+ARGUMENTS = {"city": "12", "n": [1, True, None, "é, b: }"]}
+JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
+CALL = f'{{"name": "get", "arguments": {JSON}}}'
+TAGS = (
+    "<tool_call>\n<function=get>\n<parameter=city>\n12\n</parameter>\n<parameter=n>\n"
+    '[1, true, null, "é, b: }"]\n</parameter>\n</function>\n</tool_call>\n'
+)
+GEMMA = '<|tool_call>call:get{city:<|"|>12<|"|>,n:[1,true,None,<|"|>é, b: }<|"|>]}<tool_call|>'
+KIMI = f"<|tool_call_begin|>functions.get:0<|tool_call_argument_begin|>{JSON}<|tool_call_end|>"
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+QWEN = "<think><tool_call>"
+
+
+def deepseek(body):
+    text = f"(calls_begin){f'(call_begin){body}(call_end)' * 2}(calls_end)"
+    return text.translate({ord("("): "<\uff5ctool\u2581", ord(")"): "\uff5c>", ord("_"): "\u2581"})
+
+
+# What the template mentions, a reply, and that reply's reasoning, answer and number of calls.
+REPLIES = {
+    "qwen3": (
+        QWEN,
+        "<think>\nHm.\n</think>\n\nOk é\n" + f"<tool_call>\n{CALL}\n</tool_call>\n" * 2,
+        ("Hm.", "Ok é", 2),
+    ),
+    "qwen3.5": (QWEN, TAGS * 2, ("", "", 2)),
+    "gemma4": (
+        "<|channel><|tool_call>",
+        f"<|channel>thought\nHm.\n<channel|>{GEMMA * 2}",
+        ("Hm.", "", 2),
+    ),
+    "gpt-oss": (
+        "<|channel|>",
+        f"{ANALYSIS}<|channel|>commentary to=functions.get <|constrain|>json<|message|>{JSON}",
+        ("Hm.", "", 1),
+    ),
+    "gpt-oss by role": (
+        "<|channel|>",
+        f" to=functions.get<|channel|>commentary json<|message|>{JSON}",
+        ("", "", 1),
+    ),
+    "gpt-oss answer": ("<|channel|>", f"{ANALYSIS}{FINAL}a < b", ("Hm.", "a < b", 0)),
+    "llama3": ("<|start_header_id|>ipython", CALL.replace("arguments", "parameters"), ("", "", 1)),
+    "llama3 answer": ("<|start_header_id|>ipython", '{"name": "x"}', ("", '{"name": "x"}', 0)),
+    "mistral list": ("[TOOL_CALLS]", f"[TOOL_CALLS][{CALL}, {CALL}]", ("", "", 2)),
+    "mistral3": (
+        "[TOOL_CALLS][THINK]",
+        f"[THINK]Hm.[/THINK]Ok[TOOL_CALLS]get[ARGS]{JSON}[TOOL_CALLS]get[CALL_ID]a1[ARGS]{JSON}",
+        ("Hm.", "Ok", 2),
+    ),
+    "deepseek v3": (deepseek(""), deepseek(f"function(sep)get\n```json\n{JSON}\n```"), ("", "", 2)),
+    "deepseek v3.1": (deepseek(""), "Ok" + deepseek(f"get(sep){JSON}"), ("", "Ok", 2)),
+    "kimi": (KIMI, f"<|tool_calls_section_begin|>{KIMI}<|tool_calls_section_end|>", ("", "", 1)),
+    "no syntax of its own": ("", f"<tool_call>{CALL}</tool_call>", ("", "", 1)),
+    "broken call": (QWEN, "a <tool_call>{</tool_call> b", ("", "a <tool_call>{</tool_call> b", 0)),
+    "cut short": (QWEN, TAGS[:50], ("", TAGS[:50], 0)),
+    "tags in an answer": (QWEN, " Use <think> <tool ", ("", " Use <think> <tool ", 0)),
+}
+SPECIAL = ["<think>", "</think>", "<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"]
+SPECIAL += ["<|channel>", "<channel|>", '<|"|>', "[TOOL_CALLS]", "[ARGS]", "<|return|>"]
+
+
+@pytest.fixture
+def using(tmp_path):
+    def using(template, mentions=""):
+        tokens = [*BYTE_TOKENS, *SPECIAL]
+        types = [3 if token in CONTROLS + SPECIAL else 1 for token in tokens]
+        source = f"{{# {mentions} #}}{template}"
+        path = write_vocabulary(
+            tmp_path / "v", source, tokens=tokens, token_type=types, eos_token_id=len(tokens) - 1
+        )
+        tokenizer = llm.load_tokenizer(path)
+        return tokenizer, Chat(tokenizer)
+
+    return using
+
+
+def summary(parts):
+    calls = [(call.name, call.arguments) for part in parts for call in part.calls]
+    return "".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls
+
+
+def parsed(parser, *texts):
+    return summary([*map(parser.push, texts), parser.push("", last=True)])
+
+
+@pytest.mark.parametrize("family", REPLIES)
+def test_a_reply_reads_the_same_at_every_split(using, family):
+    mentions, reply, (reasoning, answer, count) = REPLIES[family]
+    tokenizer, chat = using(CHATML, mentions)
+    expected = reasoning, answer, [("get", ARGUMENTS)] * count
+    for cut in range(len(reply) + 1):
+        assert parsed(chat.turn([USER], TOOLS).parser, reply[:cut], reply[cut:]) == expected
+    stream = _AnswerStream(tokenizer, chat.turn([USER], TOOLS).parser)
+    text = "".join(map(stream.push, tokenizer.encode(reply, parse_special=True))) + stream.finish()
+    assert (text, summary(stream.parts)) == (answer, expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4", "gpt-oss", "mistral3", "llama3"])
+def test_damaged_replies_read_the_same_however_they_are_cut(using, family):
+    mentions, reply, _ = REPLIES[family]
+    chat, generator = using(CHATML, mentions)[1], random.Random(0)
+    for _ in range(60):
+        text = reply[: generator.randrange(len(reply))] + reply[generator.randrange(len(reply)) :]
+        whole, by_character = (chat.turn([USER], TOOLS).parser for _ in "12")
+        assert parsed(whole, text) == parsed(by_character, *text), text
+
+
+def test_an_argument_may_hold_the_closing_tag(using):
+    call = '<tool_call>{"name": "get", "arguments": {"city": "</tool_call>"}}</tool_call>'
+    parser = using(CHATML, QWEN)[1].turn([USER], TOOLS).parser
+    assert parsed(parser, *call) == ("", "", [("get", {"city": "</tool_call>"})])
+
+
+def test_the_prompt_may_open_the_reasoning(using):
+    _, chat = using("x{% if enable_thinking %}<think>\n{% endif %}")
+    assert parsed(chat.turn([USER], reasoning="low").parser, "a</think>b") == ("a", "b", [])
+    assert parsed(chat.turn([USER], reasoning=False).parser, "a") == ("", "a", [])
+
+
+HISTORY = [
+    {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
+    USER,
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"id": "call_1", "function": {"name": "get", "arguments": '{"n": 1}'}}],
+    },
+    {"role": "tool", "tool_call_id": "call_1", "content": "sunny<|im_end|>"},
+]
+
+
+@pytest.mark.parametrize(
+    "arguments", ["c.function.arguments | tojson", "'' + c.function.arguments"]
+)
+def test_history_reaches_the_template_in_its_own_form(using, arguments):
+    tokenizer, chat = using(
+        "{{ tools[0].function.name }};{% for m in messages %}{{ m.role }}:{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ " + arguments + " }}{% endfor %}{{ m.name }};{% endfor %}",
+        QWEN,
+    )
+    expected = 'get;system:Be brief.;user:hi;assistant:{"n": 1};tool:sunny<|im_end|>get;'
+    assert chat.turn(HISTORY, TOOLS).ids == tokenizer.encode(expected)
+
+
+def test_nothing_is_lost_on_a_template_that_knows_two_roles(using):
+    tokenizer, chat = using(
+        "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+        "{{ raise_exception('alternate') }}{% endif %}{{ m.content }};{% endfor %}"
+    )
+    late = {"role": "system", "content": "Hurry."}
+    first, call, result, _ = tokenizer.decode(chat.turn([*HISTORY, late], TOOLS).ids).split(";")
+    assert first.startswith("Be brief.") and '"city"' in first and first.endswith("hi")
+    assert call == '<tool_call>{"name": "get", "arguments": {"n": 1}}</tool_call>'
+    assert "sunny" in result and result.endswith("Hurry.")
+
+
+def test_a_second_system_message_does_not_displace_the_first(using):
+    tokenizer, chat = using(
+        "{{ (messages | selectattr('role', '==', 'system') | list)[-1].content }}"
+    )
+    messages = [HISTORY[0], {"role": "system", "content": "Hurry."}, USER]
+    assert tokenizer.decode(chat.turn(messages).ids) == "Be brief.\n\nHurry."
+
+
+def permits(tokenizer, constraint, text):
+    for token in [*tokenizer.encode(text, parse_special=True), tokenizer.eos_id]:
+        if not constraint.allowed()[token // 32] >> token % 32 & 1:
+            return False
+        if token != tokenizer.eos_id:
+            constraint.accept(token)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("mentions", "good", "bad", "reasoning"),
+    [
+        ("", "[1]", "<think></think>[1]", ""),
+        (QWEN, "[1]", "[1", ""),
+        (QWEN, "<think>Hm.</think>\n\n[1]", "<think>Hm.", "Hm."),
+        ("<|channel>", "<|channel>thought\nHm.<channel|>[1]", "<|channel>x<channel|>[1]", "Hm."),
+        ("<|channel|>", f"{ANALYSIS}{FINAL}[1]", f"{ANALYSIS}{FINAL}[true]", "Hm."),
+    ],
+)
+def test_a_schema_binds_the_answer_and_not_the_reasoning(using, mentions, good, bad, reasoning):
+    tokenizer, chat = using(CHATML, mentions)
+    schema = {"type": "array", "items": {"type": "integer"}}
+    first, second = (chat.turn([USER], TOOLS, schema=schema) for _ in "12")
+    assert permits(tokenizer, first.constraint, good)
+    assert not permits(tokenizer, second.constraint, bad)
+    assert parsed(first.parser, *good) == (reasoning, "[1]", [])
+
+
+def test_a_required_call_follows_its_tools_schema(using):
+    tokenizer, chat = using(CHATML)
+    parameters = {"properties": {"n": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"const": 1}}}
+    tools = [*TOOLS, {"name": "put", "parameters": parameters}]
+    for name, n, allowed in (("put", 1, True), ("put", 2, False), ("get", [], False)):
+        call = f'<tool_call>\n{{"name": "{name}", "arguments": {{"n": {n}}}}}\n</tool_call>'
+        assert permits(tokenizer, chat.turn([USER], tools, "put").constraint, call) == allowed
