@@ -196,6 +196,14 @@ def test_a_user_cannot_type_the_tool_tags_of_gemma4(tmp_path):
     assert tokenizer.end_ids == {0, 1}
 
 
+def test_a_vocabulary_may_repeat_a_token(tmp_path):
+    tokens = [*BYTE_TOKENS, "a", "b"]
+    types = [3 if token.startswith("<") and len(token) > 1 else 1 for token in tokens]
+    tokenizer = load_tokenizer(write_vocabulary(tmp_path / "v", tokens=tokens, token_type=types))
+    assert tokenizer.decode(tokenizer.encode("b a<s>", parse_special=True)) == "b a<s>"
+    assert tokenizer.decode([tokens.index("a"), len(tokens) - 2]) == "aa"
+
+
 def test_wordpiece(tmp_path):
     tokens = ["[UNK]", "[CLS]", "[SEP]", "▁play", "ing", "▁cafe", "▁!"]
     settings = {"model": "bert", "tokens": tokens, "token_type": [3, 3, 3, 1, 1, 1, 1]}

@@ -92,7 +92,8 @@ def in_a_process(path, *flags):
             lines = ""
             while "listening" not in lines and (line := process.stderr.readline()):
                 lines += line
-            assert (match := re.search(r"listening on http://127.0.0.1:(\d+)", lines)), lines
+            match = re.search(r"listening on http://127.0.0.1:(\d+)", lines)
+            assert match, lines
             yield Server(int(match[1])), process
         finally:
             process.kill()

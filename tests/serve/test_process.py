@@ -51,9 +51,10 @@ def one_request(server, number):
     """Its status. A reply that is held to its own number shows if another's text gets in."""
     generator = random.Random(number)
     text, kind = f"request {number}", generator.choice(["plain", "own", "malformed", "leaves"])
-    body = {"messages": [{"role": "user", "content": text}], "prompt": text, "input": text}
+    body = {"messages": [{"role": "user", "content": text}], "input": text}
     body |= {"max_tokens": 3, "max_output_tokens": 3, "stream": generator.random() < 0.5}
     path = generator.choice(PATHS)
+    body |= {"prompt": text} if path == "/v1/completions" else {}
     if kind == "own":
         form = {"type": "json_schema", "json_schema": {"schema": {"const": number}}}
         body |= {"response_format": form, "max_tokens": 9, "logit_bias": {ord("<"): -1000}}
@@ -75,7 +76,7 @@ def one_request(server, number):
     return status
 
 
-def test_many_clients_get_no_fault_and_memory_stays_flat(running, record_property):
+def test_many_clients_get_no_fault_and_memory_stays_flat(running):
     server, statuses, sizes = running[0], Counter(), []
     with ThreadPoolExecutor(32) as clients:
         for half in (range(REQUESTS // 2), range(REQUESTS // 2, REQUESTS)):
@@ -83,7 +84,7 @@ def test_many_clients_get_no_fault_and_memory_stays_flat(running, record_propert
             server.wait_for("anygpu_requests_in_flight", 0)
             server.wait_for("anygpu_cache_pages", 0)
             sizes.append(server.metric("process_resident_memory_bytes"))
-    record_property("resident bytes", sizes)
+    print(statuses, sizes)
     assert statuses.keys() == {200, 400, None}
     assert 'status="500"' not in server.ask("/metrics")[1]
     assert sizes[1] - sizes[0] < 16 << 20

@@ -47,6 +47,7 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
         Vocabulary(
             backend=backend,
             size=max(backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1),
+            piece=backend.id_to_token,
             spelling=spelling,
             adds_space=adds_space,
             control=ControlTokens(

@@ -46,7 +46,7 @@ class _Table:
     unknown: str | None
 
     def ids(self) -> dict[str, int]:
-        return dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+        return _numbered(self.tokens)
 
     def merges(self) -> list[tuple[str, str]]:
         merges = self.settings.texts("tokenizer.ggml.merges")
@@ -54,6 +54,14 @@ class _Table:
         if _longest(merges) > _longest(self.tokens) + len(" "):
             raise ModelError(f"{self.settings.origin} has a merge that makes no token")
         return [merge.partition(" ")[::2] for merge in merges]
+
+
+def _numbered(tokens: list[str]) -> dict[str, int]:
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    if len(ids) < len(tokens):
+        # The library numbers added tokens from the count of entries, so repeats need one each.
+        ids |= {f"\0{n}\0": n for n, token in enumerate(tokens) if ids[token] != n}
+    return ids
 
 
 def _longest(texts: list[str]) -> int:
@@ -77,6 +85,7 @@ class _Built(NamedTuple):
     spelling: decoding.Spelling
     adds_space: bool
     adds_bos: bool  # where the file does not say
+    pieces: list[str]
 
 
 def tokenizer_from_gguf(
@@ -144,6 +153,7 @@ def tokenizer_from_gguf(
         Vocabulary(
             backend=built.backend,
             size=len(tokens),
+            piece=built.pieces.__getitem__,
             spelling=built.spelling,
             adds_space=built.adds_space,
             control=control,
@@ -182,7 +192,7 @@ def _byte_level(table: _Table, override: str | None) -> _Built:
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    return _Built(backend, decoding.byte_level_bytes, False, rules.adds_bos)
+    return _Built(backend, decoding.byte_level_bytes, False, rules.adds_bos, table.tokens)
 
 
 def _sentencepiece(table: _Table, kind: str) -> _Built:
@@ -195,7 +205,7 @@ def _sentencepiece(table: _Table, kind: str) -> _Built:
     adds_space = table.settings.flag("tokenizer.ggml.add_space_prefix", default=kind == "llama")
     prefix = [normalizers.Prepend(SPACE_MARK)] if adds_space else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
-    return _Built(backend, decoding.sentencepiece_bytes, adds_space, True)
+    return _Built(backend, decoding.sentencepiece_bytes, adds_space, True, table.tokens)
 
 
 def _merges_from_scores(table: _Table) -> list[tuple[str, str]]:
@@ -224,17 +234,17 @@ def _wordpiece(table: _Table) -> _Built:
     from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
     # GGUF marks the pieces that start a word, where WordPiece marks those that continue one.
-    ids, cased = {}, False
-    for number, (token, kind) in enumerate(zip(table.tokens, table.types, strict=True)):
+    pieces, cased = [], False
+    for token, kind in zip(table.tokens, table.types, strict=True):
         if kind == TokenType.NORMAL and not (token.startswith("[") and token.endswith("]")):
             token = token[1:] if token.startswith(SPACE_MARK) else f"##{token}"
             cased = cased or token == "A"
-        ids[token] = number
+        pieces.append(token)
     if table.unknown is None:
         raise ModelError(f"{table.settings.origin} lacks tokenizer.ggml.unknown_token_id")
     lowercase = table.settings.flag("tokenizer.ggml.normalizer.lowercase", default=not cased)
     accents = table.settings.flag("tokenizer.ggml.normalizer.strip_accents", default=lowercase)
-    backend = Tokenizer(models.WordPiece(ids, unk_token=table.unknown))
+    backend = Tokenizer(models.WordPiece(_numbered(pieces), unk_token=table.unknown))
     backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=accents)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    return _Built(backend, decoding.wordpiece_bytes, True, True)
+    return _Built(backend, decoding.wordpiece_bytes, True, True, pieces)

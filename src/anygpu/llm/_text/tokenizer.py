@@ -1,7 +1,7 @@
 """The tokenizer that both file formats load into."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -30,6 +30,7 @@ class Vocabulary:
 
     backend: "tokenizers.Tokenizer"  # splits and merges ordinary text
     size: int
+    piece: Callable[[int], str | None]  # a token as the vocabulary writes it
     spelling: Spelling
     adds_space: bool  # before the text, which decoding takes off again
     control: ControlTokens
@@ -130,7 +131,7 @@ class Tokenizer:
             return b""
         if (text := self._vocabulary.verbatim.get(token)) is not None:
             return text.encode()
-        return self._vocabulary.spelling(self._backend.id_to_token(token) or "")
+        return self._vocabulary.spelling(self._vocabulary.piece(token) or "")
 
     def render_chat(
         self,
