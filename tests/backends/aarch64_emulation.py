@@ -16,7 +16,6 @@ import numpy as np
 from anygpu._backends.cpu import _driver, _llvm, _scheduler
 from anygpu._backends.cpu._memory import Allocation
 from anygpu._backends.cpu._pool import Pool
-from anygpu._runtime import cache
 
 TOOLS = ("qemu-aarch64", "clang", "ld.lld")
 THREADS = 3
@@ -120,9 +119,7 @@ class EmulatedPool(Pool):
 class EmulatedDriver(_driver.CpuDriver):
     def __init__(self, machine, isa):
         super().__init__(frozenset())
-        # The cache watches the emitter's source only for a driver in the emitter's package.
-        stamp = cache.source_stamp(Path(_driver.__file__).parent)
-        self.isa, self.identity = isa, f"emulated {isa} LLVM {_llvm.VERSION} {stamp}"
+        self.isa = isa
         self.capabilities = replace(
             self.capabilities, compute_units=THREADS, simd_registers=isa.simd_registers
         )

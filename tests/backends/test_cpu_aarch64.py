@@ -6,14 +6,10 @@ import sys
 import numpy as np
 import pytest
 from aarch64_emulation import THREADS, TOOLS, EmulatedDriver, Machine
+from foreign_code import assert_agrees_with_numpy_and_the_host, foreign_device
 
 import anygpu as ag
-from anygpu._array.compare import nmse
 from anygpu._backends.cpu._isa import Isa
-from anygpu._checks import Built, Dense, Draw, all_cases
-from anygpu._checks.runner import reference_error
-from anygpu._runtime.backend import Adapter, Kind
-from anygpu._runtime.device import Device
 from anygpu.lang import Buffer, atomic_add, barrier, global_id, group_id, i32, local_id, shared
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="qemu-user runs on Linux only")
@@ -51,21 +47,8 @@ def emulated(request, tmp_path_factory):
         shutil.which(tool) or pytest.skip(f"{tool} is not installed")
     model, isa = PROCESSORS[request.param]
     machine = Machine(model, tmp_path_factory.mktemp("aarch64"))
-    driver = EmulatedDriver(machine, isa)
-    yield Device("aarch64", Adapter(model, "qemu", Kind.CPU, lambda options: driver))
+    yield foreign_device(EmulatedDriver(machine, isa))
     machine.close()
-
-
-@pytest.fixture(scope="module")
-def cases():
-    return {case.name: case for case in all_cases()}
-
-
-def placed(given, device):
-    if isinstance(given, Built):
-        return given.build(device)
-    values = given.values if isinstance(given, Dense) else given
-    return ag.asarray(values, device=device) if isinstance(values, np.ndarray) else values
 
 
 @pytest.mark.parametrize(
@@ -74,14 +57,8 @@ def placed(given, device):
     indirect=["emulated"],
     scope="module",
 )
-def test_operators_agree_with_numpy_and_the_host(emulated, name, cases):
-    case = cases[name]
-    inputs = case.inputs(Draw(case.seed))
-    there, here = ([placed(given, device) for given in inputs] for device in (emulated, "cpu"))
-    result = case.call(*there)
-    assert result.device is emulated
-    assert reference_error(case, inputs, there, result) <= case.limit
-    assert nmse(np.asarray(result), np.asarray(case.call(*here))) <= case.limit
+def test_operators_agree_with_numpy_and_the_host(emulated, name):
+    assert_agrees_with_numpy_and_the_host(name, emulated)
 
 
 @ag.kernel

@@ -52,8 +52,9 @@ def assembly(function, arguments, isa):
 
 
 def callees(code):
-    """Without the underscore that macOS puts before each name."""
-    return set(re.findall(r"\s(?:callq|bl)\s+_?([\w.]+)", code))
+    """Without macOS's leading underscores, and without the stack probe that Windows provides."""
+    names = re.findall(r"\s(?:callq\s+|bl\s+|movabsq\s+\$)_*([a-z][\w.]*)", code)
+    return set(names) - {"chkstk"}
 
 
 def run(function, *arguments, threads):

@@ -33,8 +33,11 @@ def host() -> Isa:
 def _new_machine(isa: Isa) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # On Windows a large frame calls the system's `__chkstk`. A relative call to it would need a
+    # table of addresses, for which the loader reserves no room: it would end the process.
+    reloc, model = ("static", "large") if "windows" in isa.triple else ("pic", "small")
     return llvm.Target.from_triple(isa.triple).create_target_machine(
-        cpu=isa.processor, features=isa.feature_list, opt=2, reloc="pic", codemodel="small"
+        cpu=isa.processor, features=isa.feature_list, opt=2, reloc=reloc, codemodel=model
     )
 
 
