@@ -36,7 +36,7 @@ _SOURCES = {
     "_array.triangles": (),
     "_routines": (),
     "_array.aliases": (),
-    "linalg": ("matrix_transpose", "tensordot", "vecdot"),
+    "linalg": ("cross", "matrix_transpose", "tensordot", "vecdot"),
 }
 
 if _typing.TYPE_CHECKING:
@@ -63,6 +63,7 @@ if _typing.TYPE_CHECKING:
     from anygpu._array.triangles import *  # noqa: F403
     from anygpu._array.views import *  # noqa: F403
     from anygpu._routines import *  # noqa: F403
+    from anygpu.linalg import cross as cross
     from anygpu.linalg import matrix_transpose as matrix_transpose
     from anygpu.linalg import tensordot as tensordot
     from anygpu.linalg import vecdot as vecdot
@@ -74,7 +75,7 @@ else:
             yield module, names or module.__all__
 
     def __getattr__(name: str) -> _typing.Any:
-        if name in _SUBPACKAGES:
+        if name in _SUBPACKAGES or name == "torch":  # not listed, as it imports PyTorch
             return _import_module(f"anygpu.{name}")
         if name == "__all__":
             return sorted({*_IMPORTED, *(name for _, names in _sources() for name in names)})

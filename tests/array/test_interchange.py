@@ -35,6 +35,8 @@ VALUES = np.arange(12, dtype=np.float32).reshape(3, 4) / 12
         lambda x: np.fft.rfft(x),
         lambda x: np.einsum("ij,kj->ik", x, x),
         lambda x: np.linspace(x.min(), x.astype(np.float64).max(), 5),
+        lambda x: np.append(x, x[:1], 0) + np.ptp(x, 0),
+        lambda x: np.cross(x[:, :3], x[0, 1:]),
         lambda x: np.add.reduce(x),
         lambda x: np.multiply.accumulate(x, 1),
         lambda x: np.subtract.outer(x[0], x),
@@ -67,6 +69,22 @@ def test_numpys_functions_stay_on_the_device(device, call):
 def test_what_numpy_asks_and_we_lack_raises_by_name(action, message):
     with pytest.raises(TypeError, match=message):
         action(ag.asarray(VALUES, device="cpu"))
+
+
+def test_functions_of_plain_numbers_give_plain_numbers():
+    results = (
+        ag.sqrt(2 * ag.pi),
+        ag.log(0),
+        ag.maximum(1, 2),
+        ag.less(1, 2),
+        ag.pow(2, 0.5),
+        ag.abs(3 + 4j),
+    )
+    assert results == (np.sqrt(2 * np.pi), -np.inf, 2, True, np.pow(2, 0.5), 5)
+    assert list(map(type, results)) == [float, float, int, bool, float, float]
+    x = ag.append(ag.ones(1, ag.float64, device="cpu"), 0.1)
+    assert isinstance(x, ag.ndarray)
+    assert x.tolist() == [1, 0.1]
 
 
 @pytest.mark.parametrize("name", ["cpu", "cpu+floor"])

@@ -1,6 +1,7 @@
 """NumPy's own names for what the Array API standard calls something else."""
 
 from anygpu._array import arithmetic, dtypes, joining, logic, numeric, reduction
+from anygpu._array.array import Array
 
 __all__ = [
     "absolute",
@@ -13,6 +14,7 @@ __all__ = [
     "invert",
     "left_shift",
     "mod",
+    "ndarray",
     "power",
     "right_shift",
     "true_divide",
@@ -24,4 +26,4 @@ left_shift, right_shift = logic.bitwise_left_shift, logic.bitwise_right_shift
 amax, amin = reduction.max, reduction.min
 around = numeric.round
 concatenate = joining.concat
-bool_ = dtypes.bool_
+bool_, ndarray = dtypes.bool_, Array

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -59,6 +59,17 @@ def compute(
     return shortened((function, takes, gives), (*values, out), _compute, *call)
 
 
+def _of_numbers(name: str, values: Sequence[Any]) -> complex | None:
+    """NumPy's answer to a call such as `sqrt(2 * pi)`, in which no device takes part."""
+    if not all(isinstance(value, int | float | complex | np.number | np.bool_) for value in values):
+        return None
+    function = getattr(np, name, None)
+    if not isinstance(function, np.ufunc) or function.nin != len(values):
+        return None
+    with np.errstate(all="ignore"):
+        return cast(complex, np.asarray(function(*values)).item())
+
+
 def _compute(
     name: str,
     function: Callable[..., Any],
@@ -67,6 +78,8 @@ def _compute(
     gives: Gives,
     out: Array | None,
 ) -> Array:
+    if out is None and (number := _of_numbers(name, values)) is not None:
+        return cast(Array, number)
     operands, device = operands_of(name, values)
     dtype = result_dtype(operands, device)
     if "F" in takes and not dtypes.is_inexact(dtype):

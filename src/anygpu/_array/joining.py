@@ -5,19 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from anygpu._array import dtypes
 from anygpu._array.array import Array, allocate, check_arrays
-from anygpu._array.creation import assign
+from anygpu._array.creation import asarray, assign, result_dtype
 from anygpu._array.indexing import take
 from anygpu._array.layout import axis_index
 from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.views import atleast_1d, atleast_2d, broadcast_to
 from anygpu._runtime.launcher import device_of
 
-__all__ = ["column_stack", "concat", "hstack", "repeat", "stack", "tile", "vstack"]
+__all__ = ["append", "column_stack", "concat", "hstack", "repeat", "stack", "tile", "vstack"]
 
 
 def _listed(name: str, arrays: Iterable[Array]) -> list[Array]:
@@ -64,6 +65,16 @@ def stack(arrays: Iterable[Array], /, axis: int = 0) -> Array:
             raise ValueError(f"stack: shapes {parts[0].shape} and {part.shape} differ")
     axis = axis_index("stack", axis, parts[0].ndim + 1)
     return concat([part[(slice(None),) * axis + (None,)] for part in parts], axis)
+
+
+def append(x: Array, /, values: Any, axis: int | None = None) -> Array:
+    """`x` followed by `values` along an axis. With none, both are flattened."""
+    check_arrays("append", x)
+    if isinstance(values, int | float | complex):
+        values = asarray(values, result_dtype([x, values], x.device), device=x.device)
+    elif not isinstance(values, Array):
+        values = asarray(values, device=x.device)
+    return concat([x, values], axis)
 
 
 def vstack(arrays: Iterable[Array], /) -> Array:

@@ -79,7 +79,7 @@ def _traced(
         or not (returned or result is None)
         or any(not s.placeholder or s.extent or s.device is not given[0].device for s in made)
         or sum(s.size for s in made if s not in returned)
-        > max(_MOST_SCRATCH_BYTES, sum(s.size for s in given) // 8)
+        > max(_MOST_SCRATCH_BYTES, 2 * sum(s.size for s in given))
     ):
         return None
     storages, outcome = [*given, *made], None

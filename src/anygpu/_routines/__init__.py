@@ -24,7 +24,7 @@ from anygpu._routines.contraction import einsum
 from anygpu._routines.covariance import average, corrcoef, cov
 from anygpu._routines.exponential import logsumexp
 from anygpu._routines.histograms import bincount, histogram
-from anygpu._routines.moments import std, var
+from anygpu._routines.moments import ptp, std, var
 from anygpu._routines.nan import (
     nanargmax,
     nanargmin,
@@ -128,6 +128,7 @@ __all__ = [
     "outer",
     "percentile",
     "prod",
+    "ptp",
     "put_along_axis",
     "quantile",
     "scatter",

@@ -1,4 +1,4 @@
-"""Variances and standard deviations."""
+"""Measures of spread: ranges, variances and standard deviations."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anygpu._array import dtypes, terms
+from anygpu._array import dtypes, reduction, terms
 from anygpu._array.array import Array
 from anygpu._array.complexes import Complex
 from anygpu._array.reduction import Axes, Over, inexact_dtype
@@ -14,6 +14,11 @@ from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Call, Input, Number
 from anygpu._routines.mapping import mapped
 from anygpu.lang import select, sqrt
+
+
+def ptp(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The greatest value less the least."""
+    return reduction.max(x, axis, keepdims=keepdims) - reduction.min(x, axis, keepdims=keepdims)
 
 
 def squared_distance(value: Any, centre: Any) -> Any:
