@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import anygpu as ag
+from anygpu._array.matrix_layout import common_layout
 from anygpu.lang import (
     Buffer,
     Const,
@@ -143,3 +144,29 @@ def test_sums_are_f32(device, tile):
     arguments = (out, words(device, a), words(device, b), k, strides, (False,) * 3)
     multiply_add(*arguments, groups=1, workgroup=device.target.subgroup_size)
     np.testing.assert_array_equal(np.asarray(out).view("f4"), np.full((m, n), 301 * 299 * k + 1))
+
+
+@kernel
+def scale_rows_and_multiply(
+    out: Buffer[u32], left: Buffer[u32], right: Buffer[u32], layout: Const[tuple]
+) -> None:
+    m, n, _ = target().matrix
+    rows = layout.as_rows([[matrix_load("accumulator", left, 0, n)]])
+    scaled = [
+        [(x - layout.along_row(max(row), max)) * f32(number) for x in row]
+        for number, row in zip(layout.own_rows(m), rows, strict=True)
+    ]
+    factors = layout.as_tiles("left", scaled)[0][0], matrix_load("right", right, 0, n // 2)
+    matrix_store(matrix_multiply_add(*factors, matrix_fill(0.0)), out, 0, n)
+
+
+def test_results_become_factors_without_leaving_their_lanes(device, tile):
+    m, n, k = tile
+    layout = common_layout(device) or pytest.skip(f"{device} lays the two out differently")
+    a, b = drawn((m, n), "float32", 0), drawn((k, n), "float16", 1)
+    out, lanes = ag.empty(m * n, dtype="uint32", device=device), device.target.subgroup_size
+    scale_rows_and_multiply(
+        out, words(device, a), words(device, b), layout, groups=1, workgroup=lanes
+    )
+    wanted = ((a - a.max(1, keepdims=True)) * np.arange(m)[:, None]) @ b
+    np.testing.assert_array_equal(np.asarray(out).view("float32").reshape(m, n), wanted)

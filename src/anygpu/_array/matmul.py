@@ -89,10 +89,6 @@ class Matmul(Fusable):
         values = hooks.reader(term, shape, len(shape) - 1)
         return Factor(values, extent, is_left != flipped, math.gcd(shape[-1], HALVES_RUN))
 
-    def _has_long_rows(self) -> bool:
-        """Whether the right factor lies in memory along its columns."""
-        return not _is_transposed(self.right)
-
     def _most_parts(self, device: Device, dtype: DType) -> int:
         return binding_limit(device) // (self.rows * self.n * dtype.itemsize)
 
@@ -116,7 +112,7 @@ class Matmul(Fusable):
                 device.target.subgroup_size,
                 max(fewest, min(wanted, most)),
             )
-        on_matrix = matrix_offers(device, self._has_long_rows()) if halves else []
+        on_matrix = matrix_offers(device) if halves else []
         offers = on_matrix or register_offers(device, dtype)
         offer, parts = cheapest(device, offers, sizes, fewest, most)
         return (

@@ -104,16 +104,11 @@ def matrix_words(tile: Tile, height: int, along_depth: Sequence[bool]) -> int:
     return max(sum(map(math.prod, forms)), tile.down * height * (tile.columns + 2 * PADDING))
 
 
-def _packed(piece: Piece) -> Piece:
-    """As words, unless it is one value alone."""
-    if len(piece.values) == 1 or not piece.values[0].type.is_float:
-        return piece
-    return piece._replace(values=as_halves(piece.values))
-
-
 def _words(pieces: list[Piece]) -> Vector[Any]:
-    kept = Vector(select(wanted, x, 0) for values, wanted in map(_packed, pieces) for x in values)
-    return as_halves(kept) if len(kept) == HALVES_RUN else kept  # type: ignore[arg-type]
+    """Zeros are chosen after packing, which costs nothing for values that were f16 in memory."""
+    if len(pieces) == HALVES_RUN:
+        return as_halves(Vector(select(wanted, values[0], 0.0) for values, wanted in pieces))
+    return Vector(select(wanted, x, 0) for values, wanted in pieces for x in as_halves(values))
 
 
 @Kernel
@@ -128,30 +123,27 @@ def multiply_on_matrix_units(job: Product, tile: Const[Tile]) -> None:
     block = tile.rows // tile.down, tile.columns // tile.across
 
     def word(side: int, row: int, column: int) -> int:
-        return bases[side] + row * forms[side][1] + column // 2
+        return row * forms[side][1] + column // 2
 
     def stage(side: int, at: int, run: Run) -> None:
-        start = word(side, *factors[side].form(0, at))
-        words.store(start + run.row * forms[side][1] + run.column // 2, _words(run.pieces))
+        start = bases[side] + word(side, *factors[side].form(0, at))
+        words.store(start + word(side, run.row, run.column), _words(run.pieces))
 
     def operands(side: int, step: int) -> list[Any]:
-        factor, role = factors[side], ("left", "right")[side]
-        start = word(side, *factor.form(own[side] * block[side], step)) - bases[side]
-        return [
-            matrix_load(
-                *(role, words, start + word(side, *factor.form(i, 0)), forms[side][1]),
-                column_major=factor.along_depth == bool(side),
-            )
-            for i in range(0, block[side], (m, n)[side])
-        ]
+        factor, stride = factors[side], forms[side][1]
+        role: Any = ("left", "right")[side]
+        start = bases[side] + word(side, *factor.form(own[side] * block[side], step))
+        tiles = [word(side, *factor.form(i, 0)) for i in range(0, block[side], (m, n)[side])]
+        column_major = factor.along_depth == bool(side)
+        return [matrix_load(role, words, start + at, stride, column_major) for at in tiles]
 
-    method = Method(HALVES_RUN, k, stage, operands, matrix_multiply_add, _packed)
+    method = Method(HALVES_RUN, k, stage, operands, matrix_multiply_add)
     totals = [[matrix_fill(0.0)] * (block[1] // n)] * (block[0] // m)
     totals = multiply_through_shared(job, tile, method, totals)
 
     # Results reach the store hook through shared memory, a row of tiles from each subgroup a turn.
     (top, left), stride = job.corner(tile), tile.columns + 2 * PADDING
-    cells = own_cells(tile.down * m, tile.columns // RUN, workgroup_size())
+    cells = own_cells(tile.down * m, tile.columns // RUN)
     for turn in range(len(totals)):
         places = [
             (top + line // m * block[0] + turn * m + line % m, left + run * RUN)

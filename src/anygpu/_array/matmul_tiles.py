@@ -37,8 +37,6 @@ class Tile(NamedTuple):
     down: int = 1  # subgroups, or else invocations, along the rows
     across: int = 1
     stages: int = 1  # copies of the shared tiles; with two, a step needs one barrier
-    teams: int = 1  # with two, each half of the workgroup fetches every other step
-    late: int = 0  # rows of sums that a step finishes while the next one is staged
 
     @property
     def extents(self) -> tuple[int, int]:
@@ -63,9 +61,9 @@ class Run(NamedTuple):
 
 
 @helper
-def own_cells(rows: int, columns: int, threads: int) -> list[tuple[int, int, Any]]:
-    """An invocation's cells of a grid that `threads` share: row, column, and whether it exists."""
-    own = local_id() % threads
+def own_cells(rows: int, columns: int) -> list[tuple[int, int, Any]]:
+    """An invocation's cells of a grid that its workgroup shares: row, column, and if it exists."""
+    own, threads = local_id(), workgroup_size()
 
     def cell(first: int) -> tuple[int, int, Any]:
         row, column = divmod(first + own, columns)
@@ -153,14 +151,14 @@ class Product:
         factor = self.factors[side]
         top, left = factor.form(self.corner(tile)[side], 0)
         height, width = factor.form(tile.extents[side], tile.depth)
-        count, threads = min(length, factor.piece), workgroup_size() // tile.teams
+        count = min(length, factor.piece)
 
         def run(row: int, column: int, inside: Any) -> Run:
             starts = [left + column + i for i in range(0, length, count)]
             pieces = [self._piece(side, top + row, at, count, start, kept) for at in starts]
             return Run(row, column, inside, pieces)
 
-        cells = own_cells(height, width // length, threads)
+        cells = own_cells(height, width // length)
         return [run(row, column * length, inside) for row, column, inside in cells]
 
     @helper
@@ -199,23 +197,14 @@ class Method(NamedTuple):
     stage: Callable[[int, int, Run], None]  # of a side, a stage and a run
     operands: Callable[[int, int], list[Any]]  # of a side, and a depth among the stages
     multiply_add: Callable[[Any, Any, Any], Any]
-    compact: Callable[[Piece], Piece] = lambda piece: piece  # for a wait of two steps
 
 
 @helper
 def multiply_through_shared(job: Product, tile: Tile, method: Method, totals: list[Any]) -> Any:
-    """The next step travels from memory while this one is summed.
-
-    An invocation waits for all its loads at once. So it takes two teams to keep loads in flight
-    all the time, where no other workgroup shares the compute unit.
-    """
+    """The next step travels from memory while this one is summed."""
 
     def fetch(start: int, kept: int | None) -> list[list[Run]]:
         return [job.fetch(side, tile, method.length, start, kept) for side in range(2)]
-
-    def fetch_early(start: int) -> list[Any]:
-        sides = fetch(min(start, last), None)
-        return [[[method.compact(piece) for piece in run.pieces] for run in runs] for runs in sides]
 
     def stage(fetched: list[list[Run]], at: int) -> None:
         for side, runs in enumerate(fetched):
@@ -225,38 +214,17 @@ def multiply_through_shared(job: Product, tile: Tile, method: Method, totals: li
 
     first, end = job.depths()
     odd = (end - 1 - first) % tile.depth + 1  # the short step is first, so the loop needs no bounds
-    last, at, opening = max(end - tile.depth, 0), 0, fetch(first, odd)
-    has_turn = local_id() < workgroup_size() // tile.teams
-    if tile.teams == 2:
-        waiting = fetch_early(first + odd)
-    if has_turn:
-        stage(opening, 0)
+    last, at = max(end - tile.depth, 0), 0
+    stage(fetch(first, odd), at)
     for start in range(first + odd, end + 1, tile.depth):
         barrier()
-        if tile.teams == 1:
-            fetched = fetch(min(start, last), None)
-        elif has_turn:
-            waiting = fetch_early(start + tile.depth)
+        fetched = fetch(min(start, last), None)  # in the last turn too: a branch would delay it
         for step in (matrix_range() if method.slice > 1 else unroll)(0, tile.depth, method.slice):
             left, right = (method.operands(side, at + step) for side in range(2))
-            late = tile.late if tile.late and step + method.slice == tile.depth else 0
-            totals = totals[:late] + outer_add(
-                method.multiply_add, left[late:], right, totals[late:]
-            )
+            totals = outer_add(method.multiply_add, left, right, totals)
         if tile.stages == 2:
             at = tile.depth - at
         else:
             barrier()
-        if tile.teams == 2:
-            has_turn = not has_turn
-            fetched = [
-                [run._replace(pieces=pieces) for run, pieces in zip(*side, strict=True)]
-                for side in zip(opening, waiting, strict=True)
-            ]
-        if tile.teams == 1 or has_turn:
-            stage(fetched, at)
-        if tile.late:
-            totals = (
-                outer_add(method.multiply_add, left[:late], right, totals[:late]) + totals[late:]
-            )
+        stage(fetched, at)
     return totals

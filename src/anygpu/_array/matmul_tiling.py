@@ -51,11 +51,10 @@ def fewest_parts(device: Device, dtype: DType, depth: int, columns: int) -> int:
     return -(-depth // (panel(device, dtype, columns).depth if on_simd else _DEEPEST_PART))
 
 
-def matrix_offers(device: Device, wide: bool = False) -> list[Offer]:
+def matrix_offers(device: Device) -> list[Offer]:
     """There are none without matrix units.
 
-    A compute unit fetches only so many cache lines a second, which bounds all of these. The `wide`
-    tile needs the fewest, but its steps are shallow: they must not cut the right factor's lines.
+    Larger tiles would fetch less, but leave no second workgroup to run while one waits.
     """
     target = device.target
     if target.matrix is None:
@@ -69,13 +68,11 @@ def matrix_offers(device: Device, wide: bool = False) -> list[Offer]:
         offers = [offer(4, 4, 2, 1, 1, 0)]
     else:
         offers = [
-            offer(8, 8, 4, 12.6, 13.4, 4000),
+            offer(8, 8, 4, 12.4, 13.4, 3500),
+            offer(6, 8, 4, 10.3, 11.5, 2500),
             offer(4, 4, 4, 5.7, 6.1, 900),
             offer(2, 4, 4, 4.3, 4.4, 300),
         ]
-        if wide:
-            tile = Tile(8 * m, 16 * n, 2 * k, 2, 4, teams=2, late=3)
-            offers.append(Offer(tile, 8 * lanes, 22.5, 22.5, 12000))
     return [
         offer
         for offer in offers

@@ -54,7 +54,7 @@ CASES = [
     _case("f16", (37, 52), (52, 68), "f2", limit=1e-6, large=_large(4096, 4096, 4096, "f2")),
     _case("f16, odd sizes", (67, 35), (35, 71), "f2", limit=1e-6, tier=Tier.FULL),
     _case("f16, many tiles", (1700, 36), (36, 1540), "f2", limit=1e-6, tier=Tier.FULL),
-    _case("f16, widest tiles", (1400, 2600), (2600, 3048), "f2", limit=1e-6, tier=Tier.FULL),
+    _case("f16, deep, many tiles", (1400, 2600), (2600, 3048), "f2", limit=1e-6, tier=Tier.FULL),
     _case("bf16", (20, 52), (52, 24), ag.bfloat16, limit=1e-6, tier=Tier.FULL),
     _case("f64", (37, 52), (52, 68), "f8", limit=1e-28, tier=Tier.FULL),
     _case("int32", (37, 52), (52, 68), "i4"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from anygpu._array import dtypes, hooks
@@ -14,6 +14,7 @@ from anygpu._array.elementwise import widest_axis
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.joining import tile
 from anygpu._array.layout import Shape
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Output
 from anygpu._array.views import moveaxis
 from anygpu._graph.operator import apply
@@ -64,7 +65,7 @@ class DenseAttention(Attention):
     alibi: float | None
     rounds: bool  # whether float16 operands will do
     method: Method
-    first_sequence: int  # for the mask
+    first_sequence: int = field(kw_only=True)  # for the mask
 
     @property
     def rows(self) -> int:
@@ -227,6 +228,7 @@ def _bindable(arrays: list[Array], start: int, stop: int) -> Iterator[slice]:
         yield from _bindable(arrays, (start + stop) // 2, stop)
 
 
+@with_shortcuts
 def attention(
     q: Array,
     k: Array | PackedArray,
@@ -292,6 +294,7 @@ def attention(
     with _probe.verified(device, *variant, "fast" if rounds else "exact"):
         for own in _bindable(cut, 0, len(q)):
             common = Output.plain(result[own]), factor, softcap, sinks
-            arrays = q[own], keys[own], values[own], mask if mask is None or repeats else mask[own]
-            apply(DenseAttention(*common, *arrays, *options, own.start * repeats))
+            own_mask = mask if mask is None or repeats else mask[own]
+            arrays: tuple[Any, ...] = q[own], keys[own], values[own], own_mask
+            apply(DenseAttention(*common, *arrays, *options, first_sequence=own.start * repeats))
     return moveaxis(result, 1, 2)[..., : sizes[1]].reshape(shape)

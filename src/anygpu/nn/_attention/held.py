@@ -107,10 +107,10 @@ class _Work(NamedTuple):
     @helper
     def shares(self, which: int) -> list[tuple[int, int, Any]]:
         """The key and channel of each run that this invocation stages, and whether it has one."""
-        keys, threads = self.tiling.keys, self.tiling.threads
+        keys = self.tiling.keys
         runs = (self.tiling.value_size if which == _VALUES else self.tiling.key_size) // 8
         by_channel = which == _KEYS and self.tiling.by_channel
-        cells = own_cells(*((runs, keys) if by_channel else (keys, runs)), threads)
+        cells = own_cells(*((runs, keys) if by_channel else (keys, runs)))
         return [(b, 8 * a, inside) if by_channel else (a, 8 * b, inside) for a, b, inside in cells]
 
     def fetch_keys(self, tile: Tile) -> list[Vector[int]]:

@@ -118,25 +118,12 @@ def _score(out: Array, q: Array, k: Array, weights: Array) -> None:
             own, queries, scales = (x[:, first : first + step] for x in (out, q, weights))
             shape = (*own.shape[:2], parts, length)
             sums = own[:, :, None] if parts == 1 else allocate(shape, dtypes.float32, device)
-            factors = (
-                terms.converted(Input(x), dtype) for x in (k, queries.reshape(batch, -1, size).mT)
-            )
-            sizes = length, own.shape[1] * heads, size
-            apply(
-                _Scores(
-                    Output.plain(sums),
-                    *factors,
-                    (batch,),
-                    *sizes,
-                    scales.reshape(batch, -1),
-                    run,
-                    lanes,
-                )
-            )
+            queries, scales = queries.reshape(batch, -1, size), scales.reshape(batch, -1)
+            left, right = (terms.converted(Input(x), dtype) for x in (k, queries.mT))
+            sizes = (batch,), length, queries.shape[1], size
+            apply(_Scores(Output.plain(sums), left, right, *sizes, scales, run, lanes))
             if parts > 1:
-                reduce_into(
-                    own[:, :, None], fold_of("sum", dtypes.float32), Input(sums), shape, (2,)
-                )
+                reduce_into(own[:, :, None], fold_of("sum", sums.dtype), Input(sums), shape, (2,))
 
 
 def lightning_indexer(

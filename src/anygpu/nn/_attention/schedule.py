@@ -51,7 +51,7 @@ class Attention(Fusable):
         work = 2.0 * batch.tokens * heads * (source.key_size + size) * longest
         kernel, parts = flash.flash, 1
         if isinstance(tiling, held_tiling.Tiling):
-            kernel, work = held.held_flash, work / 8
+            kernel, work = held.held_flash, work / 4
         elif isinstance(tiling, matrix.Tiling):
             kernel, work = matrix.matrix_flash, work / 4
         elif tiling.tokens == 1:

@@ -11,6 +11,7 @@ from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.fast_paths import drawn, fast_path
 from anygpu._array.matmul_tiles import RUN
+from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Output
 from anygpu._array.views import moveaxis
 from anygpu._graph.operator import apply, derive_once
@@ -208,7 +209,7 @@ def _convolution(axes: int, space: str) -> _Convolve:
     channels last in memory if `x` does. Sums are float32. Float16 uses a device's matrix units,
     and `precision="fast"` lets other dtypes be rounded to float16 for them.
     """
-    return convolve
+    return with_shortcuts(convolve)
 
 
 def _transposed_convolution(axes: int, space: str) -> _ConvolveTransposed:
@@ -256,7 +257,7 @@ def _transposed_convolution(axes: int, space: str) -> _ConvolveTransposed:
     As in PyTorch, `weight` is (channels, filters / groups, *kernel), `padding` trims both ends of
     the result, and `output_padding` lengthens its far end. `precision` is as for `conv{axes}d`.
     """
-    return convolve
+    return with_shortcuts(convolve)
 
 
 conv1d = _convolution(1, "length")

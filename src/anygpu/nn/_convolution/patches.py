@@ -241,9 +241,6 @@ class _Product(Matmul):
     convolution: Convolution = field(repr=False)
     layer: Layer = field(repr=False)
 
-    def _has_long_rows(self) -> bool:
-        return False
-
     def _factors(self, device: Device, dtype: DType) -> tuple[Factor, Factor]:
         own, transposed = self.convolution, self.layer.transposed
         in_group = own.x.shape[1] // own.groups

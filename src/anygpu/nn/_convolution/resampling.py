@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array
@@ -94,7 +94,7 @@ def _resample(
         else:
             values = hooks.strided(in_memory_order(part, last))
             source = Resampling(values, table, turns if turns > 1 else None)
-            gather(target, last, source, math.prod(counts), part, hooks.as_buffer(table.entries))
+            gather(target, last, source, math.prod(counts), part, cast(Array, table.entries))
     return out
 
 
