@@ -5,19 +5,21 @@
 Weights are random. Through `compile`, both sides take and give tensors on the CPU; through `load`,
 both keep them on the GPU. Each call is waited for. In float32 the peer has TF32 off; in float16 it
 is `model.half()`, beside our `precision="fast"`. It takes the faster of its two memory formats.
-Results are compared with the peer's in float32 before anything is timed. Each case is prepared in a
-process of its own, and then they are timed in turn. A run without `--match` writes
-benchmarks/results/pytorch.json.
+Our results are compared with the peer's in float32. Cases are prepared in parallel processes, and
+then timed in turn. A run without `--match` writes benchmarks/results/pytorch.json.
 """
 
 import argparse
 import copy
+import functools
+import gc
 import itertools
 import multiprocessing
 import re
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -29,9 +31,11 @@ import anygpu as ag
 from anygpu._array.compare import nmse
 from anygpu._runtime.discovery import get_device
 
+PEER = "cuda"
+PATHS = ("compile", "load")
 LIMITS = {"float32": 1e-6, "float16": 1e-4}  # NMSE
-WARM_UP_SECONDS = 0.2  # an idle GPU is slow to raise its clocks
-TIMED_SECONDS = 0.15
+WARM_UP_SECONDS = 0.12  # an idle GPU is slow to raise its clocks
+TIMED_SECONDS = 0.08
 FEWEST_CALLS = 5
 
 
@@ -39,96 +43,104 @@ class Case(NamedTuple):
     model: str
     batch: int
     dtype: str
-    path: str
 
     def __str__(self):
-        return f"{self.model}, batch {self.batch}, {self.dtype}, {self.path}"
+        return f"{self.model}, batch {self.batch}, {self.dtype}"
+
+    def file(self, folder):
+        return Path(folder) / f"{self.model}-{self.batch}.pt2"
 
 
-CASES = [
-    Case(*each)
-    for each in itertools.product(("ResNet-50", "ViT-Base"), (1, 32), LIMITS, ("compile", "load"))
-]
+CASES = [Case(*each) for each in itertools.product(("ResNet-50", "ViT-Base"), (1, 32), LIMITS)]
+
+# Down to `measure`, this runs in the workers: one for each of our cases, and a peer for each model.
+calls = {}
 
 
+def start_worker():
+    gc.disable()  # as `timeit` does
+    import torch
+
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+
+@functools.cache
 def build(name):
+    import torch
     import transformers as hf
 
+    torch.manual_seed(0)
     if name == "ResNet-50":
         return hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)).eval()
     return hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000)).eval()
 
 
-def our_call(case, model, images, device):
+def images_for(case):
+    import torch
+
+    return torch.randn(case.batch, 3, 224, 224, generator=torch.Generator().manual_seed(1))
+
+
+def export(case, folder):
+    import torch
+
+    if not case.file(folder).exists():
+        exported = torch.export.export(build(case.model), (images_for(case),))
+        torch.export.save(exported, case.file(folder))
+
+
+def prepare_ours(case, path, device_name, folder):
     import torch
 
     from anygpu.torch import load
     from anygpu.torch._compiling import backend
 
+    device, images = get_device(device_name), images_for(case)
     precision = "fast" if case.dtype == "float16" else "exact"
     options = {"device": device, "precision": precision, "strict": True}
-    if case.path == "compile":
-        compiled = torch.compile(model, backend=backend, options=options, dynamic=False)
-        return lambda: compiled(images).logits
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "model.pt2"
-        torch.export.save(torch.export.export(model, (images,)), path)
-        loaded = load(path, **options)
-    array = ag.asarray(images.numpy(), device=device)
+    if path == "compile":
+        model = torch.compile(build(case.model), backend=backend, options=options, fullgraph=True)
+    else:
+        model = load(case.file(folder), **options)
+        images = ag.asarray(images.numpy(), device=device)
 
     def call():
-        logits = loaded(array).logits
+        logits = model(images).logits
         device.synchronize()
         return logits
 
-    return call
+    calls[case, path] = [call]
+    return np.asarray(call()), device.adapter.description
 
 
-def peer_call(case, model, images, memory_format):
+def peer_calls(case, memory_format):
     import torch
 
-    form = {"device": "cuda", "dtype": getattr(torch, case.dtype), "memory_format": memory_format}
-    model, resident = copy.deepcopy(model).to(**form), images.to(**form)
-    if case.path == "compile":
-        return lambda: model(images.cuda().to(**form)).logits.float().cpu()
+    form = {"dtype": getattr(torch, case.dtype), "memory_format": memory_format}
+    model, images = copy.deepcopy(build(case.model)).to(PEER).to(**form), images_for(case)
+    resident = images.to(PEER).to(**form)
 
-    def call():
-        logits = model(resident).logits
-        torch.cuda.synchronize()
-        return logits
+    def on_device():
+        model(resident)
+        getattr(torch, PEER).synchronize()
 
-    return call
+    return lambda: model(images.to(PEER).to(**form)).logits.float().cpu(), on_device
 
 
-prepared = {}  # in a worker: our call, then the peer's
-
-
-def prepare(case, device_name):
+def prepare_peer(case):
     import torch
 
-    if not torch.cuda.is_available():
-        raise RuntimeError("the peer is PyTorch on CUDA, which finds no device")
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    torch.set_grad_enabled(False)
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    device, model = get_device(device_name), build(case.model)
-    images = torch.randn(case.batch, 3, 224, 224)
-    ours = our_call(case, model, images, device)
-    expected = copy.deepcopy(model).cuda()(images.cuda()).logits.cpu().numpy()
-    error = float(nmse(np.asarray(ours()), expected))
     formats = [torch.contiguous_format, torch.channels_last][: 1 + (case.model == "ResNet-50")]
-    prepared[case] = [ours, *(peer_call(case, model, images, each) for each in formats)]
-    for call in prepared[case]:
-        call()
-    return {
-        "case": str(case),
-        "right": error <= LIMITS[case.dtype],
-        **case._asdict(),
-        "nmse": error,
-        "description": device.adapter.description,
-        "against": f"PyTorch {torch.__version__}",
-    }
+    variants = zip(*(peer_calls(case, each) for each in formats), strict=True)
+    for path, own in zip(PATHS, variants, strict=True):
+        calls[case, path] = own
+        for call in own:
+            call()
+    exact = case._replace(dtype="float32")
+    reference = (calls.get((exact, "compile")) or peer_calls(exact, torch.contiguous_format))[0]
+    return reference().numpy(), f"PyTorch {torch.__version__}"
 
 
 def median_seconds(call):
@@ -143,9 +155,42 @@ def median_seconds(call):
     return statistics.median(times)
 
 
-def measure(case):
-    ours, *peers = map(median_seconds, prepared[case])
-    return {"ours": ours, "peer": min(peers)}
+def measure(case, path):
+    return min(map(median_seconds, calls[case, path]))
+
+
+class Bench:
+    def __init__(self, cases, device, folder):
+        context = multiprocessing.get_context("spawn")
+        self.workers = defaultdict(lambda: ProcessPoolExecutor(1, context, start_worker))
+        self.cases, self.device, self.folder = cases, device, folder
+        self.expected = {c: self.workers[c.model].submit(prepare_peer, c) for c in cases}
+        self.exports = {c: self.workers[c.model].submit(export, c, folder) for c in cases}
+
+    def prepare(self, case, path):
+        return self.workers[case].submit(prepare_ours, case, path, self.device, self.folder)
+
+    def result(self, case, path, prepared):
+        (got, description), (expected, against) = prepared.result(), self.expected[case].result()
+        error = float(nmse(got, expected))
+        return {
+            "case": f"{case}, {path}",
+            "right": error <= LIMITS[case.dtype],
+            **case._asdict(),
+            "path": path,
+            "nmse": error,
+            "ours": self.workers[case].submit(measure, case, path).result(),
+            "peer": self.workers[case.model].submit(measure, case, path).result(),
+            "description": description,
+            "against": against,
+        }
+
+    def results(self):
+        for path in PATHS:
+            prepared = {case: self.prepare(case, path) for case in self.cases}
+            for pending in (*self.expected.values(), *self.exports.values(), *prepared.values()):
+                pending.result()
+            yield from (self.result(case, path, prepared[case]) for case in self.cases)
 
 
 def line(result):
@@ -155,20 +200,20 @@ def line(result):
 
 
 def main():
+    import torch
+
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device")
     parser.add_argument("--match", default="", help="only cases whose name matches")
     options = parser.parse_args()
-    context = multiprocessing.get_context("spawn")
-    workers = {
-        c: ProcessPoolExecutor(1, context) for c in CASES if re.search(options.match, str(c))
-    }
-    pending = [worker.submit(prepare, case, options.device) for case, worker in workers.items()]
-    results = [each.result() for each in pending]
+    if not torch.cuda.is_available():
+        raise SystemExit("a GPU is timed beside PyTorch on CUDA, which finds no device")
+    cases, results = [case for case in CASES if re.search(options.match, str(case))], []
     print(f"{'milliseconds':40} {'anygpu':>8} {'PyTorch':>8} {'ratio':>6} {'NMSE':>8}")
-    for result, (case, worker) in zip(results, workers.items(), strict=True):
-        result |= worker.submit(measure, case).result()
-        print(line(result), flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for result in Bench(cases, options.device, folder).results():
+            results.append(result)
+            print(line(result), flush=True)
     if not all(result["right"] for result in results):
         raise SystemExit("a result differs from the peer's, so these times do not count")
     if not options.match:

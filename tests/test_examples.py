@@ -15,9 +15,11 @@ SIZES = {
     "option_pricing": 4000,
     "tutorial": 128,
 }
+# classify.py needs PyTorch, and runs with its tests.
+PROGRAMS = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "classify"]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
 def test_example_passes_its_own_check(path, device, monkeypatch, capsys):
     monkeypatch.setenv("ANYGPU_DEVICE", device.name)
     monkeypatch.setattr(sys, "argv", [str(path), str(SIZES[path.stem])])

@@ -1,0 +1,56 @@
+"""Published models with their own weights, wholly on the device."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from compiling import compiled, launches, nmse
+from PIL import Image
+
+pytestmark = [pytest.mark.oracle, pytest.mark.many_kernels]
+
+
+def images(height, width):
+    return {"pixel_values": torch.randn(1, 3, height, width)}
+
+
+def sentences():
+    mask = torch.arange(12) < torch.tensor([[12], [7]])
+    return {"input_ids": torch.randint(1000, 30000, (2, 12)), "attention_mask": mask.long()}
+
+
+MODELS = {
+    "microsoft/resnet-50": ("AutoModelForImageClassification", lambda: images(64, 64)),
+    "google/vit-base-patch16-224": ("AutoModelForImageClassification", lambda: images(224, 224)),
+    "facebook/detr-resnet-50": ("AutoModelForObjectDetection", lambda: images(64, 96)),
+    "distilbert/distilbert-base-uncased": ("AutoModel", sentences),
+    "openai/whisper-tiny": ("AutoModel", lambda: {"input_features": torch.randn(1, 80, 3000)}),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_model_matches_eager_pytorch(name, device, record_property):
+    kind, make_inputs = MODELS[name]
+    model, inputs = getattr(transformers, kind).from_pretrained(name), make_inputs()
+    model = model.encoder if "whisper" in name else model
+    ours = compiled(model, device, fullgraph=True)
+    with torch.no_grad():
+        error = nmse(ours(**inputs), model(**inputs))
+    record_property("nmse", error)
+    assert 0 < error < 1e-6
+    if "resnet" in name:
+        with torch.no_grad():
+            assert launches(ours, **inputs).count("Convolution") >= 53
+
+
+def test_the_example_names_a_picture(tmp_path, monkeypatch, capsys):
+    from sklearn.datasets import load_sample_image
+
+    Image.fromarray(load_sample_image("flower.jpg")).convert("CMYK").save(tmp_path / "flower.jpg")
+    monkeypatch.setenv("ANYGPU_DEVICE", "cpu")
+    monkeypatch.setattr(sys, "argv", ["classify.py", str(tmp_path / "flower.jpg")])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "classify.py"))
+    assert "daisy" in capsys.readouterr().out
