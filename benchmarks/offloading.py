@@ -51,7 +51,7 @@ def layers_for_peer(path, device, gpu_memory):
 def time_peer(peer, path, layers, repeats):
     threads = get_device("cpu").capabilities.compute_units
     command = [peer, "-m", path, "-fa", 1, "-ncmoe", layers, "-t", threads, "-o", "jsonl"]
-    command += ["-p", 0, "-n", GENERATE, "-r", repeats + 1]
+    command += ["-mmp", 0, "-p", 0, "-n", GENERATE, "-r", repeats + 1]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
     (line,) = (line for line in done.stdout.splitlines() if line.startswith("{"))
     return statistics.median(json.loads(line)["samples_ts"][1:])

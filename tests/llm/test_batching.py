@@ -56,13 +56,14 @@ def test_replies_read_in_turn_share_steps(device, load, file_of, monkeypatch):
     assert steps.count([1, 1, 1]) >= 7
 
 
+@pytest.mark.many_kernels
 @pytest.mark.parametrize("kind", KINDS)
-def test_random_traffic_matches_replies_alone(kind, load, judge, seed=7):
+def test_random_traffic_matches_replies_alone(device, kind, load, judge):
     """In a cache too small for it, with shared beginnings, slow readers and cancellations."""
-    model = load(kind, context=320, sequences=3)
+    model = load(kind, device, context=320, sequences=3)
     pages = model._runner.pages
     pages.room = Room.of(model._runner.network.states, 320, 3, tokens=384)
-    random, texts, reading, over = np.random.default_rng(seed), [random_ids(200)], [], []
+    random, texts, reading, over = np.random.default_rng(7), [random_ids(200)], [], []
     while len(over) < 12:
         model._runner.queues_work = len(over) % 6 < 3
         if (len(reading) < 5 and random.random() < 0.2) or not reading:

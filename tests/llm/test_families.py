@@ -222,7 +222,7 @@ def test_any_wrong_setting_gives_a_clear_error(models, name, tmp_path):
         (folder / "config.json").write_text(json.dumps(wrong))
         try:
             checkpoint = open_checkpoint(folder)
-            family_of(checkpoint)(checkpoint, Weights(checkpoint, None, None), "exact")
+            family_of(checkpoint)(checkpoint, Weights(None, None), "exact")
         except llm.ModelError as error:
             refused.append(str(error))
     assert refused

@@ -1,5 +1,6 @@
 """Language models: load one, then generate text, chat or embed."""
 
+from anygpu.llm._chat.calls import ToolCall
 from anygpu.llm._engine.choosing import Constraint
 from anygpu.llm._errors import ModelError
 from anygpu.llm._loading import load
@@ -14,6 +15,7 @@ __all__ = [
     "Piece",
     "Reply",
     "Tokenizer",
+    "ToolCall",
     "load",
     "load_tokenizer",
 ]

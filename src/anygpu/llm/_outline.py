@@ -78,7 +78,7 @@ class Outline:
 
     def __init__(self, checkpoint: Checkpoint, device: Device, recipe: Recipe) -> None:
         self.checkpoint, self.device, self.recipe = checkpoint, device, recipe
-        self.weights = Weights(checkpoint, device, recipe.quantize, recipe.context)
+        self.weights = Weights(device, recipe.quantize, recipe.context)
         self.network = self.build()
         checkpoint.check_all_used()
         check_context(checkpoint.name, self.network.trained_context, recipe.context)

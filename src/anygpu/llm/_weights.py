@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 import anygpu as ag
 from anygpu import Array, Device, quant
-from anygpu.llm._files import Checkpoint, Tensor
+from anygpu.llm._files import Tensor
 from anygpu.llm._files.gguf_header import STORAGE_TYPES
 from anygpu.llm._files.views import FLOATS, check_type, host_values
 
@@ -30,13 +30,7 @@ _MOST_READERS = 4  # reading releases the GIL, so these overlap one another and 
 class Weights:
     """`context` is the one that the user asked for, on which some models' rotation depends."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        device: Device,
-        quantize: str | None,
-        context: int | None = None,
-    ) -> None:
+    def __init__(self, device: Device, quantize: str | None, context: int | None = None) -> None:
         self.context = context
         self._device = device
         self._quantize = quantize
