@@ -128,6 +128,11 @@ def test_an_argument_may_hold_the_closing_tag(using):
     assert parsed(parser, *call) == ("", "", [("get", {"city": "</tool_call>"})])
 
 
+def test_with_no_tools_a_call_is_text(using):
+    parser = using(CHATML, "<|channel|>")[1].turn([USER]).parser
+    assert parsed(parser, REPLIES["gpt-oss"][1]) == ("Hm.", JSON, [])
+
+
 def test_the_prompt_may_open_the_reasoning(using):
     _, chat = using("x{% if enable_thinking %}<think>\n{% endif %}")
     assert parsed(chat.turn([USER], reasoning="low").parser, "a</think>b") == ("a", "b", [])

@@ -111,13 +111,15 @@ class Parser:
             self._parts.text += shown
 
     def _read_call(self) -> bool:
+        if self._calling is None:
+            return False
         try:
-            found = self._calling.read("".join(self._call), self._tools) if self._calling else []
+            found = self._calling.read("".join(self._call), self._tools)
         except (ValueError, RecursionError):
             return False
         self._parts.calls += [ToolCall(new_id(), name, arguments) for name, arguments in found]
         self._call, self._space = [], ""
-        return bool(found)
+        return True
 
     def _finish(self) -> None:
         if self._state == "call" and not self._read_call():
