@@ -20,6 +20,7 @@ from anygpu import llm
 from anygpu._runtime.discovery import get_device
 from anygpu.llm._families import family_of
 from anygpu.llm._files import open_checkpoint
+from anygpu.llm._inspection import inspect_model
 from anygpu.llm._weights import Weights
 
 pytestmark = pytest.mark.oracle
@@ -118,6 +119,16 @@ def test_as_llama_cpp_quantizes_them(models, name, tmp_path):
     assert path.stat().st_size < Path(unpacked).stat().st_size / 2
     ours, expected = (np.asarray(load(file, name).logits(IDS[:64])) for file in (path, unpacked))
     assert nmse(ours, expected) < 1e-9
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4"])
+def test_with_parts_on_another_device(models, name):
+    options = {"context": 128, "sequences": 1, "precision": "exact"}
+    needed = inspect_model(models / name, "cpu+no-dot", gpu_memory="1kB", **options).needed_bytes
+    for lacking in (1000, 420_000):
+        with pytest.warns(UserWarning, match="the CPU runs (?!all of it)"):
+            model = llm.load(models / name, "cpu+no-dot", gpu_memory=needed - lacking, **options)
+        assert errors(model, models / name, STEPS).max() < 1e-8
 
 
 def edited(models, name, tmp_path, **changes):
