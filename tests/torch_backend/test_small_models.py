@@ -92,12 +92,25 @@ def test_other_batches_and_layouts_give_pytorchs_values_and_strides(kind, device
         assert got[-1].stride() == wanted[-1].stride()
 
 
+@pytest.mark.parametrize("bias", [False, True])
+def test_projections_of_one_input_are_one_product(bias):
+    layers, x = [nn.Linear(16, n, bias) for n in (16, 16, 32)], torch.randn(2, 9, 16)
+
+    def attend(x):
+        heads = [layer(x).view(2, 9, 2, -1).transpose(1, 2) for layer in layers]
+        return F.scaled_dot_product_attention(*heads)
+
+    ours = compiled(attend)
+    assert nmse(ours(x), attend(x)) < 1e-10
+    assert launches(ours, x).count("Matmul") == 1
+
+
 def test_norm_activation_and_residual_join_the_convolution(device):
     first, second = with_statistics(normed(8, 8, 3)), with_statistics(normed(8, 8, 1))
     x = torch.randn(1, 8, 6, 6).to(memory_format=torch.channels_last)
 
     def block(x):
-        x = first(x).relu()
+        x = (first(x) + x).relu()
         return (second(x) + x).relu()
 
     operators = launches(compiled(block, device), x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional
 
-from anygpu.torch._nodes import example
+from anygpu.torch._nodes import example, is_view
 from anygpu.torch._operators.layers import wants_channels_last
 from anygpu.torch._settings import Settings
 
@@ -27,6 +28,11 @@ def _scaled(values: Tensor | None, factors: Tensor) -> Tensor | None:
 
 def _shifted(bias: Tensor | None, addends: Tensor) -> Tensor:
     return addends.reshape(-1) if bias is None else bias + addends.reshape(-1)
+
+
+def _stacked(*parts: Tensor | None) -> Tensor | None:
+    present = [part for part in parts if part is not None]
+    return torch.cat(present) if present else None
 
 
 def _in_halves(weight: Tensor) -> Tensor:
@@ -92,6 +98,32 @@ class _Folding:
             user.replace_all_uses_with(convolution)
             self.graph.erase_node(user)
 
+    def siblings(self, nodes: list[Node]) -> list[list[Node]]:
+        """Linear layers of one input with nothing to fuse after them, as before attention."""
+        groups: defaultdict[tuple[Any, bool], list[Node]] = defaultdict(list)
+        for node in nodes:
+            if node.target is aten.linear.default and all(map(is_view, node.users)):
+                x, weight, bias = (*node.args, None)[:3]
+                known = weight in self.constants and (bias is None or bias in self.constants)
+                if known and example(weight).ndim == 2 and type(example(weight).shape[0]) is int:
+                    groups[x, bias is None].append(node)
+        return [group for group in groups.values() if len(group) > 1]
+
+    def join(self, layers: list[Node]) -> Node:
+        """One wide product fills a GPU better. Each layer becomes a slice of it."""
+        inputs, *learned = zip(*((*layer.args, None)[:3] for layer in layers), strict=True)
+        with self.graph.inserting_before(layers[0]):
+            stacks = [self.graph.call_function(_stacked, parts) for parts in learned]
+            wide = self.graph.call_function(aten.linear.default, (inputs[0], *stacks))
+        self.constants.update(stacks)
+        # The examples are asked for their dtypes and axes, never for their sizes.
+        wide.meta["val"], stacks[0].meta["val"] = example(layers[0]), example(learned[0][0])
+        start = 0
+        for layer in layers:
+            end = start + example(layer.args[1]).shape[0]
+            layer.target, layer.args, start = aten.slice.Tensor, (wide, -1, start, end), end
+        return wide
+
     def prepare(self, node: Node, position: int) -> None:
         """Round the weights among a product's arguments, and lay them out for its kernel."""
         weight = example(node.args[position])
@@ -123,7 +155,9 @@ _WEIGHT_POSITIONS = {
 def fold_into_weights(
     graph: Graph, ours: list[Node], constants: set[Node], settings: Settings
 ) -> None:
+    """New nodes join `ours` and `constants`."""
     folding = _Folding(graph, constants, settings)
+    ours += map(folding.join, folding.siblings(ours))
     for node in ours:
         position = _WEIGHT_POSITIONS.get(node.target)
         if position is not None and node.args[position] in constants:

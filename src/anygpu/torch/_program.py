@@ -50,8 +50,8 @@ class Program:
                 f"anygpu lacks {'; '.join(placement.lacking)}, and strict is set; "
                 "without it, PyTorch runs such operators"
             )
+        fold_into_weights(graph, placement.ours, placement.constants, settings)
         constants, hosted, ours = placement.constants, placement.hosted, set(placement.ours)
-        fold_into_weights(graph, placement.ours, constants, settings)
         self.inputs = [node for node in given if node not in constants]
         self.outputs: Sequence[Any] = graph.output_node().args[0]
         self.attributes = {
