@@ -336,9 +336,9 @@ class Accesses:
 
 def _atomic_function(name: str, operation: str) -> str:
     """A loop over the active lanes."""
-    words = f"<{LANES} x i32>"
+    words, bits = f"<{LANES} x i32>", f"i{LANES}"
     if operation == "compare_exchange":
-        update = f"""%expected = extractelement {words} %expectations, i16 %lane
+        update = f"""%expected = extractelement {words} %expectations, {bits} %lane
   %outcome = cmpxchg ptr %address, i32 %expected, i32 %value monotonic monotonic
   %old = extractvalue {{i32, i1}} %outcome, 0"""
     elif operation == "count":
@@ -349,21 +349,21 @@ def _atomic_function(name: str, operation: str) -> str:
         operation = operation.replace("exchange", "xchg")
         update = f"%old = atomicrmw {operation} ptr %address, i32 %value monotonic"
     return f"""define internal {words} @{name}(ptr %base, {words} %indices, {words} %values,
-    {words} %expectations, i16 %active) noinline #0 {{
+    {words} %expectations, {bits} %active) noinline #0 {{
 entry:
   br label %next
 next:
-  %left = phi i16 [%active, %entry], [%rest, %next]
+  %left = phi {bits} [%active, %entry], [%rest, %next]
   %before = phi {words} [zeroinitializer, %entry], [%after, %next]
-  %lane = call i16 @llvm.cttz.i16(i16 %left, i1 false)
-  %index = extractelement {words} %indices, i16 %lane
-  %value = extractelement {words} %values, i16 %lane
+  %lane = call {bits} @llvm.cttz.{bits}({bits} %left, i1 false)
+  %index = extractelement {words} %indices, {bits} %lane
+  %value = extractelement {words} %values, {bits} %lane
   %address = getelementptr i32, ptr %base, i32 %index
   {update}
-  %after = insertelement {words} %before, i32 %old, i16 %lane
-  %lower = sub i16 %left, 1
-  %rest = and i16 %left, %lower
-  %more = icmp ne i16 %rest, 0
+  %after = insertelement {words} %before, i32 %old, {bits} %lane
+  %lower = sub {bits} %left, 1
+  %rest = and {bits} %left, %lower
+  %more = icmp ne {bits} %rest, 0
   br i1 %more, label %next, label %done
 done:
   ret {words} %after

@@ -18,7 +18,7 @@ def reduce(text: Text, op: Op, number: Type, vector: Reg) -> Reg:
 
 def prefix_sum(text: Text, number: Type, vector: Reg) -> Reg:
     nothing = literal(vector.kind, -0.0)
-    for step in (1, 2, 4, 8):
+    for step in (1 << power for power in range(LANES.bit_length() - 1)):
         earlier = text.shuffle(nothing, range(LANES - step, 2 * LANES - step), vector)
         vector = compute(text, Op.ADD, number, number, [vector, earlier])
     return vector
