@@ -49,12 +49,14 @@ def layers_for_peer(path, device, gpu_memory):
 
 
 def time_peer(peer, path, layers, repeats):
-    threads = get_device("cpu").capabilities.compute_units
+    """At the better of two counts of threads."""
+    cores = get_device("cpu").capabilities.compute_units
+    threads = f"{max(1, cores // 2)},{cores}"
     command = [peer, "-m", path, "-fa", 1, "-ncmoe", layers, "-t", threads, "-o", "jsonl"]
     command += ["-mmp", 0, "-p", 0, "-n", GENERATE, "-r", repeats + 1]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    (line,) = (line for line in done.stdout.splitlines() if line.startswith("{"))
-    return statistics.median(json.loads(line)["samples_ts"][1:])
+    tests = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    return max(statistics.median(test["samples_ts"][1:]) for test in tests)
 
 
 def main():
@@ -73,7 +75,7 @@ def main():
     taken = device.pool.reserved
     nmse = check(model, single_steps(llm.load(options.model, device, CONTEXT)))
     speed = stopwatch.decode(GENERATE).median
-    print(f"{speed:.1f} tokens/s in {taken / 1e9:.2f} GB (NMSE {nmse:.1e})")
+    print(f"{speed:.1f} tokens/s in {taken / 1e9:.2f} GB (NMSE {nmse:.1e})", flush=True)
     if options.peer:
         layers = layers_for_peer(options.model, device, options.gpu_memory)
         peer = time_peer(options.peer, options.model, layers, options.repeats)
