@@ -99,6 +99,10 @@ def test_a_gap_runs_in_pytorch_after_one_warning():
     [
         (lambda x: nn.functional.max_pool2d(x, 2, return_indices=True), "further results"),
         (lambda x: nn.functional.avg_pool2d(x, 2, divisor_override=3), "divisor_override"),
+        (
+            lambda x: nn.functional.scaled_dot_product_attention(*[x.repeat(1, 1, 1, 205)] * 3),
+            "heads",
+        ),
         (lambda x: x.double().softmax(1), "float64"),
         (lambda x: torch.fft.rfft(x * 2).abs() + 1, "fft_r2c"),
         (lambda x: (x * 2).mT[1].as_strided((3, 3), (7, 2), 4) + 1, "as_strided"),

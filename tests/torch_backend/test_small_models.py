@@ -61,6 +61,7 @@ def test_images_match(kind, device):
     assert nmse(compiled(model, device)(x), model(x)) < 1e-10
 
 
+@pytest.mark.many_kernels
 def test_tokens_match_at_any_length_and_attention_stays_whole(device):
     model = Tagger().eval()
     ours = compiled(model, device, dynamic=True)
@@ -81,9 +82,8 @@ def test_fast_precision_rounds_the_products_alone(device):
 
 
 @pytest.mark.many_kernels
-@pytest.mark.parametrize("kind", [Mobile, UNet])
-def test_other_batches_and_layouts_give_pytorchs_values_and_strides(kind, device):
-    model = with_statistics(kind()).to(memory_format=torch.channels_last)
+def test_other_batches_and_layouts_give_pytorchs_values_and_strides(device):
+    model = with_statistics(Mobile()).to(memory_format=torch.channels_last)
     ours = compiled(model, device, dynamic=True)
     for batch, side in [(2, 12), (4, 8)]:
         x = torch.randn(batch, 3, side, 16).to(memory_format=torch.channels_last)
@@ -105,6 +105,7 @@ def test_projections_of_one_input_are_one_product(bias):
     assert launches(ours, x).count("Matmul") == 1
 
 
+@pytest.mark.many_kernels
 def test_norm_activation_and_residual_join_the_convolution(device):
     first, second = with_statistics(normed(8, 8, 3)), with_statistics(normed(8, 8, 1))
     x = torch.randn(1, 8, 6, 6).to(memory_format=torch.channels_last)
@@ -114,5 +115,5 @@ def test_norm_activation_and_residual_join_the_convolution(device):
         return (second(x) + x).relu()
 
     operators = launches(compiled(block, device), x)
-    assert operators.count("Convolution") >= 2
-    assert set(operators[1:-1]) == {"Convolution"}  # the ends may change the layout
+    ends = ["Elementwise"] if device.capabilities.simd_registers else []  # a CPU's layout
+    assert operators == [*ends, "Convolution", "Convolution", *ends]

@@ -13,6 +13,7 @@ import anygpu as ag
 from anygpu import nn
 from anygpu._array.array import Array
 from anygpu._runtime.device import Device
+from anygpu.nn._attention.options import WIDEST_HEAD
 from anygpu.nn._convolution.pixels import simd_lanes
 from anygpu.nn._convolution.pooling import pool
 from anygpu.nn._convolution.window import window_of
@@ -80,17 +81,17 @@ def convolution(
     return convolve(arranged(x, order, x.dtype), weight, bias, stride, padding, dilation, groups)
 
 
-def _drops(
+def _unusual(
     q: Any, k: Any, v: Any, attn_mask: Any = None, dropout_p: Any = 0, *_: Any, **__: Any
 ) -> Any:
-    return dropout_p
+    return dropout_p or max(q.shape[-1], v.shape[-1]) > WIDEST_HEAD
 
 
 @product(
     "scaled_dot_product_attention",
     rounds=(0, 1, 2),
     takes_float64=False,
-    limit=Limit("with dropout", _drops),
+    limit=Limit(f"with dropout, or heads of over {WIDEST_HEAD} channels", _unusual),
 )
 def attention(
     q: Array,
