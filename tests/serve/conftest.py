@@ -43,10 +43,10 @@ def script(model, monkeypatch):
     original, prompts = model._reply, []
 
     def script(text):
-        def reply(ids, max_tokens, sampling, in_chat):
+        def reply(ids, max_tokens, sampling, **rest):
             prompts.append(model.tokenizer.decode(ids))
             sampling._constraint = Script([*text.encode(), 258])
-            return original(ids, max_tokens, sampling, in_chat)
+            return original(ids, max_tokens, sampling, **rest)
 
         monkeypatch.setattr(model, "_reply", reply)
         return prompts

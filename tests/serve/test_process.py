@@ -84,7 +84,6 @@ def test_many_clients_get_no_fault_and_memory_stays_flat(running):
             server.wait_for("anygpu_requests_in_flight", 0)
             server.wait_for("anygpu_cache_pages", 0)
             sizes.append(server.metric("process_resident_memory_bytes"))
-    print(statuses, sizes)
     assert statuses.keys() == {200, 400, None}
     assert 'status="500"' not in server.ask("/metrics")[1]
     assert sizes[1] - sizes[0] < 16 << 20

@@ -18,5 +18,9 @@ class ModelError(ValueError):
         super().__init__(printable(message, _LONGEST_MESSAGE))
 
 
+class ContextError(ModelError):
+    """A prompt does not fit in the model's context."""
+
+
 class ModelNotFoundError(ModelError, FileNotFoundError):
     """A model, or one of its files, does not exist."""

@@ -14,13 +14,14 @@ from numpy.typing import ArrayLike
 
 import anygpu as ag
 from anygpu import Array, Device
+from anygpu.llm._chat.parsing import Parser
 from anygpu.llm._chat.reply import ParsedReply
 from anygpu.llm._chat.turns import Chat
 from anygpu.llm._engine.encoding import Encoding
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._engine.requests import Requests
 from anygpu.llm._engine.scheduler import Request
-from anygpu.llm._errors import ModelError
+from anygpu.llm._errors import ContextError, ModelError
 from anygpu.llm._files import Checkpoint
 from anygpu.llm._options import ReplyOptions, Sampling
 from anygpu.llm._reply import Reply
@@ -156,10 +157,8 @@ class Model:
             if options.get("constraint") is not None:
                 raise ValueError("a constraint cannot be combined with a schema or a required call")
             options["constraint"] = turn.constraint
-        reply = self._reply(turn.ids, max_tokens, Sampling(temperature, **options), in_chat=True)
-        if turn.parser is None:
-            return reply
-        return ParsedReply(reply, self._needed_tokenizer(), turn.parser)
+        sampling = Sampling(temperature, **options)
+        return self._reply(turn.ids, max_tokens, sampling, in_chat=True, parser=turn.parser)
 
     @cached_property
     def _chat(self) -> Chat:
@@ -202,7 +201,7 @@ class Model:
             )
         if len(values) > self.context:
             trained = self._runner.network.trained_context
-            raise ModelError(
+            raise ContextError(
                 f"the prompt has {len(values):,} tokens, but the context holds {self.context:,};"
                 " shorten it" + (", or set a longer context" if len(values) <= trained else "")
             )
@@ -214,12 +213,17 @@ class Model:
         return checked
 
     def _reply(
-        self, ids: ArrayLike, max_tokens: int | None, sampling: Sampling, in_chat: bool
+        self,
+        ids: ArrayLike,
+        max_tokens: int | None,
+        sampling: Sampling,
+        in_chat: bool,
+        parser: Parser | None = None,
     ) -> Reply:
         requests, prompt = self._requests, self._checked(ids)
         count = self.context - len(prompt)
         if not count:
-            raise ModelError(
+            raise ContextError(
                 f"the prompt fills the context of {self.context:,} tokens, leaving none for a reply"
             )
         if max_tokens is not None:
@@ -231,5 +235,7 @@ class Model:
         extras = sampling.extras(prompt, self.vocabulary_size)
         loose_end = _LOOSE_END_OF_CHATS * in_chat
         request = Request(prompt, count, sampling.settings, end_ids, extras, loose_end)
+        if tokenizer is not None and parser is not None:
+            return ParsedReply(requests, request, tokenizer, parser, sampling.stops)
         stream = None if tokenizer is None else tokenizer.stream(continues=not in_chat)
         return Reply(requests, request, stream, sampling.stops)

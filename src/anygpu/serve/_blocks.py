@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from anygpu.llm import Piece
-from anygpu.llm._chat.calls import ToolCall
+from anygpu.llm import Piece, ToolCall
 
 Kind = str | ToolCall  # "reasoning", "text", or a call
 

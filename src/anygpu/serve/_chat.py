@@ -5,8 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
-from anygpu.llm import Piece, Reply
-from anygpu.llm._chat.calls import ToolCall
+from anygpu.llm import Piece, Reply, ToolCall
 from anygpu.serve import _fields as fields
 from anygpu.serve._fields import Body
 from anygpu.serve._job import Job, Json, Result

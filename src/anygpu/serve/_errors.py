@@ -9,8 +9,7 @@ from pydantic import ValidationError
 from starlette.responses import Response
 
 from anygpu import DeviceError
-from anygpu.llm import ModelError
-from anygpu.llm._errors import printable
+from anygpu.llm._errors import ContextError, printable
 
 _TYPES = {
     401: "authentication_error",
@@ -48,9 +47,7 @@ def explained(error: BaseException) -> ApiError:
         worst = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
         place = ".".join(str(part) for part in worst["loc"] if "[" not in str(part))
         return ApiError(400, f"{place or 'the body'}: {worst['msg']}", param=place or None)
-    if isinstance(error, ModelError) and str(error).startswith(
-        ("the prompt has", "the prompt fills")
-    ):
+    if isinstance(error, ContextError):
         return ApiError(400, str(error), "context_length_exceeded")
     if isinstance(error, ValueError | TypeError | OverflowError):
         return ApiError(400, str(error))

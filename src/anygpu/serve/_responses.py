@@ -7,8 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from anygpu.llm import Reply
-from anygpu.llm._chat.calls import ToolCall
+from anygpu.llm import Reply, ToolCall
 from anygpu.serve import _fields as fields
 from anygpu.serve._blocks import Blocks, Delta
 from anygpu.serve._errors import ApiError

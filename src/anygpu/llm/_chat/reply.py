@@ -1,9 +1,12 @@
 """A reply whose pieces keep the answer, the reasoning and the tool calls apart."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from anygpu.llm._chat.parsing import Parser, Parts
 from anygpu.llm._engine.choosing import Choice
+from anygpu.llm._engine.requests import Requests
+from anygpu.llm._engine.scheduler import Request
 from anygpu.llm._reply import Piece, Reply
 from anygpu.llm._text import TextStream, Tokenizer
 
@@ -31,11 +34,16 @@ class _AnswerStream(TextStream):
 
 
 class ParsedReply(Reply):
-    def __init__(self, unread: Reply, tokenizer: Tokenizer, parser: Parser) -> None:
+    def __init__(
+        self,
+        requests: Requests,
+        request: Request,
+        tokenizer: Tokenizer,
+        parser: Parser,
+        stops: Sequence[str],
+    ) -> None:
         self._answer = _AnswerStream(tokenizer, parser)
-        super().__init__(unread._requests, unread._request, self._answer, ())
-        self._stops = unread._stops
-        self._unread = unread  # dropping it would end the request
+        super().__init__(requests, request, self._answer, stops)
         self._called = False
 
     def _piece(self, choice: Choice) -> Piece:
