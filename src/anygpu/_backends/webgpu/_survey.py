@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -120,9 +121,9 @@ class Survey:
         """WebGPU tells neither the memory's size nor the number of cores, but Vulkan does."""
         if self.api != "Metal" and (found := _through_vulkan(self.product)):
             return found
-        try:
+        if sys.platform == "win32":
+            memory = 8 << 30  # a guess; an allocation that does not fit still fails cleanly
+        else:
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3
-        except (AttributeError, ValueError):
-            memory = 8 << 30  # Windows; an allocation that does not fit still fails cleanly
         units = {Kind.DISCRETE: 32, Kind.SOFTWARE: os.cpu_count() or 1}.get(self.kind, 8)
         return Capabilities(memory_bytes=memory, max_allocation=memory, compute_units=units)
