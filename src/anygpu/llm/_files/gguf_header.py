@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from anygpu.llm._errors import ModelError, printable
 from anygpu.llm._files.reading import PICKLE_ADVICE, open_binary, refuse_stand_in, truncated
 from anygpu.llm._files.tensor import Tensor, WeightFile
@@ -15,6 +17,7 @@ LARGEST_HEADER = 64 << 20
 MOST_VALUES = 4_000_000
 MOST_ENTRIES = 65_536
 _DEEPEST_NESTING = 4
+_MANY_STRINGS = 256
 _MOST_DIMENSIONS = 4
 
 _SCALAR_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -171,7 +174,30 @@ class _Parser:
         return arrays
 
     def strings(self, count: int) -> list[str]:
-        # The one hot loop: a vocabulary has hundreds of thousands of strings.
+        strings: list[str] = []
+        while (left := count - len(strings)) > _MANY_STRINGS:
+            strings += (plain := self.plain_strings(left))
+            if len(plain) < _MANY_STRINGS:  # or odd strings would each cost a whole window
+                strings += self.any_strings(min(_MANY_STRINGS, left - len(plain)))
+        return strings + self.any_strings(left)
+
+    def plain_strings(self, most: int) -> list[str]:
+        """In bulk, those that come next and have 1 to 255 bytes. A vocabulary has 400,000."""
+        window = np.frombuffer(
+            self.data[self.position : self.position + (1 << 16)], np.uint8
+        ).copy()
+        # Guess that a length starts at each byte before a zero, and keep the guesses that chain up.
+        starts = np.flatnonzero((window[:-8] != 0) & (window[1:-7] == 0))[: most + 1]
+        if len(starts) < 2 or starts[0]:
+            return []
+        lengths = np.ndarray(len(window) - 7, "<i8", window, strides=1)[starts[:-1]]
+        chained = (lengths == np.diff(starts) - 8) & (window[starts[:-1] + 8] != 0)
+        count = int(np.append(chained, False).argmin())
+        window[starts] = 0
+        self.position += int(starts[count])
+        return window[: starts[count]].tobytes().decode("utf-8", "replace").split("\0" * 8)[1:]
+
+    def any_strings(self, count: int) -> list[str]:
         data, end, limit = self.data, self.position, len(self.data)
         length_at = struct.Struct("<Q").unpack_from
         strings = []
