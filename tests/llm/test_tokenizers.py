@@ -78,7 +78,8 @@ def test_public_vocabularies(name):
     if not folder or not Path(folder).is_dir():
         pytest.skip("ANYGPU_TEST_VOCABULARIES does not name a folder of llama.cpp's vocabularies")
     path = Path(folder, f"ggml-vocab-{name}.gguf")
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [[*map(int, line.split())] for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40
     assert [*map(load_tokenizer(path).encode, texts)] == expected
