@@ -6,8 +6,9 @@ from fake_gpu import fake_gpu
 from random_arrays import assert_same, twins
 
 import anygpu as ag
+from anygpu._array.matmul import Matmul
 from anygpu._array.matmul_tiling import Sizes, cheapest, register_offers
-from anygpu._array.matrix_layout import fit_layout
+from anygpu._array.matrix_layout import common_layout, fit_layout
 
 
 @pytest.mark.many_kernels
@@ -65,3 +66,15 @@ def test_a_layout_is_fitted_only_if_it_explains_every_element():
     assert fit_layout([quads(lane % 16) for lane in range(32)], 16, 16) is None  # copies
     held[3], held[5] = held[5], held[3]
     assert fit_layout(held, 16, 16) is None
+
+
+def test_streamed_products_equal_numpys(device, monkeypatch):
+    if common_layout(device) is None:
+        pytest.skip(f"{device} has no matrix units of a known layout")
+    monkeypatch.setattr(Matmul, "_is_huge", lambda self: True)
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-4, 5, (2, n, 71)).astype(np.float16) for n in (37, 70))
+    product = ag.jit(lambda x, y: x @ y.mT + 1)
+    got = product(*(ag.asarray(x, device=device) for x in (a, b)))
+    assert_same(got, a @ b.swapaxes(1, 2) + 1)
+    assert product.last_plan.commands[-1].program.name == "multiply_streams"

@@ -23,6 +23,7 @@ from anygpu._array.matmul_kernels import (
     multiply_panels,
     multiply_tiles,
 )
+from anygpu._array.matmul_streams import stream_words, streamed_commands
 from anygpu._array.matmul_tiles import RUN, Factor, Product, Tile
 from anygpu._array.matmul_tiling import (
     Sizes,
@@ -32,6 +33,7 @@ from anygpu._array.matmul_tiling import (
     panel,
     register_offers,
 )
+from anygpu._array.matrix_layout import common_layout
 from anygpu._array.reducing import Reduction, fold_of
 from anygpu._array.reduction import reduce_into
 from anygpu._array.shortcuts import with_shortcuts
@@ -46,6 +48,8 @@ from anygpu._runtime.storage import Storage
 _FEWEST_TILED = 64  # results in one matrix; fewer are plain sums of products
 _PANEL_TILES = 64  # of rows that pass each panel, to repay copying it
 _SHALLOWEST_PANEL = 256
+_USES_PER_COPY = 3000  # with fewer, streaming saves less time than its copies take
+_SHALLOWEST_STREAM = 2048
 _CHEAP_TERM = 4  # nodes; a factor is loaded again for each tile
 
 
@@ -88,6 +92,22 @@ class Matmul(Fusable):
             shape = (*self.batch, shape[-1], shape[-2])
         values = hooks.reader(term, shape, len(shape) - 1)
         return Factor(values, extent, is_left != flipped, math.gcd(shape[-1], HALVES_RUN))
+
+    def _is_huge(self) -> bool:
+        """Whether each value is used so often that it pays to lay both factors out anew."""
+        return (
+            self.m * self.n >= _USES_PER_COPY * (self.m + self.n) and self.k >= _SHALLOWEST_STREAM
+        )
+
+    def _streams(self, device: Device, tile: Tile) -> bool:
+        if not self._is_huge() or common_layout(device) is None:
+            return False
+        extents = enumerate((self.m, self.n))
+        words = max(
+            stream_words(math.prod(self.batch), n, self.k, tile, side) for side, n in extents
+        )
+        with _streaming_probe.verified(device):
+            return device.target.matrix is not None and 4 * words <= binding_limit(device)
 
     def _most_parts(self, device: Device, dtype: DType) -> int:
         return binding_limit(device) // (self.rows * self.n * dtype.itemsize)
@@ -140,12 +160,15 @@ class Matmul(Fusable):
             dtypes.ELEMENT[dtype],
             self.n % RUN == 0 or on_simd,
         )
+        work = 2.0 * self.rows * self.n * self.k
+        if kernel is multiply_on_matrix_units and parts == 1 and self._streams(device, tile):
+            return list(streamed_commands(device, self._adapted(job), tile, work))
         rows = tile.rows * _PANEL_TILES if on_simd else tile.rows
         command = kernel(
             *(self._adapted(job), tile, *[rows] * on_simd),
             groups=(-(-self.n // tile.columns), -(-self.m // rows), parts * batches),
             workgroup=workgroup,
-            work=2.0 * self.rows * self.n * self.k,
+            work=work,
         )
         return [command] if partial is None else [command, *self._total(partial).commands()]
 
@@ -171,6 +194,19 @@ class Matmul(Fusable):
 def _probe(device: Device) -> Array:
     left, right = (drawn(device, *shape, dtype=dtypes.float16) for shape in ((40, 72), (72, 36)))
     return matmul(left, right)
+
+
+class _AlwaysHuge(Matmul):
+    def _is_huge(self) -> bool:
+        return True
+
+
+@fast_path("streamed matmul")
+def _streaming_probe(device: Device) -> Array:
+    left, right = (drawn(device, *shape, dtype=dtypes.float16) for shape in ((40, 72), (72, 36)))
+    out = allocate((40, 36), dtypes.float32, device)
+    apply(_AlwaysHuge(Output.plain(out), Input(left), Input(right), (), 40, 36, 72))
+    return out
 
 
 def verified(device: Device, dtype: DType) -> AbstractContextManager[None]:

@@ -27,6 +27,7 @@ from anygpu.lang import (
     f32,
     fma,
     group_id,
+    helper,
     i32,
     local_id,
     matrix_fill,
@@ -104,7 +105,7 @@ def matrix_words(tile: Tile, height: int, along_depth: Sequence[bool]) -> int:
     return max(sum(map(math.prod, forms)), tile.down * height * (tile.columns + 2 * PADDING))
 
 
-def _words(pieces: list[Piece]) -> Vector[Any]:
+def staged_words(pieces: list[Piece]) -> Vector[Any]:
     """Zeros are chosen after packing, which costs nothing for values that were f16 in memory."""
     if len(pieces) == HALVES_RUN:
         return as_halves(Vector(select(wanted, values[0], 0.0) for values, wanted in pieces))
@@ -127,7 +128,7 @@ def multiply_on_matrix_units(job: Product, tile: Const[Tile]) -> None:
 
     def stage(side: int, at: int, run: Run) -> None:
         start = bases[side] + word(side, *factors[side].form(0, at))
-        words.store(start + word(side, run.row, run.column), _words(run.pieces))
+        words.store(start + word(side, run.row, run.column), staged_words(run.pieces))
 
     def operands(side: int, step: int) -> list[Any]:
         factor, stride = factors[side], forms[side][1]
@@ -139,9 +140,15 @@ def multiply_on_matrix_units(job: Product, tile: Const[Tile]) -> None:
 
     method = Method(HALVES_RUN, k, stage, operands, matrix_multiply_add)
     totals = [[matrix_fill(0.0)] * (block[1] // n)] * (block[0] // m)
-    totals = multiply_through_shared(job, tile, method, totals)
+    store_tiles(job, tile, multiply_through_shared(job, tile, method, totals), words)
 
-    # Results reach the store hook through shared memory, a row of tiles from each subgroup a turn.
+
+@helper
+def store_tiles(job: Product, tile: Tile, totals: list[list[Any]], words: Any) -> None:
+    """Results reach the store hook through shared memory, one row of tiles a subgroup a turn."""
+    (m, n, _), subgroup = target().matrix or (0, 0, 0), local_id() // target().subgroup_size
+    own = subgroup % tile.down, subgroup // tile.down
+    block = tile.rows // tile.down, tile.columns // tile.across
     (top, left), stride = job.corner(tile), tile.columns + 2 * PADDING
     cells = own_cells(tile.down * m, tile.columns // RUN)
     for turn in range(len(totals)):

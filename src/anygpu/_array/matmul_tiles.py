@@ -148,9 +148,15 @@ class Product:
     @helper
     def fetch(self, side: int, tile: Tile, length: int, start: int, kept: Any) -> list[Run]:
         """This invocation's runs, from the depth `start`. A short step says how much is `kept`."""
+        at = self.corner(tile)[side]
+        return self.fetch_block(side, at, tile.extents[side], tile.depth, length, start, kept)
+
+    @helper
+    def fetch_block(
+        self, side: int, first: int, extent: int, depth: int, length: int, start: int, kept: Any
+    ) -> list[Run]:
         factor = self.factors[side]
-        top, left = factor.form(self.corner(tile)[side], 0)
-        height, width = factor.form(tile.extents[side], tile.depth)
+        (top, left), (height, width) = factor.form(first, 0), factor.form(extent, depth)
         count = min(length, factor.piece)
 
         def run(row: int, column: int, inside: Any) -> Run:

@@ -129,7 +129,7 @@ class Op(enum.Enum):
     MATRIX_FILL = enum.auto()  # (F32) to an accumulator
     # Here each invocation has operands of its own. The driver says where in a tile they lie.
     MATRIX_ITEM = enum.auto()  # (tile, constant I32 index) to F32
-    MATRIX_OF_ITEMS = enum.auto()  # (F32, ...) to a tile
+    MATRIX_OF_ITEMS = enum.auto()  # (F32, ...) to a tile, or (U32 pairs, ...) to a factor
     MATRIX_MULTIPLY_ADD = enum.auto()  # (left, right, accumulator)
 
 

@@ -12,7 +12,7 @@ from anygpu.lang._ir import Op, Role, Type
 from anygpu.lang._memory import Buffer
 from anygpu.lang._target import Target
 from anygpu.lang._types import ELEMENTS, packed_halves
-from anygpu.lang._values import Matrix, Scalar, Vector, coerce, compute
+from anygpu.lang._values import Matrix, Scalar, Vector, as_scalar, coerce, compute
 
 
 def _on_words(op: Op, result: Type, *words: Any) -> Any:
@@ -157,9 +157,7 @@ def matrix_items(tile: Matrix) -> list[float]:
     return items  # type: ignore[no-any-return]
 
 
-def matrix_of_items(
-    role: Literal["left", "right", "accumulator"], items: Iterable[float]
-) -> Matrix:
-    """The reverse of `matrix_items`."""
-    operands = (coerce(item, Type.F32).operand for item in items)
+def matrix_of_items(role: Literal["left", "right", "accumulator"], items: Iterable[Any]) -> Matrix:
+    """The reverse of `matrix_items`. A factor also takes its items packed in pairs, as u32."""
+    operands = (as_scalar(item).operand for item in items)
     return Matrix(builder().compute(Op.MATRIX_OF_ITEMS, _tile(Role[role.upper()]), *operands))

@@ -37,8 +37,8 @@ def emit(kernel: ir.Kernel, dialect: Dialect) -> bytes:
 
 def _is_long(loop: ir.Loop) -> bool:
     """NVIDIA's driver would unroll even these eight times, past its instruction cache."""
-    kinds = set(map(type, ir.walk(loop.body)))
-    return ir.Barrier in kinds and ir.MatrixLoad in kinds
+    kinds = {s.op if type(s) is ir.Compute else type(s) for s in ir.walk(loop.body)}
+    return Op.MATRIX_OF_ITEMS in kinds or {ir.Barrier, ir.MatrixLoad} <= kinds
 
 
 def _wrapped(number: int) -> int:

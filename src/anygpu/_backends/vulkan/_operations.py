@@ -124,7 +124,7 @@ class Operations:
             return module.value(_ON_TILES[op], result, *operands)
         if op is Op.MATRIX_OF_ITEMS:
             assert isinstance(kind, MatrixType)
-            return self._tile_of(kind, operands)
+            return self._tile_of(kind, source, operands)
         key = (op, source)
         if code := _CORE.get(key):
             value = module.value(code, result, *operands)
@@ -148,10 +148,16 @@ class Operations:
             return item
         return module.value(Code.F_CONVERT, module.type(Type.F32), item)
 
-    def _tile_of(self, kind: MatrixType, items: list[int]) -> int:
+    def _tile_of(self, kind: MatrixType, source: Type, items: list[int]) -> int:
         module = self._module
         result = module.type(kind)
-        if kind.element is not Type.F32:
+        if source is Type.U32:
+            pairs = [module.value(Code.BITCAST, self._halves(), word) for word in items]
+            half = module.type(Type.F16)
+            items = [
+                module.value(Code.COMPOSITE_EXTRACT, half, p, i) for p in pairs for i in (0, 1)
+            ]
+        elif kind.element is not Type.F32:
             items = [module.value(Code.F_CONVERT, module.type(kind.element), i) for i in items]
         tile = module.value(Code.COMPOSITE_CONSTRUCT, result, items[0])
         for place, item in enumerate(items[1:], 1):
