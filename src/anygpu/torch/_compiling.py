@@ -60,7 +60,7 @@ def _without_gradient_switches(module: GraphModule) -> bool:
     return enabled
 
 
-def _needing_gradients(nodes: Sequence[Any]) -> list[int]:
+def _needing_gradients(nodes: Any) -> list[int]:
     examples = (getattr(node, "meta", {}).get("example_value") for node in nodes)
     return [i for i, value in enumerate(examples) if getattr(value, "requires_grad", False)]
 
@@ -89,7 +89,7 @@ def backend(
             results = list(compiled(*given))
         if tied:
             with torch.enable_grad():
-                marked = _InferenceOnly.apply(
+                marked = _InferenceOnly.apply(  # type: ignore[no-untyped-call]
                     [results[i] for i in tied], *(given[i] for i in sources)
                 )
             for position, result in zip(tied, marked, strict=True):

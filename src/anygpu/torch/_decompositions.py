@@ -53,7 +53,9 @@ def _multi_head_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """What `nn.MultiheadAttention` calls in inference. Any mask that is not zero hides a key."""
     parts = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
-    q, k, v = (functional.linear(*p).unflatten(-1, (heads, -1)).transpose(1, 2) for p in parts)
+    q, k, v = (
+        torch.unflatten(functional.linear(*p), -1, (heads, -1)).transpose(1, 2) for p in parts
+    )
     if mask is not None:
         mask = (mask[:, None, None] if mask_type == 1 and mask.ndim == 2 else mask) == 0
     mixed = functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)

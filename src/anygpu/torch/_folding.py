@@ -143,7 +143,7 @@ class _Folding:
             self._change(node, position, _in_halves)
 
 
-_WEIGHT_POSITIONS = {
+_WEIGHT_POSITIONS: dict[Any, int] = {
     aten.convolution.default: 1,
     aten.linear.default: 1,
     aten.matmul.default: 1,

@@ -53,7 +53,7 @@ class Program:
         fold_into_weights(graph, placement.ours, placement.constants, settings)
         constants, hosted, ours = placement.constants, placement.hosted, set(placement.ours)
         self.inputs = [node for node in given if node not in constants]
-        self.outputs: Sequence[Any] = graph.output_node().args[0]
+        self.outputs: Any = graph.output_node().args[0]
         self.attributes = {
             node: operator.attrgetter(node.target)(module)
             for node in graph.find_nodes(op="get_attr")

@@ -114,7 +114,8 @@ class _Run:
             result = self._combined(node, mapping)
             halves = all(self._is_rounded(x) for x in node.all_input_nodes if example_tensors(x))
         else:
-            arguments, keywords = map_arg((list(node.args), node.kwargs), source)
+            given: Any = node.args
+            arguments, keywords = map_arg((given, node.kwargs), source)
             rounds = mapping.rounds if self._settings.fast and wanted[0] == dtypes.float32 else ()
             arguments = [_rounded(x) if i in rounds else x for i, x in enumerate(arguments)]
             result = mapping.function(*arguments, **keywords)

@@ -34,7 +34,7 @@ def _taps(given: Any, extent: int, mode: str, padding_mode: str, align_corners: 
 
 
 def reference(x: Any, grid: Any, *options: Any) -> Any:
-    extents, total = x.shape[2:], 0
+    extents, total = x.shape[2:], np.zeros((x.shape[1], *grid.shape[:-1]))
     samples = np.arange(len(x)).reshape(-1, *[1] * len(extents))
     framed = np.pad(np.moveaxis(x, 1, -1), [(0, 0), *[(1, 1)] * len(extents), (0, 0)])
     axes = [_taps(grid[..., -1 - axis], n, *options) for axis, n in enumerate(extents)]

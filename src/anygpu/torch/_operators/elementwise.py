@@ -92,8 +92,10 @@ def divide(x: Array, other: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
         return ag.divide(x, other)
     if rounding_mode == "floor":
-        return x // other
-    return ag.trunc(x / other) if dtypes.is_float(x.dtype) else (x - fmod(x, other)) // other
+        return ag.floor_divide(x, other)
+    if dtypes.is_float(x.dtype):
+        return ag.trunc(x / other)
+    return ag.floor_divide(x - fmod(x, other), other)
 
 
 _POWERS: dict[float, Callable[[Array], Array]] = {
