@@ -1,5 +1,6 @@
 """Published models with their own weights, wholly on the device."""
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -47,9 +48,11 @@ MODELS = {
     "distilbert/distilbert-base-uncased": ("AutoModel", sentences),
     "openai/whisper-tiny": ("AutoModel", lambda: {"input_features": torch.randn(1, 80, 3000)}),
 }
+# These two take longest to compile, and the example runs ResNet-50 anyway.
+NAMES = [name for name in MODELS if "resnet" not in name or os.environ.get("ANYGPU_TEST_FULL")]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", NAMES)
 def test_model_matches_eager_pytorch(name, device):
     kind, make_inputs = MODELS[name]
     options = detr_without_timm(name) if "detr" in name else {}

@@ -35,8 +35,7 @@ def held_as(device: Device, dtype: torch.dtype) -> DType:
 
 def host_values(tensor: torch.Tensor, device: Device) -> NDArray[np.generic]:
     if tensor.dtype == torch.bfloat16:
-        bits: NDArray[np.generic] = tensor.view(torch.int16).numpy(force=True)
-        return bits.view(dtypes.bfloat16)
+        return np.asarray(tensor.view(torch.int16).numpy(force=True).view(dtypes.bfloat16))
     values, dtype = tensor.numpy(force=True), held_as(device, tensor.dtype)
     if values.dtype != dtype and (values != (values := values.astype(dtype))).any():
         raise OverflowError(f"{device} has no int64, and a tensor's values do not fit in int32")
