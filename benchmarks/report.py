@@ -52,7 +52,20 @@ def with_table(page, name, table):
     return re.sub(marks, lambda found: f"{found[1]}{table}\n{found[2]}", page, flags=re.S)
 
 
+def beside_pytorch(results, unit, per_second):
+    rows = [f"| {unit} | anygpu | PyTorch | ratio |", "|---|--:|--:|--:|"]
+    for result in results:
+        ours, peer = (result[side] * per_second for side in ("ours", "peer"))
+        times = f"{number(ours)} | {number(peer)}"
+        rows.append(
+            f"| {result['case']} | {times} | **{peer / ours:.2f}** |".replace(" * ", " \\* ")
+        )
+    return "\n".join(rows)
+
+
 def with_tables(page):
+    page = with_table(page, "arrays", beside_pytorch(load("arrays"), "µs", 1e6))
+    page = with_table(page, "pytorch", beside_pytorch(load("pytorch"), "ms", 1e3))
     for suite in ("gpu", "cpu"):
         if (RESULTS / f"{suite}.json").exists():
             page = with_table(page, suite, "\n".join([HEADER, *map(line, load(suite))]))

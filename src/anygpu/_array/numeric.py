@@ -211,7 +211,7 @@ def nan_to_num(
     dtype = result_dtype(*operands_of("nan_to_num", [x]))
     if not dtypes.is_inexact(dtype):
         return x.copy()
-    most = float(ml_dtypes.finfo(dtypes.real_of(dtype)).max)
+    most = float(ml_dtypes.finfo(dtypes.real_of(dtype)).max)  # type: ignore[no-untyped-call]
     limits = most if posinf is None else posinf, -most if neginf is None else neginf
     return compute("nan_to_num", _finite, x, nan, *limits, takes="fc")
 

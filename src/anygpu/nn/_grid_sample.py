@@ -102,8 +102,8 @@ def grid_sample(
     fits = x.ndim == grid.ndim in (4, 5) and (len(grid), grid.shape[-1]) == (len(x), x.ndim - 2)
     if not fits or 0 in x.shape[2:]:
         raise ValueError(
-            f"{name}: x of shape {x.shape} and grid of shape {grid.shape} are not (batch, channels, "
-            "*space) and (batch, *results, axes), with 2 or 3 axes that are not empty in x"
+            f"{name}: x of shape {x.shape} and grid of shape {grid.shape} are not (batch, "
+            "channels, *space) and (batch, *results, axes), with 2 or 3 non-empty axes in x"
         )
     last = is_channels_last(x)
     out = new_image((*x.shape[:2], *grid.shape[1:-1]), x.dtype, device, last)

@@ -51,7 +51,8 @@ def magnitude(z: Complex) -> Any:
 def sign(z: Complex) -> Complex:
     x, y, _ = normalised(*z)
     size = select(has_nan(z), math.nan, lang.sqrt(fma(x, x, y * y)))
-    return choose(size == 0.0, Complex(size, size), Complex(x, y) / size)
+    result: Complex = choose(size == 0.0, Complex(size, size), Complex(x, y) / size)
+    return result
 
 
 def sqrt(z: Complex) -> Complex:
@@ -112,8 +113,9 @@ def expm1(z: Complex) -> Complex:
 def power(base: Complex, exponent: Complex) -> Complex:
     zero, one = like(base.real, 0.0), like(base.real, 1.0)
     of_zero = select(exponent.real > 0.0, zero, math.nan)
-    result = choose(base == 0.0, Complex(of_zero, of_zero), exp(exponent * log(base)))
-    return choose(exponent == 0.0, Complex(one, zero), result)
+    result: Complex = choose(base == 0.0, Complex(of_zero, of_zero), exp(exponent * log(base)))
+    result = choose(exponent == 0.0, Complex(one, zero), result)
+    return result
 
 
 def _sinh_cosh_times(x: Any, first: Any, second: Any) -> tuple[Any, Any]:

@@ -64,7 +64,7 @@ class Prompter:
         """None if the template shows no tools, or asks for calls in a syntax that is unknown."""
         names = ("tools", "xml_tools") if self._own_calling else ()  # the second is SmolLM3's
         tools = checked_tools([{"name": _PROBE}])
-        return next((name for name in names if self._shows([_USER], **{name: tools})), None)
+        return next((name for name in names if self._shows([_USER], 1, **{name: tools})), None)
 
     @cached_property
     def _shows_calls(self) -> bool:

@@ -33,7 +33,8 @@ def float_rows(tensor: Tensor, start: int = 0, stop: int | None = None) -> Value
     """Rows in their own float type, or in float32 if they are packed."""
     raw = tensor.read_rows(start, stop)
     if tensor.type in FLOATS:
-        return raw.view(FLOATS[tensor.type])
+        values: NDArray[Any] = raw.view(FLOATS[tensor.type])
+        return values
     import gguf
 
     return np.asarray(gguf.dequantize(raw, gguf.GGMLQuantizationType[tensor.type]))
