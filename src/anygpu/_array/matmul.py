@@ -91,7 +91,10 @@ class Matmul(Fusable):
             term = terms.viewed(term, lambda layout: layout.permuted(order))
             shape = (*self.batch, shape[-1], shape[-2])
         values = hooks.reader(term, shape, len(shape) - 1)
-        return Factor(values, extent, is_left != flipped, math.gcd(shape[-1], HALVES_RUN))
+        halves = device.target.matrix is not None and terms.dtype_of(self.left) == dtypes.float16
+        # Only matrix units take the longer runs, and each length is a kernel to compile.
+        longest = HALVES_RUN if halves else RUN
+        return Factor(values, extent, is_left != flipped, math.gcd(shape[-1], longest))
 
     def _is_huge(self) -> bool:
         """Whether each value is used so often that it pays to lay both factors out anew."""

@@ -113,8 +113,8 @@ def expm1(z: Complex) -> Complex:
 def power(base: Complex, exponent: Complex) -> Complex:
     zero, one = like(base.real, 0.0), like(base.real, 1.0)
     of_zero = select(exponent.real > 0.0, zero, math.nan)
-    result: Complex = choose(base == 0.0, Complex(of_zero, of_zero), exp(exponent * log(base)))
-    result = choose(exponent == 0.0, Complex(one, zero), result)
+    general = choose(base == 0.0, Complex(of_zero, of_zero), exp(exponent * log(base)))
+    result: Complex = choose(exponent == 0.0, Complex(one, zero), general)
     return result
 
 
