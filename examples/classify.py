@@ -1,6 +1,6 @@
 """Say what a picture shows, with ResNet-50 on the best device: python classify.py PICTURE
 
-Needs `pip install 'anygpu[torch]' transformers pillow`, and downloads 100 MB once.
+Needs `pip install ".[torch]" transformers pillow`, and downloads 100 MB once.
 """
 
 import sys

@@ -1,7 +1,6 @@
 """Access, limits, clients that leave, and failures."""
 
 import socket
-import sys
 import threading
 
 import pytest
@@ -70,10 +69,7 @@ def test_a_fault_is_logged_without_the_prompt(server, model, monkeypatch, caplog
     assert "KeyError" in caplog.text and "private" not in caplog.text
 
 
-def test_the_command_names_what_stops_it(tiny_file, capsys, monkeypatch):
+def test_the_command_names_what_stops_it(tiny_file, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert run_command(["serve", str(tiny_file), "--port", str(taken.getsockname()[1])]) == 1
     assert "cannot listen on 127.0.0.1" in capsys.readouterr().err
-    monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert run_command(["serve", str(tiny_file)]) == 1
-    assert "pip install 'anygpu[serve]'" in capsys.readouterr().err

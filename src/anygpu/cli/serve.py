@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from anygpu._errors import install_command
 from anygpu.cli import _options as options
 from anygpu.cli._terminal import note
 
@@ -32,7 +33,7 @@ def serve(
 ) -> None:
     """Serve a model over HTTP, to clients of OpenAI's and Anthropic's interfaces."""
     if missing := [name for name in _NEEDED if find_spec(name) is None]:
-        raise ValueError(f"serving needs {', '.join(missing)}: pip install 'anygpu[serve]'")
+        raise ValueError(f"serving needs {', '.join(missing)}: {install_command('serve')}")
 
     from anygpu import llm
     from anygpu.serve import _process

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from anygpu._errors import install_command
+
 try:
     import ray
     from filelock import FileLock, Timeout
     from ray import serve
 except ImportError:
-    raise ImportError("replicas need Ray Serve: pip install 'anygpu[ray]'") from None
+    raise ImportError(f"replicas need Ray Serve: {install_command('ray')}") from None
 
 from anygpu import DeviceError, llm
 from anygpu.serve._app import create_app

@@ -3,7 +3,9 @@
 try:
     import torch as _torch  # noqa: F401
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("anygpu.torch needs PyTorch: pip install 'anygpu[torch]'") from error
+    from anygpu._errors import install_command
+
+    raise ModuleNotFoundError(f"anygpu.torch needs PyTorch: {install_command('torch')}") from error
 
 from anygpu.torch._loading import load
 

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from anygpu._errors import DeviceError
+from anygpu._errors import DeviceError, install_command
 
 try:
     import pyopencl
     from pyopencl import _cl
 except ModuleNotFoundError:
-    raise DeviceError("pyopencl is not installed; run `pip install pyopencl`") from None
+    raise DeviceError(f"pyopencl is not installed: {install_command('opencl')}") from None
 except ImportError as error:  # on Windows, OpenCL.dll comes with a driver
     raise DeviceError(f"no OpenCL driver is installed, or pyopencl is broken ({error})") from None
 

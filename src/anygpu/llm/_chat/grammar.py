@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anygpu._errors import install_command
 from anygpu.llm._chat.calls import Parameters
 from anygpu.llm._chat.syntax import TAGGED_JSON, Thinking
 from anygpu.llm._errors import ModelError
@@ -16,7 +17,7 @@ try:
     import llguidance
 except ImportError:
     raise ModelError(
-        "a schema or a required tool call needs llguidance: pip install 'anygpu[serve]'"
+        f"a schema or a required tool call needs llguidance: {install_command('serve')}"
     ) from None
 
 DEEPEST_SCHEMA = 32
