@@ -220,7 +220,7 @@ def sampled(result):
 
 
 def peak_bytes(call, device):
-    pool, allocate = device.pool, device.pool.allocate
+    pool, allocate = device._pool, device._pool.allocate
     levels = [pool.used]
 
     def watched(size):

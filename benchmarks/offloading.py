@@ -72,7 +72,7 @@ def main():
     # Nearly random tokens, as the peer has: a loop would keep its experts in the CPU's caches.
     stopwatch = Stopwatch(model, sampling_settings(100.0), 0, options.repeats)
     stopwatch.run_once(512, 2)
-    taken = device.pool.reserved
+    taken = device._pool.reserved
     nmse = check(model, single_steps(llm.load(options.model, device, CONTEXT)))
     speed = stopwatch.decode(GENERATE).median
     print(f"{speed:.1f} tokens/s in {taken / 1e9:.2f} GB (NMSE {nmse:.1e})", flush=True)

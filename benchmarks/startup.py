@@ -41,7 +41,7 @@ def child(options):
         return
 
     def held():
-        return (resident("VmHWM") - before if on_host else device.pool.reserved) / MIB
+        return (resident("VmHWM") - before if on_host else device._pool.reserved) / MIB
 
     tokens = model._requests.tokens(
         list(range(512)), options.tokens, sampling_settings(1, 0, 1, 0, 0)

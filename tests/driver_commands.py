@@ -21,7 +21,7 @@ def find_device(name):
 
 def open_driver(name):
     device = find_device(name)
-    return device.adapter.open(device.options)
+    return device.adapter.open(device._options)
 
 
 def load_step(driver, scalars=1):

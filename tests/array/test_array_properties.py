@@ -5,6 +5,7 @@ import pytest
 from random_arrays import assert_same, exact, some_dtype, some_shape, twins
 
 import anygpu as ag
+from anygpu._array import dtypes
 from anygpu._array.dtypes import is_float, promote, supported
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|divide by zero|overflow) enc")
@@ -75,7 +76,7 @@ def test_arithmetic(device, seed):
     wanted = reference(exact(a.astype(dtype)), exact(b.astype(dtype)))
     function = getattr(ag, name)
     for call in (function, ag.jit(function)):
-        assert_same(call(x, y), wanted, ag.bool if name in ("less", "not_equal") else dtype)
+        assert_same(call(x, y), wanted, dtypes.bool_ if name in ("less", "not_equal") else dtype)
 
 
 def test_float_division_at_its_corners(device):
@@ -162,7 +163,7 @@ def test_a_bad_index_writes_nothing(device):
         (lambda x: x[[0.5]], IndexError, "integers, not float64"),
         (lambda x: x.reshape(4, -1), ValueError, r"\(2, 3\) does not fit \(4, -1\)"),
         (lambda x: x & x, TypeError, "bitwise_and does not take float32"),
-        (lambda x: ag.add(x, 1, out=x.astype(ag.int8)), TypeError, "does not fit in int8"),
+        (lambda x: ag.add(x, 1, out=x.astype(dtypes.int8)), TypeError, "does not fit in int8"),
         (lambda x: ag.add(x, 1, out=ag.broadcast_to(x[0], (2, 3))), ValueError, "read-only"),
         (lambda x: x + x.to_device("cpu+floor"), ValueError, r"add got arrays on cpu and on cpu\+"),
         (lambda x: x @ x.T.to_device("cpu+floor"), ValueError, "matmul got arrays on"),

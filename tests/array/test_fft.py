@@ -10,6 +10,7 @@ from accuracy import limits, run
 
 import anygpu as ag
 from anygpu import fft
+from anygpu._array import dtypes
 from anygpu._array.complexes import Complex
 from anygpu._runtime.discovery import get_device
 from anygpu.fft import _plan, _transform
@@ -99,9 +100,9 @@ def test_random_axes_lengths_and_views(device, name):
 
 @many_kernels
 def test_other_dtypes_and_empty_arrays(device):
-    for dtype in (ag.int16, ag.float16):
+    for dtype in (dtypes.int16, dtypes.float16):
         result = fft.fft(ag.asarray([1, 2], dtype=dtype, device=device))
-        assert (result.dtype, result.tolist()) == (ag.complex64, [3, -1])
+        assert (result.dtype, result.tolist()) == (dtypes.complex64, [3, -1])
     assert fft.rfft(ag.ones((0, 8), device=device)).shape == (0, 5)
     assert fft.fft(ag.ones(0, device=device), n=2).tolist() == [0, 0]
 
@@ -156,7 +157,7 @@ REFUSED = {
     "rfftn needs at least one axis": lambda x: fft.rfftn(x, axes=[]),
     "fft takes anygpu arrays, not list": lambda x: fft.fft([1, 2]),
     "fftfreq needs a positive length": lambda x: fft.fftfreq(0),
-    "fftfreq gives real floats, not int32": lambda x: fft.fftfreq(3, dtype=ag.int32),
+    "fftfreq gives real floats, not int32": lambda x: fft.fftfreq(3, dtype=dtypes.int32),
 }
 
 

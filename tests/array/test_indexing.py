@@ -6,6 +6,7 @@ from against_numpy import Drawing, Twin, agree, assert_close, on_side, same_func
 from fake_gpu import fake_gpu
 
 import anygpu as ag
+from anygpu._array import dtypes
 
 
 def some_key(draw, shape):
@@ -118,13 +119,13 @@ def test_a_mask_takes_one_value_under_jit(device):
         x[:, x[0] > 2] = x[:, :1]
         return x
 
-    agree(clean, Drawing(device).array((5, 17), ag.float32))
+    agree(clean, Drawing(device).array((5, 17), dtypes.float32))
 
 
 @pytest.mark.parametrize("bad", [3, -4, 2**31 - 1])
 def test_a_bad_index_on_one_axis_never_reaches_the_next(device, bad):
-    x = ag.zeros((3, 3), dtype=ag.int32, device=device)
-    rows, columns = (ag.asarray(v, dtype=ag.int32, device=device) for v in ([0, 1], [bad, 1]))
+    x = ag.zeros((3, 3), dtype=dtypes.int32, device=device)
+    rows, columns = (ag.asarray(v, dtype=dtypes.int32, device=device) for v in ([0, 1], [bad, 1]))
     with pytest.raises(IndexError, match="out of range"):
         x[rows, columns].tolist()
     x[rows, columns] = rows + 4
@@ -177,14 +178,14 @@ def test_scatter_reduce(device, reduce, seed):
 def test_long_runs_of_one_index_are_summed_exactly(device):
     index = np.repeat(np.int32([3, 0, 300, 1]), [32 * 32, 1, 40_000, 31])
     values = np.random.default_rng(0).integers(0, 99, index.size, np.int32)
-    x = ag.zeros(302, dtype=ag.int32, device=device)
+    x = ag.zeros(302, dtype=dtypes.int32, device=device)
     wanted = np.bincount(index, values, 302).astype(np.int32)
     assert_close(ag.scatter_reduce(x, 0, index, values, "sum"), wanted)
 
 
 @pytest.mark.many_kernels
 def test_gathers_scatters_and_masks(device):
-    x = ag.asarray([[1, 2, 3], [4, 5, 6]], dtype=ag.int32, device=device)
+    x = ag.asarray([[1, 2, 3], [4, 5, 6]], dtype=dtypes.int32, device=device)
     assert ag.gather(x, 1, [[2, -3]]).tolist() == [[3, 1]]
     assert ag.scatter(x, 0, [[1, 0]], x * 10).tolist() == [[1, 20, 3], [10, 5, 6]]
     assert ag.scatter(x, 1, [[-1], [0]], 0).tolist() == [[1, 2, 0], [0, 5, 6]]

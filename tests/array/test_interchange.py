@@ -128,7 +128,7 @@ def test_dlpack_leaves_a_gpu_only_when_asked_to(device):
     x = ag.asarray(VALUES, device=device)
     np.testing.assert_array_equal(np.from_dlpack(x, device="cpu"), VALUES)
     np.testing.assert_array_equal(ag.from_dlpack(VALUES, device=device), VALUES)
-    if device.host is None:
+    if device._host is None:
         with pytest.raises(BufferError, match='device="cpu"'):
             np.from_dlpack(x)
         with pytest.raises(ValueError, match="only as a copy"):

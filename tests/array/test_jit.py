@@ -8,6 +8,7 @@ from fake_gpu import fake_gpu
 from random_arrays import assert_same, twins
 
 import anygpu as ag
+from anygpu._array import dtypes
 
 SIDE = 12
 # Each takes a namespace and two square arrays. The last five update the first in place.
@@ -38,7 +39,7 @@ def test_random_programs(device, seed):
     random = np.random.default_rng(seed)
     program = random.integers([len(STEPS), 3, 99], size=(9, 3)).tolist()
     hosts, arrays = zip(
-        *(twins(random, (SIDE, SIDE), ag.int32, device) for _ in "abc"), strict=True
+        *(twins(random, (SIDE, SIDE), dtypes.int32, device) for _ in "abc"), strict=True
     )
 
     def run(xp, captured, *arguments):
@@ -110,7 +111,7 @@ def test_trees_of_arguments_and_results(device):
 def test_it_traces_once_for_each_signature():
     seen = []
     function = ag.jit(lambda x, factor: seen.append(factor) or x * factor)
-    x = ag.ones(8, dtype=ag.int32, device="cpu")
+    x = ag.ones(8, dtype=dtypes.int32, device="cpu")
     for factor in (1, 1, 1.0, True, 0.0, -0.0, 1):
         function(x.copy(), factor)
     assert repr(seen) == "[1, 1.0, True, 0.0, -0.0]"
@@ -153,7 +154,7 @@ def update(x):
     ("function", "launches"),
     [
         (lambda x: ag.tanh(x * x + 1) * x - x, 1),
-        (lambda x: ((x + 1).T * 2).astype(ag.float16), 1),
+        (lambda x: ((x + 1).T * 2).astype(dtypes.float16), 1),
         (lambda x: (x + 1, x @ x)[0], 1),
         (lambda x: x.T[1:], 0),
         (lambda x: ag.jit(ag.exp)(x + 1) + 1, 1),
@@ -169,13 +170,15 @@ def test_launch_counts(function, launches):
     x, y = (ag.asarray(values, device="cpu") for _ in "xy")
     jitted = ag.jit(function)
     eager, fused = function(x), jitted(y)
-    assert len(jitted.last_plan.commands) == launches
+    assert len(jitted._last_plan.commands) == launches
     np.testing.assert_allclose(*((y, x) if eager is None else (fused, eager)), 1e-5, 1e-6)
 
 
 def test_fusion_keeps_the_rounding_of_each_step(device):
     x = ag.asarray([1.0001, 300.7], device=device)
-    fused = ag.jit(lambda x: x.astype(ag.bfloat16).astype(ag.float32) - x.astype(ag.int16))
+    fused = ag.jit(
+        lambda x: x.astype(dtypes.bfloat16).astype(dtypes.float32) - x.astype(dtypes.int16)
+    )
     assert fused(x).tolist() == [0, 0]
 
 
@@ -189,22 +192,22 @@ def test_new_shapes_and_numbers_compile_nothing(on_gpu):
         np.testing.assert_allclose(function(x, y, by), 1 / n, rtol=1e-5)
 
     run(20, 40, 24, 0.5)
-    count = device.program_count
+    count = device._program_count
     for sizes in ((21, 44, 28, 0.25), (37, 52, 60, 3.0), (50, 48, 12, -1.0)):
         run(*sizes)
-    assert device.program_count == count
+    assert device._program_count == count
 
 
 def test_a_warm_call_is_one_replay_and_takes_no_more_memory():
     device, driver = fake_gpu()
     function, x = ag.jit(softmax), ag.ones((40, 40), device=device)
     function(x)
-    used = device.pool.used
+    used = device._pool.used
     driver.calls.clear()
     for _ in range(3):
         function(x)
     assert [call[0] for call in driver.calls] == ["copy", "flush", "replay", "copy"] * 3
-    assert device.pool.used == used
+    assert device._pool.used == used
 
 
 def test_one_fused_launch_needs_no_recording_and_no_copies():
@@ -232,4 +235,4 @@ def test_temporaries_share_memory():
 
     x = ag.asarray(np.eye(64, dtype=np.float32), device=device)
     np.testing.assert_array_equal(chain(x), np.eye(64))
-    assert device.pool.used <= 5 * x.nbytes  # itself, a slot each way, and two temporaries
+    assert device._pool.used <= 5 * x.nbytes  # itself, a slot each way, and two temporaries

@@ -7,6 +7,7 @@ import pytest
 from accuracy import SPECIAL, assert_ulps, limits, run, samples, wide
 
 import anygpu as ag
+from anygpu._array import dtypes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -51,7 +52,7 @@ def test_real_functions_over_the_whole_range(device, name, dtype):
 
 
 @pytest.mark.many_kernels
-@pytest.mark.parametrize("dtype", [ag.float16, ag.bfloat16])
+@pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.bfloat16])
 @pytest.mark.parametrize("name", ["exp", "atan2"])
 def test_narrow_floats_are_rounded_once(device, name, dtype):
     inputs = inputs_of(name, dtype)
@@ -70,7 +71,7 @@ def test_exact_functions(device, name, dtype):
 
 
 @pytest.mark.many_kernels
-@pytest.mark.parametrize("dtype", [ag.float16, ag.bfloat16])
+@pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.bfloat16])
 def test_nextafter_steps_in_the_arrays_own_format(device, dtype):
     x, goal = inputs_of("nextafter", dtype)
     wanted = np.nextafter(x, goal).astype(float)
@@ -175,13 +176,13 @@ def test_rounding_to_decimals(device):
 
 @pytest.mark.many_kernels
 def test_dtypes_of_results(device):
-    small = ag.asarray([-128, 5, 127], dtype=ag.int8, device=device)
+    small = ag.asarray([-128, 5, 127], dtype=dtypes.int8, device=device)
     assert ag.clip(small, -1000, 6).tolist() == [-128, 5, 6]
-    assert ag.clip(small, small.astype(ag.int32) * 0).dtype == ag.int8
+    assert ag.clip(small, small.astype(dtypes.int32) * 0).dtype == dtypes.int8
     assert ag.clip(small, 5.5).tolist() == [5.5, 5.5, 127]
-    assert ag.sqrt(small).dtype == ag.float32
+    assert ag.sqrt(small).dtype == dtypes.float32
     assert ag.isfinite(small).tolist() == [True] * 3
-    z = ag.asarray([complex(np.nan, -np.inf)], dtype=ag.complex64, device=device)
+    z = ag.asarray([complex(np.nan, -np.inf)], dtype=dtypes.complex64, device=device)
     assert ag.nan_to_num(z, nan=2, neginf=-3).tolist() == [2 - 3j]
 
 

@@ -6,6 +6,7 @@ from fake_gpu import fake_gpu
 from random_arrays import assert_same, twins
 
 import anygpu as ag
+from anygpu._array import dtypes
 from anygpu._array.matmul import Matmul
 from anygpu._array.matmul_tiling import Sizes, cheapest, register_offers
 from anygpu._array.matrix_layout import common_layout, fit_layout
@@ -17,7 +18,7 @@ def test_complex_products_equal_numpys(device, seed):
     random = np.random.default_rng(seed)
     m, n, k = random.choice([1, 3, 20], 3).tolist()
     shapes = [(2, 1, m, k), (k,), (m, k)][seed % 3], [(3, k, n), (k, n), (k,)][seed // 3]
-    (a, x), (b, y) = (twins(random, shape, ag.complex64, device) for shape in shapes)
+    (a, x), (b, y) = (twins(random, shape, dtypes.complex64, device) for shape in shapes)
     a[...] += 1j * random.integers(-5, 5, a.shape)
     x[...] = ag.asarray(a, device=device)
     if seed % 4:
@@ -26,12 +27,14 @@ def test_complex_products_equal_numpys(device, seed):
     else:
         b, y = b.real, y.real
     for call in (ag.matmul, ag.jit(ag.matmul)):
-        assert_same(call(x, y), a @ b, ag.complex64)
+        assert_same(call(x, y), a @ b, dtypes.complex64)
 
 
 def chosen(m, n, k):
     device = fake_gpu(compute_units=132)[0]
-    offer, parts = cheapest(device, register_offers(device, ag.float32), Sizes(1, m, n, k), 1, 999)
+    offer, parts = cheapest(
+        device, register_offers(device, dtypes.float32), Sizes(1, m, n, k), 1, 999
+    )
     return offer.tile.rows * offer.tile.columns, parts
 
 
@@ -77,4 +80,4 @@ def test_streamed_products_equal_numpys(device, monkeypatch):
     product = ag.jit(lambda x, y: x @ y.mT + 1)
     got = product(*(ag.asarray(x, device=device) for x in (a, b)))
     assert_same(got, a @ b.swapaxes(1, 2) + 1)
-    assert product.last_plan.commands[-1].program.name == "multiply_streams"
+    assert product._last_plan.commands[-1].program.name == "multiply_streams"

@@ -6,6 +6,7 @@ from fake_gpu import fake_gpu
 from random_arrays import assert_same, exact, some_dtype, some_shape, twins
 
 import anygpu as ag
+from anygpu._array import dtypes
 from anygpu._array.dtypes import is_float
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|Mean of empty|overflow)")
@@ -39,18 +40,25 @@ def test_reductions(place, seed):
     for call in (getattr(ag, name), ag.jit(getattr(ag, name))):
         result = call(x, **options)
         if name == "mean":
-            limit = {ag.float16: 1e-3, ag.bfloat16: 8e-3}.get(dtype, 3e-7)  # one rounding
+            limit = {dtypes.float16: 1e-3, dtypes.bfloat16: 8e-3}.get(dtype, 3e-7)  # one rounding
             np.testing.assert_allclose(exact(np.asarray(result)), wanted, rtol=limit)
         else:
             assert_same(result, wanted)
 
 
 def test_dtypes_of_results():
-    for dtype in (ag.bool, ag.int8, ag.uint16, ag.int64, ag.float16, ag.float64):
+    for dtype in (
+        dtypes.bool_,
+        dtypes.int8,
+        dtypes.uint16,
+        dtypes.int64,
+        dtypes.float16,
+        dtypes.float64,
+    ):
         x = ag.empty((0, 2), dtype=dtype, device="cpu")
         for name in set(NAMES) - {"mean"}:
             assert getattr(x, name)(1).dtype == getattr(np.empty((0, 2), dtype), name)(1).dtype
-        assert x.mean(1).dtype == (dtype if is_float(dtype) else ag.float32)
+        assert x.mean(1).dtype == (dtype if is_float(dtype) else dtypes.float32)
 
 
 def test_reductions_of_nothing(device):
@@ -79,7 +87,7 @@ def test_the_best_logit_takes_two_launches_on_any_device(units):
         best = ag.jit(ag.argmax)
         for length in (128_256, 151_936, 262_144):
             assert int(best(ag.asarray(logits[:length], device=device))) == 70_001
-            assert len(best.last_plan.commands) == 2
+            assert len(best._last_plan.commands) == 2
 
 
 @pytest.mark.parametrize("seed", range(30))

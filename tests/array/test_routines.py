@@ -5,6 +5,7 @@ import pytest
 from against_numpy import Drawing, agree, assert_close, same_function, seeds
 
 import anygpu as ag
+from anygpu._array import dtypes
 
 many_kernels = pytest.mark.many_kernels
 FILLED = (1, 2, 3, 4, 5, 8, 17, 36)
@@ -104,7 +105,7 @@ def test_nan_sorts_last_and_propagates(device):
 
 @many_kernels
 def test_narrow_floats_are_summed_in_float32_and_large_means_do_not_cancel(device):
-    x = ag.full(256, 20.0, dtype=ag.float16, device=device)
+    x = ag.full(256, 20.0, dtype=dtypes.float16, device=device)
     assert ag.average(x, weights=x * 20).item() == 20
     assert ag.std(ag.concat([x, -x])).item() == 20
     assert ag.einsum("i,i,i->", x, x, x / 2560).item() == 800
@@ -150,7 +151,7 @@ def test_histograms(device, seed):
     draw = Drawing(device, seed)
     size, high = draw.one(1, 5, 9000), draw.one(3, 5000)
     x = draw.placed(draw.random.integers(0, high, size, np.int32))
-    weights = draw.array((size,), ag.float32, special=False)
+    weights = draw.array((size,), dtypes.float32, special=False)
     same_function("bincount", x, draw.one(None, weights), draw.one(0, 7), jit=False)
     x = draw.array((size,), draw.dtype("if"), special=False)
     options = {"density": draw.flag(), "weights": draw.one(None, draw.placed(abs(weights.host)))}
@@ -181,9 +182,12 @@ def test_interp_and_diff(device, seed):
     )
     dtype = draw.dtype("ifc")
     levels = draw.array(points.shape, dtype, special=dtype.kind != "c")
-    x, options = draw.array(dtype=ag.float32), draw.one({}, {"left": 9, "right": -9}, {"period": 8})
+    x, options = (
+        draw.array(dtype=dtypes.float32),
+        draw.one({}, {"left": 9, "right": -9}, {"period": 8}),
+    )
     if "period" in options or dtype.kind == "c":
-        x = draw.array(dtype=ag.float32, special=False)
+        x = draw.array(dtype=dtypes.float32, special=False)
     same_function("interp", x, points, levels, **options)
     x = draw.array(draw.shape(1), special=False)
     ends = draw.one({}, {"prepend": x}, {"append": draw.array((), x.dtype, special=False)})
@@ -219,7 +223,7 @@ def test_weighted_moments(device, seed):
 @seeds(1)
 def test_einsum(device, subscripts, shapes, seed):
     draw = Drawing(device, subscripts, seed)
-    dtype = draw.dtype() if seed else ag.float32
+    dtype = draw.dtype() if seed else dtypes.float32
     same_function("einsum", subscripts, *(draw.array(s, dtype, False, 3) for s in shapes))
 
 
@@ -235,7 +239,7 @@ def test_other_products_and_diagonals(device):
     draw = Drawing(device)
     a, b, z = (
         draw.array(s, t, False)
-        for s, t in [((2, 3, 4), ag.int32), ((3, 4, 4), ag.int32), ((4,), ag.complex64)]
+        for s, t in [((2, 3, 4), dtypes.int32), ((3, 4, 4), dtypes.int32), ((4,), dtypes.complex64)]
     )
     for name in ("dot", "inner", "outer", "kron"):
         same_function(name, a, b, jit=False)
@@ -263,7 +267,7 @@ def test_closeness(device):
 def test_python_floats_beside_float64_keep_their_precision(device):
     if not device.target.float64:
         pytest.skip("needs float64")
-    x = ag.asarray([0.1, 0.2, 0.1 + 1e-12], dtype=ag.float64, device=device)
+    x = ag.asarray([0.1, 0.2, 0.1 + 1e-12], dtype=dtypes.float64, device=device)
     assert ag.isin(x, [0.1]).tolist() == [True, False, False]
     assert ag.histogram(x, [0.1, 0.1 + 1e-12, 0.2])[0].tolist() == [1, 2]
     assert ag.searchsorted(ag.asarray([2**24, 2**24 + 1], device=device), 2.0**24 + 0.5).item() == 1
@@ -283,7 +287,7 @@ def test_python_floats_beside_float64_keep_their_precision(device):
         (lambda x: ag.max(x * 1j), TypeError, "max does not take complex64"),
         (lambda x: ag.cumulative_sum(x), ValueError, "pass `axis`"),
         (lambda x: ag.bincount(x[0]), TypeError, "integers, not float32"),
-        (lambda x: ag.bincount(-x[0].astype(ag.int32)), ValueError, "not -1"),
+        (lambda x: ag.bincount(-x[0].astype(dtypes.int32)), ValueError, "not -1"),
         (lambda x: ag.histogram(x / 0), ValueError, "not finite"),
         (lambda x: ag.histogram(x, [1, 0]), ValueError, "must rise"),
         (ag.jit(lambda x: ag.histogram(x)), RuntimeError, "pass `range=`"),

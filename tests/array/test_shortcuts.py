@@ -85,10 +85,10 @@ def test_nothing_keeps_an_operand_alive(plans):
     try:
         for _ in range(3):
             x = ag.ones(1000, device="cpu")
-            used, alive = x.device.pool.used - 4096, weakref.ref(x)
+            used, alive = x.device._pool.used - 4096, weakref.ref(x)
             x = x * 2 + x
             device = x.device
             del x
-            assert (alive(), device.pool.used) == (None, used)
+            assert (alive(), device._pool.used) == (None, used)
     finally:
         gc.enable()

@@ -166,7 +166,7 @@ def test_inactive_lanes_touch_no_memory(level, dtype, element, stride, count):
     for start in (page, 2 * page - size):
         pages[page : 2 * page] = 0
         memory = type("Fenced", (), {"address": pages.ctypes.data})
-        with command.device as driver:
+        with command.device._held as driver:
             driver.dispatch(launch._replace(spans=((memory, start, size),)))
         result = pages[start : start + size].view(dtype)
         np.testing.assert_array_equal(result, expected.ravel()[: result.size])

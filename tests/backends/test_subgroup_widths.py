@@ -25,7 +25,7 @@ for case in all_cases(Tier.DEFAULT):
 for operator in sys.argv[4:]:
     outcome = run_case(first[operator], device)
     assert outcome.status == "passed", (outcome.case.name, outcome.detail)
-assert not any(device.verdicts.values()), device.verdicts
+assert not any(device._verdicts.values()), device._verdicts
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[3]]))
 """
 OPERATORS = ["linear", "paged_attention", "rms_norm", "softmax", "sum", "argmax", "cumsum", "topk"]
@@ -49,7 +49,7 @@ for operator in sys.argv[1:]:
     case = next(case for case in all_cases(Tier.DEFAULT) if case.operator == operator)
     outcome = run_case(case, device)
     assert outcome.status == "passed", (case.name, outcome.detail)
-assert not any(device.verdicts.values()), device.verdicts
+assert not any(device._verdicts.values()), device._verdicts
 """
 
 pytestmark = pytest.mark.skipif(
@@ -58,7 +58,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def test_subgroups_of_64():
-    with get_device("cpu") as driver:
+    with get_device("cpu")._held as driver:
         if driver.isa.register_words < 8:
             pytest.skip("64 lanes take minutes to compile for narrow registers")
     paths = os.pathsep.join(map(str, [Path(__file__).parent, Path(ag.__file__).parents[1]]))

@@ -107,7 +107,7 @@ def test_wide_accesses_stay_wide_unless_a_narrow_store_would_race(webgpu):
     webgpu.run(command)
     np.testing.assert_array_equal(out, [*(values.reshape(64, 3, 4).sum(1) + 1).ravel(), -1])
     wgsl = command.program.handle._wgsl.decode()
-    whole = "whole-vectors" in webgpu.options or "on Vulkan" not in webgpu.adapter.driver
+    whole = "whole-vectors" in webgpu._options or "on Vulkan" not in webgpu.adapter.driver
     items = re.findall(r"binding\d: array<(.*)>;", wgsl)
     assert items == ["u32" if whole else "vec4<u32>", "vec4<u32>"]
     assert len(re.findall(r"= binding1\[[^\]]*\];", wgsl)) == 3
@@ -234,7 +234,7 @@ from anygpu._backends.webgpu._native import lib
 from anygpu._errors import DeviceLostError
 x, fast = ag.ones(100), ag.jit(lambda x: x * x)
 numpy.asarray(fast(fast(x + x)))
-with x.device as driver:
+with x.device._held as driver:
     lib.wgpuDeviceDestroy(driver._device.handle)
 for _ in range(2):
     try:

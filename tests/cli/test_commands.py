@@ -127,7 +127,7 @@ def test_a_failure_is_one_line(anygpu, monkeypatch, arguments, cause):
 
 def test_too_little_memory_is_one_line(anygpu, monkeypatch):
     device = get_device("cpu")
-    small = dataclasses.replace(device.capabilities, memory_bytes=device.pool.used + (1 << 20))
+    small = dataclasses.replace(device.capabilities, memory_bytes=device._pool.used + (1 << 20))
     monkeypatch.setattr(type(device), "capabilities", small)
     status, _, err = anygpu("run", "tiny.gguf", "hi", *ON_CPU)
     assert status == 1

@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pytest
 
-import anygpu as ag
 from anygpu import random
+from anygpu._array import dtypes
 
 stats = pytest.importorskip("scipy.stats")
 pytestmark = [pytest.mark.oracle, pytest.mark.many_kernels]
@@ -73,14 +73,14 @@ def check_continuous(device, name, given, dtype):
 
 @listed(CONTINUOUS)
 def test_float32(device, name, given):
-    check_continuous(device, name, given, ag.float32)
+    check_continuous(device, name, given, dtypes.float32)
 
 
 @listed(CONTINUOUS)
 def test_float64(device, name, given):
     if not device.target.float64:
         pytest.skip("needs float64")
-    check_continuous(device, name, given, ag.float64)
+    check_continuous(device, name, given, dtypes.float64)
 
 
 @listed(DISCRETE)
@@ -113,16 +113,17 @@ def test_sobol_equals_scipy(device, n, d, skip):
 
 def test_every_sobol_direction_equals_scipy():
     points = [
-        random.sobol(1, 4096, skip=2**k - 1, dtype=ag.float64, device="cpu") for k in range(1, 33)
+        random.sobol(1, 4096, skip=2**k - 1, dtype=dtypes.float64, device="cpu")
+        for k in range(1, 33)
     ]
     wanted = stats.qmc.Sobol(4096, scramble=False, bits=32)._sv.T / 2**32
     np.testing.assert_array_equal(np.concatenate([np.asarray(p) for p in points]), wanted)
 
 
 @pytest.mark.parametrize(("n", "d", "skip"), [(70, 1200, 0), (33, 5, 10**5)])
-@pytest.mark.parametrize("dtype", [ag.float32, ag.float64], ids=str)
+@pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.float64], ids=str)
 def test_halton_equals_scipy(device, n, d, skip, dtype):
-    if dtype == ag.float64 and not device.target.float64:
+    if dtype == dtypes.float64 and not device.target.float64:
         pytest.skip("needs float64")
     wanted = stats.qmc.Halton(d, scramble=False).fast_forward(skip).random(n)
     got = np.asarray(random.halton(n, d, skip=skip, dtype=dtype, device=device))

@@ -108,7 +108,7 @@ def test_replays_continue_the_eager_stream(device):
         results.append((np.asarray(x), words(rng, 4)))
     np.testing.assert_allclose(results[0][0], results[1][0], atol=1e-5)
     assert results[0][1].tolist() == results[1][1].tolist() == host_words(4, 12, seed=3).tolist()
-    assert len(fast.last_plan.commands) == 2  # the counter, and all the rest
+    assert len(fast._last_plan.commands) == 2  # the counter, and all the rest
 
 
 @pytest.mark.many_kernels

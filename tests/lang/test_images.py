@@ -87,8 +87,8 @@ def test_eager_scratch_is_reused(device):
         result = four_turns(ag.asarray(texels(seed), device=device))
         np.testing.assert_array_equal(result, 17 * texels(seed))
         if seed == 0:
-            reserved = device.pool.reserved
-    assert device.pool.reserved == reserved
+            reserved = device._pool.reserved
+    assert device._pool.reserved == reserved
 
 
 def test_jit_shares_images_of_one_extent_and_orders_their_launches(device):
@@ -97,9 +97,9 @@ def test_jit_shares_images_of_one_extent_and_orders_their_launches(device):
         np.testing.assert_array_equal(
             fast(ag.asarray(texels(seed), device=device)), 17 * texels(seed)
         )
-    homes = {home for home in fast.last_plan._scratch.values() if home.extent}
+    homes = {home for home in fast._last_plan._scratch.values() if home.extent}
     assert sorted(home.extent for home in homes) == [(5, 19), (19, 5)]
-    ((recording,),) = fast.last_plan._recordings.values()
+    ((recording,),) = fast._last_plan._recordings.values()
     assert recording.barrier_count == recording.launch_count == 7
 
 
@@ -112,14 +112,14 @@ def test_jit_sees_changes_to_a_captured_image(device):
 
 
 def test_idle_images_make_room_and_a_shortage_is_a_memory_error(device):
-    small = Device("small", device.adapter, device.options)
-    small.pool.limit = 3 << 20
+    small = Device("small", device.adapter, device._options)
+    small._pool.limit = 3 << 20
     first = DeviceImage(512, 512, small)
-    assert first._storage.span.size == small.pool.reserved == 2 << 20
+    assert first._storage.span.size == small._pool.reserved == 2 << 20
     with pytest.raises(MemoryError, match="an image needs 2 MiB"):
         _ = DeviceImage(256, 1024, small)._storage.span
     del first
-    assert DeviceImage(256, 1024, small)._storage.span.size == small.pool.reserved == 2 << 20
+    assert DeviceImage(256, 1024, small)._storage.span.size == small._pool.reserved == 2 << 20
 
 
 def test_a_store_outside_is_skipped_and_reported(device):

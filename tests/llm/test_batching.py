@@ -209,7 +209,7 @@ def test_a_lost_device_is_reported_to_all(load, monkeypatch):
     def lost(recording):
         raise ag.DeviceLostError("it fell off the bus")
 
-    monkeypatch.setattr(model.device, "replay", lost)
+    monkeypatch.setattr(model.device, "_replay", lost)
     for reply in replies:
         with pytest.raises(ag.DeviceLostError, match="fell off"):
             list(reply)
@@ -248,7 +248,7 @@ def test_an_interruption_anywhere_harms_no_other_reply(kind, load, judge):
 
 
 def test_a_dropped_model_frees_its_memory_at_once(load):
-    pool = get_device("cpu").pool
+    pool = get_device("cpu")._pool
     gc.collect()
     before = pool.used
     model = load(queues_work=True)

@@ -115,7 +115,7 @@ def test_a_token_takes_one_submit_and_seven_barriers_a_layer(device, tmp_path):
     most = 10 if device.capabilities.simd_registers else 7
     assert 0 < barriers[1] - barriers[0] <= 2 * most
 
-    with device as driver:
+    with device._held as driver:
         before = getattr(driver, "submissions", None)
     assert len(list(model.generate([2], 20, temperature=1, top_k=5))) == 20
     assert before is None or driver.submissions - before == 20
@@ -176,23 +176,23 @@ def test_an_unfinished_reply_does_not_block_other_threads(plain):
 def test_after_warming_up_nothing_is_compiled_or_recorded(plain, monkeypatch):
     model = llm.load(plain, "cpu", sequences=4)
     model.warm_up()
-    programs = model.device.program_count
-    monkeypatch.setattr(model.device, "record", None)
+    programs = model.device._program_count
+    monkeypatch.setattr(model.device, "_record", None)
     replies = []
     for seed, length in enumerate(np.random.default_rng(0).integers(1, 700, 8)):
         prompt = random_ids(length, 1000 + seed)
         replies.append(model.generate(prompt, 6, seed / 4, top_k=seed, top_p=0.5, seed=seed))
     assert len(list(zip(*replies, strict=True))) == 6
-    assert model.device.program_count == programs
+    assert model.device._program_count == programs
 
 
 def test_after_one_reply_a_new_length_compiles_nothing_on_a_cpu(plain):
     model = llm.load(plain, Device("fresh", get_device("cpu").adapter))
     list(model.generate([1, 2], 2))
-    programs = model.device.program_count
+    programs = model.device._program_count
     for length in (1, 3, 8, 9, 33, 100, 513, 700):
         assert len(list(model.generate(random_ids(length, length), 2))) == 2
-    assert model.device.program_count == programs > 0
+    assert model.device._program_count == programs > 0
 
 
 def test_warming_up_meanwhile_lets_a_reply_through(plain):

@@ -171,7 +171,7 @@ def test_the_context_is_fitted_to_memory(reference, tmp_path, monkeypatch):
     assert llm.load(path, device).context == 16384
 
     def with_free(megabytes, **options):
-        memory = device.pool.used + (megabytes << 20)
+        memory = device._pool.used + (megabytes << 20)
         offered = dataclasses.replace(device.capabilities, memory_bytes=memory)
         with monkeypatch.context() as patch:
             patch.setattr(type(device), "capabilities", offered)

@@ -69,11 +69,11 @@ def test_experts_move_before_layers(device, sparse, whole, lacking, moved, legs)
 
 def test_the_device_holds_no_more_than_it_may(sparse):
     device, limit = get_device("cpu+no-dot"), short_of(sparse, 2_000_000)
-    before = device.pool.used
+    before = device._pool.used
     with pytest.warns(UserWarning, match="the CPU runs"):
         model = llm.load(sparse, device, gpu_memory=f"{limit / 1e6}MB", **OPTIONS)
     model.warm_up()
-    assert limit / 4 < device.pool.used - before <= limit
+    assert limit / 4 < device._pool.used - before <= limit
 
 
 def test_with_too_little_memory_all_runs_on_the_cpu(sparse):

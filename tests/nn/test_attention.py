@@ -47,7 +47,7 @@ def test_staged_attention_takes_a_bounded_number_of_scores_at_a_time(device, mon
         monkeypatch.setattr(staged, "MOST_SCORES", most)
         fast = ag.jit(lambda *qkv: nn.attention(*qkv, causal=True, method="staged"))
         assert nmse(np.asarray(fast(*on(device, q, k, v))), attention(q, k, v, causal=True)) < 2e-6
-        scoring = [c for c in fast.last_plan.commands if c.program.name == "score"]
+        scoring = [c for c in fast._last_plan.commands if c.program.name == "score"]
         assert len(scoring) > 1
         assert all(command.bindings[0].size <= 4 * most for command in scoring)
 
@@ -70,11 +70,11 @@ def test_arrays_larger_than_a_binding_are_cut(device, monkeypatch):
         fast(own, own_positions), (softmax(x), rope(x, positions, rates)), strict=True
     ):
         assert nmse(np.asarray(got), wanted) < 1e-11
-    assert len(fast.last_plan.commands) > 12
+    assert len(fast._last_plan.commands) > 12
     fast, mask = ag.jit(nn.attention), random_mask(d, 3, 1, 3, 3)
     got = fast(own, own, own, *on(device, mask))
     assert nmse(np.asarray(got), attention(x, x, x, mask)) < 1e-11
-    assert len(fast.last_plan.commands) == 3
+    assert len(fast._last_plan.commands) == 3
 
 
 @pytest.mark.many_kernels
@@ -143,7 +143,7 @@ def refusals(device):
 
 def test_mistakes_are_refused_before_any_launch(device, monkeypatch):
     mistakes = refusals(device)
-    monkeypatch.setattr(Device, "run", lambda *_: pytest.fail("a kernel was launched"))
+    monkeypatch.setattr(Device, "_run", lambda *_: pytest.fail("a kernel was launched"))
     for call, words in mistakes:
         with pytest.raises((ValueError, TypeError, IndexError), match=words):
             call()

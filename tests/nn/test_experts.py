@@ -33,7 +33,7 @@ def test_batches_hold_each_pair_once_with_its_expert(seed):
     experts, tokens, slots = (int(random.integers(1, most)) for most in (70, 90, 9))
     ids = random.integers(-1, random.integers(1, experts + 1), (tokens, slots + 1), np.int32)
     batches, command = count_experts(on_cpu(ids)[:, 1:], experts, 8)
-    command.device.run(command)
+    command.device._run(command)
     records, pairs = np.split(np.asarray(batches.table), [4 * batches.count])
     chosen, records = ids[:, 1:].reshape(-1), records.reshape(-1, 4)
     runs = [(expert, pairs[start:end]) for expert, start, end, _ in records if end > start]

@@ -23,4 +23,4 @@ def test_a_delta_nets_step_is_one_launch_on_a_gpu(device):
     arrays = [ag.ones(shape, device=device) for shape in shapes]
     (step := ag.jit(lambda: delta_mixer(*arrays, one, sizes, 1e-6)))()
     # One more packs the segments, once for all layers.
-    assert len(step.last_plan.commands) - 1 == (4 if device.capabilities.simd_registers else 1)
+    assert len(step._last_plan.commands) - 1 == (4 if device.capabilities.simd_registers else 1)

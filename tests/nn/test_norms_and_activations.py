@@ -78,7 +78,7 @@ def test_a_norm_hands_each_value_its_rope_partner(device):
 
     fused = Jitted(both)
     np.testing.assert_allclose(fused(x), both(x), atol=1e-5)
-    assert len(fused.last_plan.commands) == 1
+    assert len(fused._last_plan.commands) == 1
 
 
 def ones(*shape, dtype=ag.float32):

@@ -38,7 +38,7 @@ def test_idle_memory_is_freed_before_giving_up():
     device, driver = fake_gpu()
 
     def allocate(size):
-        if device.pool.reserved + size > 12 * MIB:
+        if device._pool.reserved + size > 12 * MIB:
             raise MemoryError
 
     driver.before["allocate"] = allocate
@@ -85,7 +85,7 @@ def test_dropping_an_array_never_calls_the_driver():
     result = double(filled(1, device))
     calls = len(driver.calls)
     del result, double
-    assert device.pool.used == 0
+    assert device._pool.used == 0
     assert len(driver.calls) == calls
 
 

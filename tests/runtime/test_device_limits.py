@@ -8,6 +8,7 @@ import pytest
 from fake_gpu import fake_gpu
 
 import anygpu as ag
+from anygpu._array import dtypes
 from anygpu._runtime.launcher import fit_workgroup
 from anygpu.backend import Capabilities
 from anygpu.lang import Buffer, atomic_add, group_count, group_id, i32, local_id
@@ -49,7 +50,7 @@ def test_workgroups_fit_the_floor_and_come_in_few_shapes():
 def test_long_work_is_cut_into_short_submissions(jit):
     device, driver = fake_gpu()
     a, b = np.random.default_rng(0).integers(-9, 9, (2, 512, 512)).astype(np.float32)
-    device.work_per_submission = 2 * 512**3 / 4
+    device._work_per_submission = 2 * 512**3 / 4
     multiply = ag.jit(ag.matmul) if jit else ag.matmul
     np.testing.assert_array_equal(multiply(*(ag.asarray(x, device=device) for x in (a, b))), a @ b)
     submissions = [0]
@@ -141,7 +142,7 @@ def test_rows_of_a_table_past_a_binding(cramped):
 
 
 def test_what_cannot_be_split_is_refused(cramped):
-    visits = ag.zeros(10_000, dtype=ag.int32, device=cramped[0])
+    visits = ag.zeros(10_000, dtype=dtypes.int32, device=cramped[0])
     with pytest.raises(ag.DeviceError, match=r"array of 39 KiB; fake takes at most 16 KiB"):
         count_visits(visits, groups=1, workgroup=1)
     visits[7_000] = 1
@@ -150,7 +151,7 @@ def test_what_cannot_be_split_is_refused(cramped):
 
 def test_an_array_past_the_floors_binding():
     count = (129 << 20) // 4
-    x = ag.ones(count, dtype=ag.int32, device="cpu+floor")
+    x = ag.ones(count, dtype=dtypes.int32, device="cpu+floor")
     x[-1] = 5
     assert int(x.sum()) == count + 4
 
@@ -163,7 +164,7 @@ def test_counts_past_32_bits_do_not_wrap():
     with pytest.raises(ValueError, match=r"from 0 to 2\*\*31 - 1"):
         count_visits(x[:1], threads=2**31)
     assert not driver.arguments_of("dispatch")
-    on_cpu = ag.broadcast_to(ag.ones(1, dtype=ag.int32, device="cpu"), x.shape)
+    on_cpu = ag.broadcast_to(ag.ones(1, dtype=dtypes.int32, device="cpu"), x.shape)
     assert int(on_cpu.sum()) == 2**32 + 64
 
 
@@ -173,11 +174,11 @@ def test_twelve_arrays_fuse_into_two_launches(device):
     total = ag.jit(lambda arrays: sum(arrays[1:], arrays[0]))
     result = total([ag.asarray(row, device=device) for row in values])
     np.testing.assert_array_equal(result, values.sum(0))
-    assert len(total.last_plan.commands) == 2
+    assert len(total._last_plan.commands) == 2
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("dtype", [ag.bool, ag.float16])
+@pytest.mark.parametrize("dtype", [dtypes.bool_, dtypes.float16])
 def test_narrow_writes_leave_their_neighbours(device, dtype):
     wanted = np.zeros(25, dtype)
     x = ag.asarray(wanted, device=device)

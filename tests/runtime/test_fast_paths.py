@@ -67,7 +67,7 @@ def test_the_verdict_lasts_until_the_driver_changes():
     assert widths(driver) == [0, 0]  # the sum and the addition, and no probe
     device, driver = fake_gpu(version="2")
     row_sums(device)
-    assert device.verdicts == {"reduction to totals": ""}
+    assert device._verdicts == {"reduction to totals": ""}
     assert 16 in widths(driver)
 
 
@@ -100,7 +100,7 @@ def test_safe_mode_uses_no_optional_hardware_and_probes_nothing(monkeypatch):
 def test_the_cpu_is_not_probed():
     device = discovery.get_device("cpu")
     row_sums(device)
-    assert not device.verdicts
+    assert not device._verdicts
 
 
 def test_check_reports_a_dropped_variant(monkeypatch, capsys):

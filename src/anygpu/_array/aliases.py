@@ -1,6 +1,6 @@
 """NumPy's own names for what the Array API standard calls something else."""
 
-from anygpu._array import arithmetic, dtypes, joining, logic, numeric, reduction
+from anygpu._array import arithmetic, constants, joining, logic, numeric, reduction
 from anygpu._array.array import Array
 
 __all__ = [
@@ -26,4 +26,4 @@ left_shift, right_shift = logic.bitwise_left_shift, logic.bitwise_right_shift
 amax, amin = reduction.max, reduction.min
 around = numeric.round
 concatenate = joining.concat
-bool_, ndarray = dtypes.bool_, Array
+bool_, ndarray = constants.bool, Array

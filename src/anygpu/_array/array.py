@@ -168,7 +168,7 @@ class Array:
             )
         source = self if self._layout.is_dense else self.copy()
         _, offset, size, _ = source._binding()
-        wait = self.device.download(source._storage, offset, size)
+        wait = self.device._download(source._storage, offset, size)
         return lambda: wait().view(self.dtype).reshape(self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -399,5 +399,5 @@ def allocate(shape: Shape, dtype: DType, device: Device) -> Array:
 def upload(values: NDArray[Any], device: Device) -> Array:
     """Host values on a device, at once: inside a trace, the result is a captured constant."""
     storage = Storage(device, values.nbytes)
-    device.upload(storage.span, np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+    device._upload(storage.span, np.ascontiguousarray(values).reshape(-1).view(np.uint8))
     return Array(storage, values.dtype, Layout.dense(values.shape))

@@ -1,9 +1,10 @@
-"""The dtypes and numbers of the namespace."""
+"""The dtypes and numbers of the namespace. The dtypes are NumPy's own scalar types."""
 
 from math import e, inf, nan, pi
 
-from anygpu._array.dtypes import (
-    bfloat16,
+from ml_dtypes import bfloat16
+from numpy import (
+    bool,
     complex64,
     complex128,
     float16,
@@ -18,7 +19,6 @@ from anygpu._array.dtypes import (
     uint32,
     uint64,
 )
-from anygpu._array.dtypes import bool_ as bool
 
 __all__ = [
     "bfloat16",

@@ -257,7 +257,7 @@ def assign(target: Array, values: Any) -> None:
         if offset % 4 == size % 4 == 0:
             data = np.ascontiguousarray(_host_values(values, target.dtype, target.device))
             span = Span(storage.span.allocation, storage.span.offset + offset, size)
-            target.device.upload(span, data.reshape(-1).view(np.uint8))
+            target.device._upload(span, data.reshape(-1).view(np.uint8))
             return
     shortened(assign, (target, values), _write, target, values)
 

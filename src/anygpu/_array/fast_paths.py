@@ -56,9 +56,9 @@ class FastPath:
         if device.adapter.kind is Kind.CPU or device.capabilities.simd_registers or _probing.get():
             return nullcontext()  # on a CPU the code is our own, and weights are laid out for it
         variant = " ".join([self.name, *map(str, choices)])
-        retreat = device.verdicts.get(variant)
+        retreat = device._verdicts.get(variant)
         if retreat is None:
-            retreat = device.verdicts[variant] = self._verdict(device, variant, choices)
+            retreat = device._verdicts[variant] = self._verdict(device, variant, choices)
             if retreat:
                 warnings.warn(
                     f"{variant} is wrong with {_RETREATS[retreat]} on {device} "
@@ -73,10 +73,10 @@ class FastPath:
         offered = device.capabilities
         if lowered(offered, SAFE) == offered:
             return ""
-        with device as driver:
+        with device._held as driver:
             place = (device.adapter.description, device.adapter.driver, driver.identity)
         source = cache.source_stamp(Path(__file__).parents[1])
-        entry = ("verdict", variant, *place, *sorted(device.options), source)
+        entry = ("verdict", variant, *place, *sorted(device._options), source)
         if (remembered := cache.load(*entry)) is not None:
             return remembered.decode()
         plain = self._run(device, choices, SAFE)

@@ -144,11 +144,11 @@ class _Traced:
             spans[stand_in] = Span(allocation, offset + start, stand_in.size)
         recordings = self.plan.recordings(spans | {s: slot.span for s, slot in self.slots.items()})
         for stand_in, slot in self._slots_of(self.inputs):
-            slot.device.copy(slot.span, spans[stand_in], slot.size)
+            slot.device._copy(slot.span, spans[stand_in], slot.size)
         for recording in recordings:
-            recording.device.replay(recording)
+            recording.device._replay(recording)
         for stand_in, slot in self._slots_of(self.outputs):
-            slot.device.copy(spans[stand_in], slot.span, slot.size)
+            slot.device._copy(spans[stand_in], slot.span, slot.size)
 
     def _slots_of(self, stand_ins: list[Storage]) -> Iterator[tuple[Storage, Storage]]:
         return ((s, self.slots[s]) for s in stand_ins if s in self.slots)
@@ -188,7 +188,7 @@ class Jitted:
         return self._function(*arguments, **keywords)
 
     @property
-    def last_plan(self) -> Plan:
+    def _last_plan(self) -> Plan:
         """The plan of the latest call, for tests and profiles."""
         return next(reversed(self._traces.values())).plan
 

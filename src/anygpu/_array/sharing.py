@@ -41,23 +41,23 @@ def adopted(values: NDArray[Any], device: Device) -> Array | None:
     """An array on `device` in the very memory of `values`, if there can be one."""
     size, address = values.itemsize, _address(values)
     aligned = not any(n % size for n in (address, *values.strides))
-    if device.host is None or not (aligned and values.flags.writeable and values.dtype.isnative):
+    if device._host is None or not (aligned and values.flags.writeable and values.dtype.isnative):
         return None
     dtype = dtypes.check(values.dtype, device)
     layout = Layout(values.shape, tuple(stride // size for stride in values.strides))
     low, high = (address + bound * size for bound in layout.bounds)
     low -= low % _BLOCK
     memory = np.asarray(_Bytes(values, low, max(high + -high % _BLOCK - low, _BLOCK)))
-    storage = Storage.borrowed(device, Span(device.host.adopt(memory), 0, memory.size))
+    storage = Storage.borrowed(device, Span(device._host.adopt(memory), 0, memory.size))
     return Array(storage, dtype, layout._replace(offset=(address - low) // size))
 
 
 def host_view(x: Array) -> NDArray[Any] | None:
     """A NumPy array in the very memory of `x`, if there can be one."""
-    if x.device.host is None:
+    if x.device._host is None:
         return None
     x._view(Layout((0,), (1,)))._read_later()()  # raises what a read would
-    memory = x.device.host.view(x._storage.span)
+    memory = x.device._host.view(x._storage.span)
     shape, strides, offset = x._layout
     held = np.asarray(_Bytes(x._storage, _address(memory), memory.size))
     size = x.dtype.itemsize
@@ -69,7 +69,7 @@ def host_view(x: Array) -> NDArray[Any] | None:
 
 
 def dlpack_device(x: Array) -> tuple[int, int]:
-    if x.device.host is not None:
+    if x.device._host is not None:
         return _HOST
     backend, _, index = x.device.name.partition("+")[0].partition(":")
     return _DLPACK_KINDS.get(backend, _DLPACK_OTHER), int(index or 0)
@@ -80,7 +80,7 @@ def exported(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool
         raise ValueError(f"{x.device} has no streams, so stream must be None")
     if x.dtype == dtypes.bfloat16:
         raise BufferError("bfloat16 is not exported through DLPack; convert it with `astype`")
-    if tuple(dl_device or dlpack_device(x)) != _HOST or (copy is False and x.device.host is None):
+    if tuple(dl_device or dlpack_device(x)) != _HOST or (copy is False and x.device._host is None):
         raise BufferError(
             f"memory on {x.device} cannot be shared; ask for a copy on the host, "
             'as in `from_dlpack(x, device="cpu")`'

@@ -124,7 +124,7 @@ def swapaxes(x: Array, /, axis1: int, axis2: int) -> Array:
     return x._view(x._layout.permuted(order))
 
 
-def moveaxis(x: Array, source: Axes, destination: Axes, /) -> Array:
+def moveaxis(x: Array, /, source: Axes, destination: Axes) -> Array:
     """A view with some axes in other places."""
     check_arrays("moveaxis", x)
     moved, places = (axis_indices("moveaxis", axes, x.ndim) for axes in (source, destination))

@@ -31,7 +31,7 @@ class Guards:
     def allocate(self, size: int) -> Span:
         size += -size % 4
         block = self._pool.allocate(size + 2 * _GUARD)
-        self._device.upload(block, poison(block.size, len(self._blocks)))
+        self._device._upload(block, poison(block.size, len(self._blocks)))
         self._blocks.append((block, size))
         return Span(block.allocation, block.offset + _GUARD, block.size - 2 * _GUARD)
 
@@ -49,7 +49,7 @@ class Guards:
             for block, size in self._blocks
             for start in (0, _GUARD + size)
         ]
-        with self._device as driver:
+        with self._device._held as driver:
             found = driver.download(spans)() if spans else []
         for index, data in enumerate(found):
             number, after = divmod(index, 2)
@@ -67,10 +67,10 @@ class Guards:
 @contextmanager
 def guarded(device: Device) -> Iterator[Guards]:
     """Within this, all that the device allocates is guarded: inputs, results and scratch."""
-    guards = Guards(device, device.pool)
-    device.allocator = guards
+    guards = Guards(device, device._pool)
+    device._allocator = guards
     try:
         yield guards
     finally:
-        device.allocator = None
+        device._allocator = None
         guards.close()

@@ -100,7 +100,7 @@ class _Trial:
                 jitted = Jitted(call)
                 self._call(jitted, view)
                 self._call(jitted, view)  # a replay, on whatever the first call left in scratch
-                count, most = len(jitted.last_plan.commands), self.case.launches
+                count, most = len(jitted._last_plan.commands), self.case.launches
                 if view == "dense" and most is not None and count > most:
                     raise _Mismatch(f"took {count} launches, not {most}", self.worst)
             else:

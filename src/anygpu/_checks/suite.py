@@ -39,7 +39,7 @@ def _in_jobs(cases: list[Case], device: Device, jobs: int) -> Iterator[Outcome]:
     try:
         results = pool.map(run, [case.name for case in cases], chunksize=_NEIGHBOURS)
         for case, (fields, verdicts) in zip(cases, results, strict=True):
-            device.verdicts.update(verdicts)
+            device._verdicts.update(verdicts)
             yield Outcome(case, *fields)
     except BrokenProcessPool:
         raise DeviceError(f"{device} ended a process; one job at a time shows where") from None
@@ -54,4 +54,4 @@ def _by_name() -> dict[str, Case]:
 
 def _run_named(device: str, name: str) -> tuple[tuple[Any, ...], dict[str, str]]:
     outcome = run_case(_by_name()[name], get_device(device))
-    return (outcome.status, outcome.detail, outcome.nmse), get_device(device).verdicts
+    return (outcome.status, outcome.detail, outcome.nmse), get_device(device)._verdicts

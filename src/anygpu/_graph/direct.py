@@ -57,13 +57,13 @@ class DirectLaunches:
     def run(self, storages: list[Storage], words: bytes = b"", starts: Sequence[int] = ()) -> None:
         """The first storages are bound from `starts` on, multiples of the binding alignment."""
         device = self._device
-        with device as driver:
+        with device._held as driver:
             bases: list[Any] = [storage._span or storage.place() for storage in storages]
             if starts:
                 for index, start in enumerate(starts):
                     bases[index] = bases[index][0], bases[index][1] + start
             if self._reports_errors:
-                bases.append(device.expect_errors())
+                bases.append(device._expect_errors())
             for (program, spans, scalars, groups, _), work, open_words in self._steps:
                 if open_words:
                     filled = bytearray(scalars)
@@ -75,4 +75,4 @@ class DirectLaunches:
                     for index, offset, size in spans
                 ]
                 launch = _new(Launch, (program, tuple(placed), scalars, groups, True))
-                device.dispatch_alone(driver, launch, work)
+                device._dispatch_alone(driver, launch, work)

@@ -79,7 +79,7 @@ def new_storage(device: Device, size: int, extent: tuple[int, int] | None = None
     if trace is not None:
         trace.placeholders.add(storage)  # it may be fused away, so any size will do
     elif size > _SURELY_FITS:
-        device.pool.check_size(size)  # before any work is planned for it
+        device._pool.check_size(size)  # before any work is planned for it
     return storage
 
 
@@ -89,7 +89,7 @@ def apply(operator: Operator) -> None:
         for command in (
             operator.prepare() if operator.options or profiler.active else operator.commands()
         ):
-            command.device.run(command)
+            command.device._run(command)
     else:
         for storage in (*operator.reads(), *operator.writes()):
             if storage.placeholder and storage not in trace.placeholders:

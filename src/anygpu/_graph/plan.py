@@ -27,7 +27,7 @@ class Plan:
         with tracing(lowering := Trace(trace.placeholders)):
             for operator in rewrite(trace.operators, kept):
                 for storage in operator.writes():
-                    storage.device.pool.check_size(storage.size)
+                    storage.device._pool.check_size(storage.size)
                 commands += operator.prepare()
                 lowering.write_counts.update(operator.writes())
         self.commands = [command for command in commands if 0 not in command.groups]
@@ -66,7 +66,7 @@ class Plan:
         found = self._recordings.pop(key, None)
         if found is None:
             places = self.places(supplied)
-            found = [device.record(part, places) for device, part in self._by_device.items()]
+            found = [device._record(part, places) for device, part in self._by_device.items()]
             if len(self._recordings) >= _RECORDINGS_KEPT:
                 del self._recordings[next(iter(self._recordings))]
         self._recordings[key] = found

@@ -31,7 +31,7 @@ class Kind(enum.IntEnum):
     SOFTWARE = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Capabilities:
     """A device's features and limits. The defaults are the floor."""
 

@@ -75,19 +75,51 @@ class Recording:
         self.launch_count = len(launches)
         self.barrier_count = sum(launch.barrier for launch in launches)
         self.reports_errors = any(command.program.reports_errors for command in commands)
-        weakref.finalize(self, device.discarded.extend, parts).atexit = False
+        weakref.finalize(self, device._discarded.extend, parts).atexit = False
+
+
+class _Held:
+    """`with device._held as driver` holds the driver, opening it on first use."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def __enter__(self) -> Driver:
+        device = self._device
+        if device._failure is not None:
+            raise type(device._failure)(*device._failure.args)
+        device._lock.acquire()
+        if device._driver is None:
+            try:
+                device._driver = device.adapter.open(device._options & device.adapter.options)
+            except BaseException:
+                device._lock.release()
+                raise
+        return device._driver
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        device = self._device
+        if error is not None and isinstance(error, DeviceLostError) and device._failure is None:
+            device._failure = DeviceLostError(f"{device} was lost, and its arrays with it: {error}")
+        device._lock.release()
 
 
 class Device:
     """Where arrays live and kernels run. Get one from `anygpu.devices()` or `array.device`."""
 
+    name: str
+    """What `device=` takes, such as "vulkan:0"."""
+    adapter: Adapter
+    """The product, its driver and its kind."""
+
     def __init__(self, name: str, adapter: Adapter, options: frozenset[str] = frozenset()) -> None:
         self.name = name
         self.adapter = adapter
-        self.options = options
-        self.discarded: deque[Any] = deque()
-        self.allocator: Allocator | None = None  # replaces the pool while operators are checked
-        self.verdicts: dict[str, str] = {}  # for each fast path tried, the option that it needs
+        self._options = options
+        self._discarded: deque[Any] = deque()
+        self._allocator: Allocator | None = None  # replaces the pool while operators are checked
+        self._verdicts: dict[str, str] = {}  # for each fast path tried, the option that it needs
+        self._held = _Held(self)
         self._lock = threading.RLock()
         self._failure: DeviceError | None = None
         self._driver: Driver | None = None
@@ -117,66 +149,50 @@ class Device:
                 'multiprocessing.get_context("spawn")'
             )
 
-    def __enter__(self) -> Driver:
-        """Hold the driver, opening it on first use."""
-        if self._failure is not None:
-            raise type(self._failure)(*self._failure.args)
-        self._lock.acquire()
-        if self._driver is None:
-            try:
-                self._driver = self.adapter.open(self.options & self.adapter.options)
-            except BaseException:
-                self._lock.release()
-                raise
-        return self._driver
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and isinstance(error, DeviceLostError) and self._failure is None:
-            self._failure = DeviceLostError(f"{self} was lost, and its arrays with it: {error}")
-        self._lock.release()
-
     @property
-    def is_open(self) -> bool:
+    def _is_open(self) -> bool:
         return self._driver is not None and self._failure is None
 
     @property
     def capabilities(self) -> Capabilities:
+        """Its memory and limits. Asking opens the device."""
         off = currently_off.get()
         if off not in self._capabilities:
             safe = [SAFE] * (self.adapter.kind is not Kind.CPU and in_safe_mode())
-            with self as driver:
-                self._capabilities[off] = lowered(driver.capabilities, *self.options, *safe, *off)
+            with self._held as driver:
+                self._capabilities[off] = lowered(driver.capabilities, *self._options, *safe, *off)
         return self._capabilities[off]
 
     @property
     def target(self) -> Target:
+        """The features that kernels may use on it, as `lang.target()` gives them."""
         return self.capabilities.target
 
     @functools.cached_property
-    def work_per_submission(self) -> float:
+    def _work_per_submission(self) -> float:
         """Operations that even a slow device of this kind finishes well inside a 2 s watchdog."""
         discrete = self.adapter.kind is Kind.DISCRETE
         return max(4e10, 4e9 * self.capabilities.compute_units * discrete)
 
     @functools.cached_property
-    def pool(self) -> Pool:
-        with self as driver:
+    def _pool(self) -> Pool:
+        with self._held as driver:
             return Pool(self.name, driver, self.capabilities)
 
     @functools.cached_property
-    def host(self) -> HostDriver | None:
+    def _host(self) -> HostDriver | None:
         """The driver, if the device's memory is the host's own."""
-        with self as driver:
+        with self._held as driver:
             return cast(HostDriver, driver) if hasattr(driver, "adopt") else None
 
     @functools.cached_property
-    def error_word(self) -> Span:
-        with self as driver:
-            span = self.pool.allocate(16)._replace(size=16)
+    def _error_word(self) -> Span:
+        with self._held as driver:
+            span = self._pool.allocate(16)._replace(size=16)
             driver.upload(span, np.zeros(16, np.uint8))
         return span
 
-    def program(
+    def _program(
         self, function: Function, arguments: tuple[Any, ...], key: Hashable, workgroup: Shape
     ) -> Program:
         key = (function, key, workgroup, currently_off.get())
@@ -185,7 +201,7 @@ class Device:
         except TypeError as error:
             raise TypeError(f"kernel {function.name}: a Const argument is {error}") from None
         if program is None:
-            with self as driver:  # so that threads do not each compile it
+            with self._held as driver:  # so that threads do not each compile it
                 program = self._programs.get(key)
                 if program is None:
                     found, code = self._compile(driver, function, arguments, key, workgroup)
@@ -200,7 +216,7 @@ class Device:
         key: tuple[Any, ...],
         workgroup: Shape,
     ) -> tuple[Specialization, bytes]:
-        checked = function.checked or CHECKED in self.options
+        checked = function.checked or CHECKED in self._options
         emitter = driver.identity, _emitter_stamp(driver)
         name = fingerprint(function.body, key[1:], self.target, checked, emitter)
         if name and (known := cache.load("specialization", name)):
@@ -216,45 +232,45 @@ class Device:
         return found, code
 
     @property
-    def program_count(self) -> int:
+    def _program_count(self) -> int:
         return len(self._programs)
 
-    def run(self, command: Command) -> None:
+    def _run(self, command: Command) -> None:
         if 0 in command.groups:
             return
         if profiler.active:
             profiler.run([command], _NO_PLACES)
             return
-        with self as driver:
+        with self._held as driver:
             launches = command.launches(_NO_PLACES, self._hazards)
             self._error_possible |= command.program.reports_errors
             for launch in launches:
                 self._dispatch(driver, launch, command.work / len(launches))
 
-    def dispatch_alone(self, driver: Driver, launch: Launch, work: float) -> None:
+    def _dispatch_alone(self, driver: Driver, launch: Launch, work: float) -> None:
         """Queue a launch between barriers, which cost less than looking for conflicts would."""
         self._hazards.seen = None
         self._dispatch(driver, launch, work)
 
     def _dispatch(self, driver: Driver, launch: Launch, work: float) -> None:
         self._queued_work += work
-        if self._queued_work > self.work_per_submission:
+        if self._queued_work > self._work_per_submission:
             driver.flush()
             self._queued_work = work
         driver.dispatch(launch)
         # An idle device should start early; the busier it is, the longer the next batch may wait.
-        if self._worth_starting <= self._queued_work < self.work_per_submission:
+        if self._worth_starting <= self._queued_work < self._work_per_submission:
             driver.flush()
             self._worth_starting, self._queued_work = 2 * self._queued_work, 0.0
 
-    def expect_errors(self) -> Span:
+    def _expect_errors(self) -> Span:
         """The error word, which the next read will now look at."""
         self._error_possible = True
-        return self.error_word
+        return self._error_word
 
-    def record(self, commands: Sequence[Command], places: Mapping[Storage, Span]) -> Recording:
-        with self as driver:
-            if len(self.discarded) > _MOST_DISCARDED:
+    def _record(self, commands: Sequence[Command], places: Mapping[Storage, Span]) -> Recording:
+        with self._held as driver:
+            if len(self._discarded) > _MOST_DISCARDED:
                 self.synchronize()
             hazards, work = Hazards(), 0.0
             parts: list[list[Launch]] = []
@@ -262,68 +278,68 @@ class Device:
                 launches = command.launches(places, hazards)
                 for launch in launches:
                     work += command.work / len(launches)
-                    if not parts or work > self.work_per_submission:
+                    if not parts or work > self._work_per_submission:
                         parts.append([])
                         work = command.work / len(launches)
                     parts[-1].append(launch)
             prepared = [driver.record(part) for part in parts]
         return Recording(commands, places, prepared, [launch for part in parts for launch in part])
 
-    def replay(self, recording: Recording) -> None:
+    def _replay(self, recording: Recording) -> None:
         if profiler.active:
             profiler.run(recording.commands, recording.places)
             return
-        with self as driver:
+        with self._held as driver:
             self._error_possible |= recording.reports_errors
             # Whatever is queued may be long as well, so a second replay starts a new submission.
             for part in recording.parts:
-                if self._queued_work >= self.work_per_submission:
+                if self._queued_work >= self._work_per_submission:
                     driver.flush()
                 driver.replay(part)
-                self._queued_work = self.work_per_submission
+                self._queued_work = self._work_per_submission
 
-    def measure(
+    def _measure(
         self, commands: Sequence[Command], places: Mapping[Storage, Span] = _NO_PLACES
     ) -> list[tuple[float, float]]:
         """Run commands one after another: the start and duration of each, in seconds."""
-        with self as driver:
+        with self._held as driver:
             self._error_possible |= any(command.program.reports_errors for command in commands)
             sliced = [command.launches(places, Hazards()) for command in commands]
             times = iter(driver.measure([launch for slices in sliced for launch in slices]))
         grouped = [[next(times) for _ in slices] for slices in sliced]
         return [(parts[0][0], sum(duration for _, duration in parts)) for parts in grouped]
 
-    def upload(self, span: Span, data: Bytes) -> None:
+    def _upload(self, span: Span, data: Bytes) -> None:
         """Write at the start of `span`, and zeros up to the next whole word."""
         if data.size % 4:
             data = np.concatenate([data, np.zeros(-data.size % 4, np.uint8)])
         if data.size:
-            with self as driver:
+            with self._held as driver:
                 driver.upload(Span(span.allocation, span.offset, data.size), data)
 
-    def copy(self, destination: Span, source: Span, size: int) -> None:
+    def _copy(self, destination: Span, source: Span, size: int) -> None:
         size += -size % 4
         if size:
-            with self as driver:
+            with self._held as driver:
                 driver.copy(destination._replace(size=size), source._replace(size=size))
 
-    def download(self, storage: Storage, offset: int, size: int) -> Callable[[], Bytes]:
+    def _download(self, storage: Storage, offset: int, size: int) -> Callable[[], Bytes]:
         """Queue a read. Calling the result waits for it, but not for work queued later."""
         lead = offset % 4
         allocation, start, _ = storage.span
         spans = [Span(allocation, start + offset - lead, max(4, (lead + size + 3) // 4 * 4))]
-        with self as driver:
+        with self._held as driver:
             if self._error_possible:
-                spans.append(self.error_word._replace(size=4))
+                spans.append(self._error_word._replace(size=4))
             self._error_possible, self._queued_work = False, 0.0
             self._worth_starting = _WORTH_STARTING
             wait = driver.download(spans)
 
         def finish() -> Bytes:
-            with self as driver:
+            with self._held as driver:
                 data, *error = wait()
                 if error and error[0][0]:
-                    driver.upload(self.error_word, np.zeros(16, np.uint8))
+                    driver.upload(self._error_word, np.zeros(16, np.uint8))
                     if error[0][0] == 2:  # as `random` writes it
                         raise ValueError(
                             f"a parameter was out of range in an earlier random draw on {self}; "
@@ -335,14 +351,15 @@ class Device:
         return finish
 
     def synchronize(self) -> None:
-        with self as driver:
+        """Wait for all work queued on it."""
+        with self._held as driver:
             driver.synchronize()
             self._queued_work, self._worth_starting = 0.0, _WORTH_STARTING
-            while self.discarded:
-                driver.discard(self.discarded.popleft())
+            while self._discarded:
+                driver.discard(self._discarded.popleft())
 
     def trim(self) -> None:
         """Give unused memory back to the driver."""
-        with self:
+        with self._held:
             self.synchronize()
-            self.pool.trim()
+            self._pool.trim()

@@ -122,6 +122,6 @@ def get_device(device: Device | str | None = None) -> Device:
 def synchronize(device: Device | str | None = None) -> None:
     """Wait for all work queued on a device; by default, on every device in use."""
     known = itertools.chain([*_by_name.values()], *_found.values())
-    in_use = {each for each in known if each.is_open}
+    in_use = {each for each in known if each._is_open}
     for each in in_use if device is None else [get_device(device)]:
         each.synchronize()

@@ -73,7 +73,7 @@ class Command:
         spans, touched, skipped = [], [], {}
         for index, written in self.program.buffers:
             if index is None:
-                spans.append(self.device.error_word)
+                spans.append(self.device._error_word)
                 continue
             storage, offset, size, _ = self.bindings[index]
             allocation, start, _ = places.get(storage) or storage.span
@@ -115,7 +115,7 @@ class Command:
     def _slices(self) -> list[tuple[Shape, Shape]]:
         x, y, z = self.groups
         limits = self.device.capabilities.max_groups
-        budget = self.device.work_per_submission
+        budget = self.device._work_per_submission
         if x <= limits[0] and y <= limits[1] and z <= limits[2] and self.work <= budget:
             return [((0, 0, 0), self.groups)]
         room = max(1, int(x * y * z * budget / max(self.work, 1)))
@@ -204,7 +204,7 @@ class Kernel:
             grid = _shape(groups, "groups")
         else:
             raise TypeError(f"kernel {name} takes either threads=, or groups= and workgroup=")
-        program = device.program(self.function, arguments, tuple(flat.key), shape)
+        program = device._program(self.function, arguments, tuple(flat.key), shape)
         _check_bindings(program, flat.bindings, device)
         counted = work is not None
         if work is None:

@@ -127,7 +127,7 @@ def _shapes(value: Any) -> Iterator[tuple[int, ...]]:
 
 def run(commands: Sequence[Command], places: Mapping[Storage, Span]) -> None:
     device = commands[0].device
-    times = device.measure(commands, places)
+    times = device._measure(commands, places)
     origin = time.perf_counter() - sum(times[-1])  # where the device's clock has its zero
     for command, (start, duration) in zip(commands, times, strict=True):
         known = duration > 0 and not command.program.reports_errors

@@ -50,7 +50,7 @@ class Storage:
     def span(self) -> Span:
         if self._span is not None:
             return self._span
-        with self.device:
+        with self.device._held:
             return self._span or self.place()
 
     def place(self) -> Span:
@@ -58,8 +58,8 @@ class Storage:
         if self.placeholder:
             raise RuntimeError(NO_VALUES)
         device = self.device
-        allocator = device.allocator or device.pool
-        self._allocator = allocator if self.extent is None else device.pool.images(self.extent)
+        allocator = device._allocator or device._pool
+        self._allocator = allocator if self.extent is None else device._pool.images(self.extent)
         self._span = span = self._allocator.allocate(self.size)
         return span
 

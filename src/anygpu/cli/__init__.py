@@ -9,16 +9,16 @@ from typing import Any, NoReturn
 import typer
 
 from anygpu._errors import DeviceError
+from anygpu.cli._bench import bench
+from anygpu.cli._check import check
+from anygpu.cli._demo import demo
+from anygpu.cli._devices import devices
+from anygpu.cli._inspect import inspect
+from anygpu.cli._perplexity import perplexity
+from anygpu.cli._run import run
+from anygpu.cli._serve import serve
 from anygpu.cli._terminal import note
-from anygpu.cli.bench import bench
-from anygpu.cli.check import check
-from anygpu.cli.demo import demo
-from anygpu.cli.devices import devices
-from anygpu.cli.inspect import inspect
-from anygpu.cli.perplexity import perplexity
-from anygpu.cli.run import run
-from anygpu.cli.serve import serve
-from anygpu.cli.tune import tune
+from anygpu.cli._tune import tune
 
 INTERRUPTED = 130
 # A ModelError is a ValueError, and NaN logits are a FloatingPointError.

@@ -7,7 +7,7 @@ from anygpu.lang._ir import Type
 MAX_BUFFERS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Target:
     """The features that tracing may use. The defaults are the floor that every device has."""
 

@@ -77,20 +77,20 @@ class Scalar:
 class Vector(Generic[T_co]):
     """A fixed number of values. Operators and math functions apply to each."""
 
-    __slots__ = ("items",)
+    __slots__ = ("_items",)
     __array_ufunc__ = None
 
     def __init__(self, items: Iterable[T_co]) -> None:
-        self.items = tuple(items)
+        self._items = tuple(items)
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self._items)
 
     def __iter__(self) -> Iterator[T_co]:
-        return iter(self.items)
+        return iter(self._items)
 
     def __getitem__(self, index: int) -> T_co:
-        return self.items[index]
+        return self._items[index]
 
     def __repr__(self) -> str:
         return f"<vector of {len(self)}>"

@@ -2,7 +2,7 @@
 
 from anygpu.llm._chat.calls import ToolCall
 from anygpu.llm._engine.choosing import Constraint
-from anygpu.llm._errors import ModelError
+from anygpu.llm._errors import ContextError, ModelError
 from anygpu.llm._loading import load
 from anygpu.llm._model import Model
 from anygpu.llm._reply import Piece, Reply
@@ -10,6 +10,7 @@ from anygpu.llm._text import Tokenizer, load_tokenizer
 
 __all__ = [
     "Constraint",
+    "ContextError",
     "Model",
     "ModelError",
     "Piece",

@@ -25,7 +25,7 @@ _LAYER = re.compile(r"blk\.(\d+)\.")
 
 
 def free_memory(device: Device) -> int:
-    return device.capabilities.memory_bytes - device.pool.used
+    return device.capabilities.memory_bytes - device._pool.used
 
 
 def check_context(name: str, trained: int, context: int | None) -> None:

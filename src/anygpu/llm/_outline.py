@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection
 from typing import Any, cast
 
-import anygpu as ag
+import numpy as np
+
 from anygpu import Device
 from anygpu.llm._budget import Needs, check_context
 from anygpu.llm._engine.network import Network, PagedState, Precision
@@ -18,7 +19,7 @@ from anygpu.llm._files import Checkpoint
 from anygpu.llm._weights import Weights
 from anygpu.quant._format import GROUP
 
-_CACHE_TYPES = {"f16": ag.float16, "f32": ag.float32, "q8_0": "Q8_0"}
+_CACHE_TYPES = {"f16": np.dtype("float16"), "f32": np.dtype("float32"), "q8_0": "Q8_0"}
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?) ?([kmgt])(i?)b?", re.IGNORECASE)
 
 

@@ -22,6 +22,7 @@ from anygpu import Array, Device, quant
 from anygpu.llm._files import Tensor
 from anygpu.llm._files.gguf_header import STORAGE_TYPES
 from anygpu.llm._files.views import FLOATS, check_type, host_values
+from anygpu.quant._loading import from_rows
 
 _BLOCKS = {kind.name: kind for kind in STORAGE_TYPES.values()}
 _MOST_READERS = 4  # reading releases the GIL, so these overlap one another and the uploads
@@ -116,7 +117,7 @@ class Weights:
                 raise CancelledError
             return tensor.read_rows(start, stop)
 
-        return quant.from_rows(
+        return from_rows(
             read_rows,
             tensor.type,
             tensor.shape,

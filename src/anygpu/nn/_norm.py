@@ -265,7 +265,7 @@ def group_norm(
     return _run("group_norm", CentredNorm, x, weight, bias, eps, x.ndim - 2, group)
 
 
-def normalize(x: Array, *, axis: int = -1, eps: float = 1e-12) -> Array:
+def normalize(x: Array, *, axis: int = 1, eps: float = 1e-12) -> Array:
     """`x / max(length, eps)`, where `length` is the Euclidean one along an axis."""
     check_floats("normalize", x=x)
     axis = axis_index("normalize", axis, x.ndim)

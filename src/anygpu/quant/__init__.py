@@ -1,10 +1,10 @@
 """Weights in the block formats of GGUF files. They stay packed on the device."""
 
 from anygpu.quant._formats import FORMATS as _FORMATS
-from anygpu.quant._loading import from_bytes, from_rows, quantize, set_rows
+from anygpu.quant._loading import from_bytes, quantize, set_rows
 from anygpu.quant._packed import PackedArray
 
 TYPES = tuple(_FORMATS)
 """The names of the supported formats."""
 
-__all__ = ["TYPES", "PackedArray", "from_bytes", "from_rows", "quantize", "set_rows"]
+__all__ = ["TYPES", "PackedArray", "from_bytes", "quantize", "set_rows"]

@@ -52,7 +52,7 @@ def create_app(model: Model, access: Access, queue: int) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        if model.device.is_open:
+        if model.device._is_open:
             return JSONResponse({"status": "ok"})
         return JSONResponse({"status": "device lost"}, 503)
 

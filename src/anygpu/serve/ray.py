@@ -54,7 +54,7 @@ class _Replica:
         return self._app
 
     def check_health(self) -> None:
-        if not self._model.device.is_open:
+        if not self._model.device._is_open:
             raise DeviceError(f"{self._model.device} was lost")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import anygpu as ag
+from anygpu._array import dtypes
 from anygpu._checks.case import Case, Draw, Inputs, Large, Tier
 
 _SIDE = 8192
@@ -102,7 +103,12 @@ CASES = [
             dtype=dtype,
         )
         # Drivers may round to f16 in either direction.
-        for dtype, limit in ((ag.bfloat16, 0), (ag.float16, 1e-6), (ag.int16, 0), (ag.bool, 0))
+        for dtype, limit in (
+            (dtypes.bfloat16, 0),
+            (dtypes.float16, 1e-6),
+            (dtypes.int16, 0),
+            (dtypes.bool_, 0),
+        )
     ),
     _same("copy", "transposed", lambda d: [d.normal(33, 70)], lambda x: x.T.copy(), limit=0),
     _same("assignment", "overlapping", lambda d: [d.integers(0, 99, 20_000)], _shifted_add),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import anygpu as ag
+from anygpu._array import dtypes
 from anygpu._array.views import as_pairs, from_pairs
 from anygpu._checks.case import Case, Large, Tier
 
@@ -55,7 +56,7 @@ CASES = [
     _case("f16, odd sizes", (67, 35), (35, 71), "f2", limit=1e-6, tier=Tier.FULL),
     _case("f16, many tiles", (1700, 36), (36, 1540), "f2", limit=1e-6, tier=Tier.FULL),
     _case("f16, deep, many tiles", (1400, 2600), (2600, 3048), "f2", limit=1e-6, tier=Tier.FULL),
-    _case("bf16", (20, 52), (52, 24), ag.bfloat16, limit=1e-6, tier=Tier.FULL),
+    _case("bf16", (20, 52), (52, 24), dtypes.bfloat16, limit=1e-6, tier=Tier.FULL),
     _case("f64", (37, 52), (52, 68), "f8", limit=1e-28, tier=Tier.FULL),
     _case("int32", (37, 52), (52, 68), "i4"),
     *(
@@ -86,7 +87,7 @@ CASES = [
         "matmul",
         "fused load and store",
         lambda d: (d.normal(20, 52), d.normal(24, 52, dtype="f2"), d.normal(24)),
-        lambda x, w, bias: ag.maximum(x @ w.astype(ag.float32).T + bias, 0),
+        lambda x, w, bias: ag.maximum(x @ w.astype(dtypes.float32).T + bias, 0),
         lambda x, w, bias: np.maximum(x @ w.T + bias, 0),
         limit=1e-11,
         launches=1,

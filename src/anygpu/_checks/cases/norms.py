@@ -28,7 +28,7 @@ def group_norm(x: Any, groups: int, weight: Any = 1.0, bias: Any = 0.0) -> Any:
     return np.moveaxis(np.moveaxis(whole, 1, -1) * weight + bias, -1, 1)
 
 
-def normalize(x: Any, axis: int = -1, eps: float = 1e-12) -> Any:
+def normalize(x: Any, axis: int = 1, eps: float = 1e-12) -> Any:
     return x / np.maximum(np.linalg.norm(x, axis=axis, keepdims=True), eps)
 
 
@@ -186,7 +186,7 @@ CASES = [
         "normalize",
         "channels, some shorter than eps",
         lambda d: [d.normal(2, 5, 9)],
-        lambda x: nn.normalize(x, axis=1, eps=2.0),
+        lambda x: nn.normalize(x, eps=2.0),
         lambda x: normalize(x, 1, 2.0),
         tier=Tier.FULL,
     ),

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-import anygpu as ag
 from anygpu import nn
+from anygpu._array import dtypes
 from anygpu._checks.case import Case, Draw, Inputs, Large, Tier
 
 
@@ -233,7 +233,7 @@ CASES = [
     _case(
         gated_linear_attn,
         "scaled, bf16",
-        rwkv_inputs("kvqw", 1, 5, 2, 64, ag.bfloat16),
+        rwkv_inputs("kvqw", 1, 5, 2, 64, dtypes.bfloat16),
         limit=1e-6,
         scale=0.3,
     ),

@@ -167,12 +167,12 @@ class Recorded:
             crossings.append((leaving, arrived, sum(sizes)))
         places = plan.places(supplied)
         self.legs = [
-            _Leg(*crossing, run[0].device.record(run, places))
+            _Leg(*crossing, run[0].device._record(run, places))
             for crossing, run in zip(crossings, runs, strict=True)
         ]
 
     def __call__(self) -> None:
         for leaving, arrived, size, recording in self.legs:
             if size:
-                arrived.device.upload(arrived.span, leaving.device.download(leaving, 0, size)())
-            recording.device.replay(recording)
+                arrived.device._upload(arrived.span, leaving.device._download(leaving, 0, size)())
+            recording.device._replay(recording)

@@ -99,4 +99,4 @@ class States:
             for array in (cache._keys,) if cache.latent else (cache._keys, cache._values):
                 span, size = array._storage.span, array.nbytes // cache.pages
                 spans = (span._replace(offset=span.offset + at * size) for at in (target, source))
-                cache.device.copy(next(spans), next(spans), size)
+                cache.device._copy(next(spans), next(spans), size)

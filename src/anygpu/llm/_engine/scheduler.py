@@ -71,7 +71,7 @@ class _Flight:
             read = step.sampled._read_later()
             self._wait = lambda: list(map(Choice, read().tolist()))
         else:
-            with step.logits.device as driver:
+            with step.logits.device._held as driver:
                 driver.flush()
 
     def choices(self) -> Callable[[], list[Choice]]:

@@ -28,7 +28,7 @@ def _run(prepare: Prepare, tiling: Any) -> tuple[list[Command], Any]:
     pending, result = prepare(tiling)
     commands = list(pending)
     for command in commands:
-        command.device.run(command)
+        command.device._run(command)
     return commands, np.asarray(result)
 
 
@@ -54,11 +54,11 @@ def time_tilings(prepare: Prepare, tilings: Sequence[Any]) -> list[float]:
         warm = time.perf_counter() + _WARM_UP_SECONDS
         while time.perf_counter() < warm and not device.capabilities.simd_registers:
             for command in right[0] * 16:
-                device.run(command)
+                device._run(command)
             device.synchronize()
         for _ in range(_ROUNDS):
             for index, commands in right.items():
                 zeros(_CACHE_BYTES // 4, device=device)
-                taken = sum(duration for _, duration in device.measure(commands))
+                taken = sum(duration for _, duration in device._measure(commands))
                 times[index] = min(times[index], taken)
     return times

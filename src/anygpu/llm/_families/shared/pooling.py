@@ -68,4 +68,4 @@ class Pooling:
             pooled = ag.where(real, x, 0.0).sum(axis=1) / lengths[:, None].astype(x.dtype)
         else:
             pooled = ag.where((places == lengths[:, None] - 1)[..., None], x, 0.0).sum(axis=1)
-        return nn.normalize(pooled) if self.normalised else pooled
+        return nn.normalize(pooled, axis=-1) if self.normalised else pooled

@@ -89,7 +89,7 @@ def _report(device: Device, outcomes: list[Outcome], full: bool, seconds: float)
         "full": full,
         "seconds": round(seconds, 1),
         **{status: counts[status] for status in ("passed", "failed", "skipped")},
-        "dropped": {variant: option for variant, option in device.verdicts.items() if option},
+        "dropped": {variant: option for variant, option in device._verdicts.items() if option},
         "cases": [
             {
                 "operator": outcome.case.operator,
