@@ -35,6 +35,8 @@ STEPS = [64, 1, 1, 1]  # past the window, and into a second page
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
+    if built := os.environ.get("ANYGPU_TEST_FAMILIES"):  # by tiny_families.py, once for many runs
+        return Path(built)
     converter = Path(os.environ.get("ANYGPU_TEST_VOCABULARIES", "absent")).absolute().parent
     if not (converter / "convert_hf_to_gguf.py").exists():
         pytest.skip("ANYGPU_TEST_VOCABULARIES does not name the models folder of llama.cpp")
@@ -62,22 +64,17 @@ def errors(model, folder, sizes):
     return ((ours - expected) ** 2).sum(-1) / (expected**2).sum(-1)
 
 
+@pytest.mark.many_kernels
 @pytest.mark.parametrize("name", DECODERS)
-def test_both_formats_at_long_positions_and_token_by_token(models, name):
+def test_both_formats_at_long_positions_and_token_by_token(models, name, device):
     for source in files_of(models, name):
         sizes = [1] * 30 + [512, 1, 512, 64, 64, 5] + [1] * 12
-        assert errors(load(source, name), models / name, sizes).max() < 1e-7, source
+        assert errors(load(source, name, device), models / name, sizes).max() < 1e-7, source
 
 
 def assert_exact_on(device, models, name):
     model = load(files_of(models, name)[-1], name, device)
     assert errors(model, models / name, STEPS).max() < 1e-8
-
-
-@pytest.mark.many_kernels
-@pytest.mark.parametrize("name", ONE_OF_EACH)
-def test_on_every_device(models, name, device):
-    assert_exact_on(device, models, name)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)

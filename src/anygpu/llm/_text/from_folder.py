@@ -46,6 +46,7 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
     return Tokenizer(
         Vocabulary(
             backend=backend,
+            merger=None,
             size=max(backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1),
             piece=backend.id_to_token,
             spelling=spelling,

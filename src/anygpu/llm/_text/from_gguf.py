@@ -1,10 +1,9 @@
 """A tokenizer rebuilt from GGUF metadata."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from anygpu.llm._errors import ModelError, printable
@@ -12,7 +11,8 @@ from anygpu.llm._files.settings import Settings
 from anygpu.llm._text import decoding
 from anygpu.llm._text.control import ControlToken, ControlTokens
 from anygpu.llm._text.decoding import SPACE_MARK
-from anygpu.llm._text.library import blaming
+from anygpu.llm._text.library import PLACEHOLDER, blaming
+from anygpu.llm._text.merging import Merger, Merges, Pairs, halves
 from anygpu.llm._text.pre_tokenizers import find_pre_tokenizer
 from anygpu.llm._text.tokenizer import Tokenizer, Vocabulary
 
@@ -44,16 +44,53 @@ class _Table:
     tokens: list[str]
     types: list[int]
     unknown: str | None
+    named: list[int]  # the tokens that are looked up by their text, or never merged
 
+    @cached_property
     def ids(self) -> dict[str, int]:
-        return _numbered(self.tokens)
+        return dict(zip(self.tokens, range(len(self.tokens)), strict=True))
 
-    def merges(self) -> list[tuple[str, str]]:
-        merges = self.settings.texts("tokenizer.ggml.merges")
-        # The library reports other bad merges, but panics aloud at this one.
-        if _longest(merges) > _longest(self.tokens) + len(" "):
-            raise ModelError(f"{self.settings.origin} has a merge that makes no token")
-        return [merge.partition(" ")[::2] for merge in merges]
+    def backend(self, merges: Merges, **options: Any) -> tuple[Any, Merger]:
+        from tokenizers import Tokenizer
+
+        merger = Merger(self.ids, merges, self.settings.origin, **options)
+        named = {self.tokens[number]: self.ids[self.tokens[number]] for number in self.named}
+        return Tokenizer(merger.unmerged(named | {PLACEHOLDER: len(self.tokens)})), merger
+
+    def listed_merges(self) -> Merges:
+        listed = self.settings.texts("tokenizer.ggml.merges")
+
+        def among(pieces: Collection[str] | None) -> Pairs:
+            if pieces is not None:
+                wanted = set(map(" ".join, halves(pieces)))
+                return [merge.partition(" ")[::2] for merge in filter(wanted.__contains__, listed)]
+            # The library reports other bad merges, but panics aloud at this one.
+            if _longest(listed) > _longest(self.tokens) + len(" "):
+                raise ModelError(f"{self.settings.origin} has a merge that makes no token")
+            return [merge.partition(" ")[::2] for merge in listed]
+
+        return among
+
+    def scored_merges(self) -> Merges:
+        """SentencePiece joins the two neighbours that make the piece with the highest score."""
+        scores = self.settings.numbers("tokenizer.ggml.scores")
+        if len(scores) != len(self.tokens):
+            raise ModelError(
+                f"{self.settings.origin} has {len(self.tokens)} tokens and {len(scores)} scores"
+            )
+
+        def among(pieces: Collection[str] | None) -> Pairs:
+            score_of = {
+                piece: scores[number]
+                for piece in (self.ids if pieces is None else pieces)
+                if self.types[number := self.ids[piece]] == TokenType.NORMAL
+                and len(piece) <= _LONGEST_PIECE
+            }
+            # Among equal scores the longer left half goes first, as if merging from left to right.
+            ranked = [(-score_of[a + b], -len(a), a, b) for a, b in halves(score_of)]
+            return [(left, right) for _, _, left, right in sorted(ranked)]
+
+        return among
 
 
 def _numbered(tokens: list[str]) -> dict[str, int]:
@@ -68,20 +105,9 @@ def _longest(texts: list[str]) -> int:
     return max(map(len, map(str.encode, texts)), default=0)
 
 
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """Making a pair for each merge would set off many, and none would find garbage."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class _Built(NamedTuple):
     backend: Any
+    merger: Merger | None
     spelling: decoding.Spelling
     adds_space: bool
     adds_bos: bool  # where the file does not say
@@ -110,9 +136,8 @@ def tokenizer_from_gguf(
     for number in (*end_ids, ids.get("bos_token", -1)):
         if 0 <= number < len(tokens) and tokens[number].endswith((">", "]")):
             special[number] = TokenType.CONTROL
-    table = _Table(
-        settings, tokens, types, tokens[ids["unk_token"]] if "unk_token" in ids else None
-    )
+    unknown = tokens[ids["unk_token"]] if "unk_token" in ids else None
+    table = _Table(settings, tokens, types, unknown, [*special, *ids.values()])
     if kind == "gemma4":  # its tool and channel tags are stored as ordinary added tokens
         special |= {
             n: TokenType.CONTROL for n in special if "|" in tokens[n] and tokens[n][0] == "<"
@@ -124,7 +149,7 @@ def tokenizer_from_gguf(
         for number, token_type in special.items()
         if token_type != TokenType.USER_DEFINED and (text := tokens[number])
     )
-    with blaming(settings.origin), _no_collections():
+    with blaming(settings.origin):
         if kind == "gpt2":
             built = _byte_level(table, pre_tokenizer)
         else:
@@ -152,6 +177,7 @@ def tokenizer_from_gguf(
     return Tokenizer(
         Vocabulary(
             backend=built.backend,
+            merger=built.merger,
             size=len(tokens),
             piece=built.pieces.__getitem__,
             spelling=built.spelling,
@@ -182,52 +208,30 @@ def _named_ids(settings: Settings, types: list[int]) -> dict[str, int]:
 
 
 def _byte_level(table: _Table, override: str | None) -> _Built:
-    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+    from tokenizers import Regex, normalizers, pre_tokenizers
 
     name = override or table.settings.text("tokenizer.ggml.pre", default="")
     rules = find_pre_tokenizer(name, table.settings.origin)
-    backend = Tokenizer(models.BPE(table.ids(), table.merges(), ignore_merges=rules.whole_words))
+    backend, merger = table.backend(table.listed_merges(), ignore_merges=rules.whole_words)
     if table.settings.flag("tokenizer.ggml.normalizer.nfc", default=rules.composes):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    return _Built(backend, decoding.byte_level_bytes, False, rules.adds_bos, table.tokens)
+    return _Built(backend, merger, decoding.byte_level_bytes, False, rules.adds_bos, table.tokens)
 
 
 def _sentencepiece(table: _Table, kind: str) -> _Built:
-    from tokenizers import Tokenizer, models, normalizers
+    from tokenizers import normalizers
 
-    merges = _merges_from_scores(table) if kind == "llama" else table.merges()
-    backend = Tokenizer(
-        models.BPE(table.ids(), merges, unk_token=table.unknown, fuse_unk=True, byte_fallback=True)
+    merges = table.scored_merges() if kind == "llama" else table.listed_merges()
+    backend, merger = table.backend(
+        merges, unk_token=table.unknown, fuse_unk=True, byte_fallback=True
     )
     adds_space = table.settings.flag("tokenizer.ggml.add_space_prefix", default=kind == "llama")
     prefix = [normalizers.Prepend(SPACE_MARK)] if adds_space else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
-    return _Built(backend, decoding.sentencepiece_bytes, adds_space, True, table.tokens)
-
-
-def _merges_from_scores(table: _Table) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the piece with the highest score."""
-    scores = table.settings.numbers("tokenizer.ggml.scores")
-    if len(scores) != len(table.tokens):
-        raise ModelError(
-            f"{table.settings.origin} has {len(table.tokens)} tokens and {len(scores)} scores"
-        )
-    pieces = {
-        piece: score
-        for piece, score, kind in zip(table.tokens, scores, table.types, strict=True)
-        if kind == TokenType.NORMAL and len(piece) <= _LONGEST_PIECE
-    }
-    # Among equal scores the longer left half goes first, as if merging from left to right.
-    ranked = [
-        (-score, -cut, left, piece[cut:])
-        for piece, score in pieces.items()
-        for cut in range(1, len(piece))
-        if (left := piece[:cut]) in pieces and piece[cut:] in pieces
-    ]
-    return [(left, right) for _, _, left, right in sorted(ranked)]
+    return _Built(backend, merger, decoding.sentencepiece_bytes, adds_space, True, table.tokens)
 
 
 def _wordpiece(table: _Table) -> _Built:
@@ -247,4 +251,4 @@ def _wordpiece(table: _Table) -> _Built:
     backend = Tokenizer(models.WordPiece(_numbered(pieces), unk_token=table.unknown))
     backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=accents)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    return _Built(backend, decoding.wordpiece_bytes, True, True, pieces)
+    return _Built(backend, None, decoding.wordpiece_bytes, True, True, pieces)

@@ -1,9 +1,14 @@
 """The boundary with the `tokenizers` library."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from anygpu.llm._errors import ModelError, printable
+
+# The library never parses control tokens. We find them, and show it this, which nobody can guess,
+# so that it treats the text on each side as it would beside the real one.
+PLACEHOLDER = f"\x1a{os.urandom(12).hex()}\x1a"
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The tokenizer that both file formats load into."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from anygpu.llm._errors import ModelError
 from anygpu.llm._text.control import ControlToken, ControlTokens
 from anygpu.llm._text.decoding import Spelling, TextStream
-from anygpu.llm._text.library import blaming
+from anygpu.llm._text.library import PLACEHOLDER, blaming
+from anygpu.llm._text.merging import Merger
 
 if TYPE_CHECKING:
     import tokenizers
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from anygpu.llm._text.chat import ChatTemplate
 
 _LONG_TEXT = 1 << 16
+_SMALL_VOCABULARY = 10_000  # indexed as it loads, which also shows any damage early
 # Files often declare only the end of the text. These end a turn, if the chat template uses them.
 _TURN_ENDS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"),
@@ -28,7 +29,8 @@ _TURN_ENDS = (
 class Vocabulary:
     """What a tokenizer's files say."""
 
-    backend: "tokenizers.Tokenizer"  # splits and merges ordinary text
+    backend: "tokenizers.Tokenizer"  # splits ordinary text, and merges it if `merger` is None
+    merger: Merger | None
     size: int
     piece: Callable[[int], str | None]  # a token as the vocabulary writes it
     spelling: Spelling
@@ -51,14 +53,13 @@ class Tokenizer:
         self._control = vocabulary.control
         self._unknown_id = self._named_id("unk_token")
         self._templates: dict[str, ChatTemplate] = {}
-        # The library never parses control tokens. We find them, and show it a placeholder that
-        # nobody can guess, so that it treats the text on each side as it would beside the real one.
         import tokenizers
 
-        self._placeholder = f"\x1a{os.urandom(12).hex()}\x1a"
         self._backend.encode_special_tokens = True
-        self._backend.add_tokens([tokenizers.AddedToken(self._placeholder, normalized=False)])
-        self._placeholder_id = self._backend.token_to_id(self._placeholder)
+        self._backend.add_tokens([tokenizers.AddedToken(PLACEHOLDER, normalized=False)])
+        self._placeholder_id = self._backend.token_to_id(PLACEHOLDER)
+        if vocabulary.size < _SMALL_VOCABULARY:
+            self._warm_up()
 
     def __len__(self) -> int:
         """The number of tokens. A model may pad its embedding with more rows."""
@@ -161,6 +162,11 @@ class Tokenizer:
         variables = _variables(messages, tools, add_generation_prompt, options)
         return self._encode(*self._template(tools).render_with_controls(variables))
 
+    def _warm_up(self) -> None:
+        """Index the whole vocabulary now, so that no later text waits for that."""
+        if merger := self._vocabulary.merger:
+            merger.for_all(self._backend)
+
     def _template_source(self, with_tools: bool) -> str:
         sources = self._vocabulary.templates
         return (with_tools and sources.get("tool_use")) or sources.get("default", "")
@@ -191,12 +197,13 @@ class Tokenizer:
             position, strip = start + len(token.text), token.strips_right
         pieces.append(text[position:].lstrip() if strip else text[position:])
 
-        joined = self._placeholder.join(pieces)
+        joined, merger = PLACEHOLDER.join(pieces), self._vocabulary.merger
         with blaming("the model"):
+            backend = merger.for_text(self._backend, joined) if merger else self._backend
             if len(joined) < _LONG_TEXT:
-                encoding = self._backend.encode(joined, add_special_tokens=False)
+                encoding = backend.encode(joined, add_special_tokens=False)
             else:  # this one lets other threads run
-                (encoding,) = self._backend.encode_batch_fast([joined], add_special_tokens=False)
+                (encoding,) = backend.encode_batch_fast([joined], add_special_tokens=False)
         ids, pending = [], iter(control_ids)
         for found in encoding.ids:
             if found == self._placeholder_id:
