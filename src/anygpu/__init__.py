@@ -15,6 +15,8 @@ from anygpu._runtime.profiler import profile as profile
 
 __array_api_version__ = "2025.12"
 
+__version__ = "0.1.0"
+
 _SUBPACKAGES = ("fft", "lang", "linalg", "llm", "nn", "quant", "random", "special")
 _IMPORTED = [name for name in globals() if not name.startswith("_")]
 # The rest is these modules' `__all__`, or the names given. Each module is loaded when a name is in

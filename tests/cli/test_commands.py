@@ -14,10 +14,10 @@ import gguf
 import numpy as np
 import pytest
 
-from anygpu import llm
+from anygpu import __version__, llm
 from anygpu._runtime.discovery import get_device
 from anygpu.cli import app, run_command
-from anygpu.cli._terminal import show
+from anygpu.cli._terminal import open_missing_streams, show
 from anygpu.llm import _synthetic
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._synthetic import SHAPES, write_model
@@ -82,9 +82,14 @@ def test_a_reply_cannot_steer_the_terminal(capsys):
     assert capsys.readouterr().out == "a\\x1b[2J\\x9b\\r\\x07\tü\n"
 
 
-def test_a_chat_keeps_its_cache(anygpu, monkeypatch, fed):
+def piped(data):
+    return io.TextIOWrapper(io.BufferedReader(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_chat_keeps_its_cache(anygpu, monkeypatch, fed, encoding):
     text = f"\ufeff{'1' * 109}\r\n\r\nagain\r\n/exit\r\nunread\r\n"
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    monkeypatch.setattr(sys, "stdin", piped(text.encode(encoding)))
     status, _, err = anygpu("run", "tiny.gguf", "--max-tokens", "1", "--seed", "0", *ON_CPU)
     assert (status, err.count("[1 token")) == (0, 2)
     assert fed[0] == 128
@@ -110,9 +115,13 @@ def test_a_chat_keeps_its_cache(anygpu, monkeypatch, fed):
         ("run tiny.gguf hi --repetition-penalty 0", "repetition_penalty"),
         ("run tiny.gguf hi --gpu-memory 11", "a size such as"),
         ("inspect other.gguf", "architecture 'okapi'"),
-        ("perplexity tiny.gguf absent.txt", "absent.txt"),
+        ("perplexity tiny.gguf absent.txt", "absent.txt: No such file"),
         ("perplexity tiny.gguf tiny.gguf", "not UTF-8"),
-        ("bench", "MODEL"),
+        ("bench", "MODEL.*see anygpu bench --help"),
+        ("bench bare.gguf --prompt 0 --generate 0", "nothing to time"),
+        ("bench bare.gguf --profile notes.txt", "would overwrite notes.txt"),
+        ("run absent.gguf hi --profile nowhere/trace.json", "cannot write nowhere.trace.json"),
+        ("run absent.gguf sch\udcf6n", "the prompt has bytes"),
         ("demo --device cpu:3", "no device 'cpu:3'"),
         ("fly", "fly"),
     ],
@@ -123,6 +132,43 @@ def test_a_failure_is_one_line(anygpu, monkeypatch, arguments, cause):
     assert status in (1, 2)
     assert not out
     assert re.fullmatch(f"anygpu: .*{cause}.*\n", err)
+
+
+def test_a_chat_refuses_input_that_is_not_text(anygpu, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", piped("schön\n".encode("latin-1")))
+    status, _, err = anygpu("run", "tiny.gguf", *ON_CPU)
+    assert status == 1
+    assert err.endswith("anygpu: stdin is not UTF-8 text: it has the byte 0xf6\n")
+
+
+def test_a_failed_run_leaves_no_profile(anygpu, folder):
+    assert anygpu("run", "absent.gguf", "hi", "--profile", "trace.json")[0] == 1
+    assert not (folder / "trace.json").exists()
+
+
+def test_tune_refuses_a_cache_that_would_lose_its_results(anygpu, monkeypatch):
+    monkeypatch.setenv("ANYGPU_CACHE_DIR", "notes.txt/cache")
+    status, _, err = anygpu("tune", "tiny.gguf", *ON_CPU)
+    assert status == 1
+    assert re.fullmatch("anygpu: cannot keep the results in notes.txt.cache; .*\n", err)
+
+
+def test_a_chat_starts_with_every_stream_closed(folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        for name in ("stdin", "stdout", "stderr"):
+            patch.setattr(sys, name, None)
+        open_missing_streams()
+        with sys.stdout, sys.stderr:
+            assert run_command(["run", str(folder / "tiny.gguf"), *ON_CPU]) == 0
+
+
+def test_version(anygpu):
+    assert anygpu("--version") == (0, f"anygpu {__version__}\n", "")
+
+
+def test_the_list_of_commands_cuts_no_summary_short(anygpu):
+    status, out, _ = anygpu()
+    assert (status, re.findall(r"^  .*\.\.\.$", out, re.M)) == (0, [])
 
 
 def test_too_little_memory_is_one_line(anygpu, monkeypatch):

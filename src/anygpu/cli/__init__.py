@@ -4,10 +4,11 @@ import gc
 import os
 import sys
 import warnings
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from anygpu import __version__
 from anygpu._errors import DeviceError
 from anygpu.cli._bench import bench
 from anygpu.cli._check import check
@@ -17,7 +18,7 @@ from anygpu.cli._inspect import inspect
 from anygpu.cli._perplexity import perplexity
 from anygpu.cli._run import run
 from anygpu.cli._serve import serve
-from anygpu.cli._terminal import note
+from anygpu.cli._terminal import note, open_missing_streams, show
 from anygpu.cli._tune import tune
 
 INTERRUPTED = 130
@@ -25,13 +26,34 @@ INTERRUPTED = 130
 _EXPECTED = (ValueError, DeviceError, MemoryError, FloatingPointError, OSError)
 
 app = typer.Typer(
-    help="Arrays and language models on any GPU.",
+    rich_markup_mode=None,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (run, serve, demo, devices, inspect, bench, perplexity, tune, check):
     app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        show(f"anygpu {__version__}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_a_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Arrays and language models on any GPU."""
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or type(error).__name__
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
@@ -47,12 +69,14 @@ def run_command(arguments: list[str]) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
     except typer.TyperException as error:
-        note(f"anygpu: {error.format_message()} (see --help)")
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "anygpu"
+        note(f"anygpu: {error.format_message().rstrip('.')} (see {command} --help)")
         return 2
     except _EXPECTED as error:
         if os.environ.get("ANYGPU_TRACEBACK"):
             raise
-        note(f"anygpu: {str(error) or type(error).__name__}")
+        note(f"anygpu: {_cause(error)}")
         return 1
     return status if isinstance(status, int) else 0
 
@@ -60,5 +84,6 @@ def run_command(arguments: list[str]) -> int:
 def main() -> NoReturn:
     # Starting up makes many objects and little garbage, so frequent collections only delay it.
     gc.set_threshold(100_000)
+    open_missing_streams()
     warnings.showwarning = _show_warning
     sys.exit(run_command(sys.argv[1:]))

@@ -38,6 +38,8 @@ def bench(
     from anygpu.nn._sampling import sampling_settings
 
     check_destination(profile)
+    if not prompt and not generate:
+        raise ValueError("--prompt and --generate are both 0, which leaves nothing to time")
     settings = sampling_settings(temperature, top_k, top_p, min_p, seed=0)
     needed = tokens_needed(prompt, generate, depth)
     if context is not None and context < needed:
@@ -62,6 +64,7 @@ def bench(
         for name, count, speed in (("prefill", prompt, prefill), ("decode", generate, decode)):
             if speed:
                 spread = f"{min(speed.runs):,.1f} to {max(speed.runs):,.1f} in {repeats} runs"
+                spread = spread if repeats > 1 else "one run"
                 show(f"{name} {count} at depth {depth}: {speed.median:,.1f} tokens/s ({spread})\n")
         return
     report = {

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from anygpu import __version__
 from anygpu.cli._options import AsJson, DeviceName
 from anygpu.cli._terminal import show
 
@@ -65,17 +66,11 @@ def _run(device: Device, full: bool, jobs: int) -> list[Outcome]:
 
 
 def _report(device: Device, outcomes: list[Outcome], full: bool, seconds: float) -> dict[str, Any]:
-    from importlib import metadata
-
     import numpy as np
 
-    try:
-        version = metadata.version("anygpu")
-    except metadata.PackageNotFoundError:
-        version = "(not installed)"
     target, counts = device.target, Counter(outcome.status for outcome in outcomes)
     return {
-        "anygpu": version,
+        "anygpu": __version__,
         "python": platform.python_version(),
         "numpy": np.__version__,
         "system": platform.platform(),

@@ -13,7 +13,7 @@ from anygpu.cli._terminal import show
 
 
 def devices(as_json: options.AsJson = False) -> None:
-    """List the devices, best first, with their memory, dtypes and fast paths."""
+    """List the devices, best first. Each has its memory, dtypes and fast paths."""
     found = [_describe(device) for device in discovery.devices()]
     skipped = discovery.skipped_backends()
     if as_json:

@@ -18,7 +18,7 @@ def inspect(
     sequences: options.Sequences = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show a model's family, types and size, and the memory it needs. Reads no weights."""
+    """Show what a model is, and the memory that it needs. Reads no weights."""
     from anygpu._runtime.pool import size_text
     from anygpu.llm._inspection import inspect_model
 

@@ -21,7 +21,8 @@ Quantize = Annotated[
     Option(case_sensitive=False, help="Shrink the weights to this type as they load."),
 ]
 Precision = Annotated[
-    Literal["fast", "exact"], Option(help="Exact keeps every activation in float32.")
+    Literal["fast", "exact"],
+    Option(case_sensitive=False, help="Exact keeps every activation in float32."),
 ]
 CacheType = Annotated[
     Literal["f16", "f32", "q8_0"] | None,
@@ -41,8 +42,12 @@ MIN_P = Option(min=0, max=1, help="Drop tokens below this share of the likeliest
 RepetitionPenalty = Annotated[
     float | None, Option(help="Divides the logits of tokens seen so far; 1 for none.")
 ]
-PresencePenalty = Annotated[float, Option(help="Lowers the logit of each token in the reply.")]
-FrequencyPenalty = Annotated[float, Option(help="Lowers it again for each time that it is there.")]
+PresencePenalty = Annotated[
+    float, Option(help="Lowers the logit of each token in the reply, once.")
+]
+FrequencyPenalty = Annotated[
+    float, Option(help="Lowers the logit of a token for each time that it is in the reply.")
+]
 Stop = Annotated[list[str] | None, Option(help="End a reply before this text. May be repeated.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Profile = Annotated[

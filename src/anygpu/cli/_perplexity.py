@@ -1,6 +1,5 @@
 """`anygpu perplexity`: how well a model predicts a text."""
 
-import codecs
 import json
 import sys
 from pathlib import Path
@@ -9,23 +8,15 @@ from typing import Annotated
 from typer import Argument, Option
 
 from anygpu.cli import _options as options
+from anygpu.cli._reading import lines_of
 from anygpu.cli._terminal import note, show
 
 _USUAL_WINDOW = 512
 
 
-def _read(path: Path) -> str:
-    data = path.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: see byte {error.start:,}") from None
-
-
 def perplexity(
     source: options.ModelSource,
-    file: Annotated[Path, Argument(metavar="FILE", help="A text.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="A text, in UTF-8 or UTF-16.")],
     device: options.DeviceName = None,
     context: Annotated[
         int | None, Option(min=2, help="The length of the pieces, each of which starts afresh.")
@@ -37,11 +28,11 @@ def perplexity(
     sequences: options.Sequences = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Measure perplexity on a text, in pieces of 512 tokens unless --context says otherwise."""
+    """Measure a model's perplexity on a text. It goes in pieces of 512 tokens, or of --context."""
     from anygpu import llm
     from anygpu.llm._perplexity import perplexity
 
-    text = _read(file)
+    text = "".join(lines_of(file.open("rb"), file))
     rest = quantize, precision, cache_type, gpu_memory
     model = llm.load(source, device, context, *rest, sequences=sequences)
     window = context or min(model.context, _USUAL_WINDOW)

@@ -1,5 +1,6 @@
 """The `--profile` flag."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +11,17 @@ from anygpu.cli._terminal import note
 
 def check_destination(path: Path | None) -> None:
     """Refuse now, rather than after the model has run."""
-    if path is not None and not path.parent.is_dir():
-        raise ValueError(f"--profile: there is no folder {path.parent}")
+    if path is None:
+        return
+    if path.is_file() and path.suffix not in (".json", ".jsonl"):
+        raise ValueError(f"--profile would overwrite {path}; give a name that ends in .json")
+    try:
+        existed = os.path.lexists(path)
+        path.open("ab").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        raise ValueError(f"--profile cannot write {path}: {error.strerror}") from None
 
 
 @contextmanager

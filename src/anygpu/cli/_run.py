@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 from anygpu.cli import _options as options
 from anygpu.cli._profiling import check_destination, profiled
+from anygpu.cli._reading import lines_of
 from anygpu.cli._terminal import note, show
 
 if TYPE_CHECKING:
@@ -21,7 +22,11 @@ if TYPE_CHECKING:
 def run(
     source: options.ModelSource,
     prompt: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="Without one, a chat starts.")
+        str | None,
+        typer.Argument(
+            metavar="[PROMPT]",
+            help="In quotes, and after -- if it starts with a dash. Without one, a chat starts.",
+        ),
     ] = None,
     device: options.DeviceName = None,
     max_tokens: Annotated[
@@ -57,6 +62,8 @@ def run(
     check_destination(profile)
     if raw and prompt is None:
         raise ValueError("--raw continues a text, so it needs a prompt")
+    if prompt is not None and prompt.encode(errors="replace").decode() != prompt:
+        raise ValueError(f"the prompt has bytes that are not {sys.getfilesystemencoding()} text")
     flags: dict[str, Any] = {
         "temperature": temperature,
         "top_k": top_k,
@@ -76,6 +83,7 @@ def run(
     )
     usual = {"temperature": 0.7, **(model.sampling_defaults or {"min_p": 0.05})}
     sampling: dict[str, Any] = usual | given | {"max_tokens": max_tokens}
+    _ = model._requests  # an embedding model refuses here
     if model.tokenizer is None:
         raise ValueError(f"{model.name} has no tokenizer, so it cannot read text")
     if not raw and not model.tokenizer.has_chat_template:
@@ -132,15 +140,14 @@ def _chat(model: Model, sampling: dict[str, Any]) -> None:
 
     messages: list[dict[str, str]] = []
     interactive = sys.stdin.isatty()
+    lines = _typed_lines() if interactive else lines_of(cast(Any, sys.stdin.buffer), "stdin")
     if interactive:
-        note("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves.")
-    elif isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig")
+        note("Ctrl-C stops a reply, /clear starts afresh, and /exit leaves.")
     while True:
         # While the user types, there is time to compile for prompts of any length.
         with model._requests.warming_up() if interactive else contextlib.nullcontext():
-            line = _next_line(interactive)
-        if line in (None, "/exit"):
+            line = next(lines, "/exit").strip()
+        if line == "/exit":
             return
         if line == "/clear":
             messages.clear()
@@ -158,16 +165,14 @@ def _chat(model: Model, sampling: dict[str, Any]) -> None:
                 messages = [*asked, {"role": "assistant", "content": "".join(texts)}]
 
 
-def _next_line(interactive: bool) -> str | None:
-    if interactive and sys.stdout.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives `input` editing and history)
-        try:
-            return input("> ").strip()
-        except EOFError:
-            note("")
-            return None
-    if interactive:
-        note("> ", end="")
-    line = sys.stdin.readline()
-    return line.strip() if line else None
+def _typed_lines() -> Iterator[str]:
+    if not sys.stdout.isatty():  # `input` would write its prompt among the replies
+        while True:
+            note("> ", end="")
+            yield sys.stdin.readline() or "/exit"
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` editing and history)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> ")
+    note("")

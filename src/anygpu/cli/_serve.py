@@ -31,7 +31,7 @@ def serve(
     gpu_memory: options.GpuMemory = None,
     sequences: options.Sequences = None,
 ) -> None:
-    """Serve a model over HTTP, to clients of OpenAI's and Anthropic's interfaces."""
+    """Serve a model over HTTP to OpenAI and Anthropic clients."""
     if missing := [name for name in _NEEDED if find_spec(name) is None]:
         raise ValueError(f"serving needs {', '.join(missing)}: {install_command('serve')}")
 

@@ -1,9 +1,21 @@
 """`anygpu tune`: find the fastest tile shapes for a model on this device."""
 
+import os
+
 from anygpu.cli import _options as options
 from anygpu.cli._terminal import note, show
 
 _STEPS = ((1, 1), (16, 16), (512, 1))  # tokens and sequences: decode, a batch, and prefill
+
+
+def _check_cache() -> None:
+    """Elsewhere a cache that cannot be written only costs time. Here it would lose the result."""
+    from anygpu._runtime import cache
+
+    token = os.urandom(8)
+    cache.store(token, "writable")
+    if cache.load("writable") != token:
+        raise ValueError(f"cannot keep the results in {cache.folder()}; set ANYGPU_CACHE_DIR")
 
 
 def tune(
@@ -20,6 +32,7 @@ def tune(
     from anygpu import llm
     from anygpu._runtime.tuning import Finding, searching
 
+    _check_cache()
     model = llm.load(
         source, device, context, quantize, precision, cache_type, gpu_memory, sequences=sequences
     )
