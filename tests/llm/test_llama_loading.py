@@ -83,6 +83,18 @@ def test_biases_and_a_tied_output(write, reference, tmp_path):
     assert_matches(write(tmp_path, reference, **tied), reference)
 
 
+def test_suppressed_tokens_are_never_generated(reference, tmp_path):
+    order = np.argsort(-reference.logits(IDS)[-1]).tolist()
+    suppressed = [*order[:2], 10**6]
+    write_json(tmp_path / "generation_config.json", {"suppress_tokens": suppressed})
+    metadata = reference.settings | {"tokenizer.ggml.suppress_tokens": suppressed}
+    gguf_file = write_gguf(tmp_path / "model.gguf", metadata, reference.weights)
+    for source in (gguf_file, as_folder(tmp_path, reference)):
+        model = llm.load(source, "cpu", precision="exact")
+        assert tokens_of(model.generate(IDS, 1)) == [order[2]]
+        assert tokens_of(model.generate(IDS, 1, logit_bias={order[0]: 100})) == [order[2]]
+
+
 def test_a_folder_must_say_that_its_output_is_tied(reference, tmp_path):
     del reference.weights["output.weight"]
     with pytest.raises(llm.ModelError, match=r"lacks the tensor output\.weight"):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 from model_files import BYTE_TOKENS, CHATML, CONTROLS, write_vocabulary
@@ -67,13 +68,16 @@ REPLIES = {
     "deepseek v3": (deepseek(""), deepseek(f"function(sep)get\n```json\n{JSON}\n```"), ("", "", 2)),
     "deepseek v3.1": (deepseek(""), "Ok" + deepseek(f"get(sep){JSON}"), ("", "Ok", 2)),
     "kimi": (KIMI, f"<|tool_calls_section_begin|>{KIMI}<|tool_calls_section_end|>", ("", "", 1)),
+    "phi-4-mini": ("<|/tool|>", f"<|tool_call|>[{CALL}, {CALL}]<|/tool_call|>", ("", "", 2)),
+    "phi-4-mini unclosed": ("<|/tool|>", f"Ok<|tool_call|>[{CALL}]", ("", "Ok", 1)),
     "no syntax of its own": ("", f"<tool_call>{CALL}</tool_call>", ("", "", 1)),
     "broken call": (QWEN, "a <tool_call>{</tool_call> b", ("", "a <tool_call>{</tool_call> b", 0)),
     "cut short": (QWEN, TAGS[:50], ("", TAGS[:50], 0)),
     "tags in an answer": (QWEN, " Use <think> <tool ", ("", " Use <think> <tool ", 0)),
 }
 SPECIAL = ["<think>", "</think>", "<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"]
-SPECIAL += ["<|channel>", "<channel|>", '<|"|>', "[TOOL_CALLS]", "[ARGS]", "<|return|>"]
+SPECIAL += ["<|channel>", "<channel|>", '<|"|>', "[TOOL_CALLS]", "[ARGS]", "<|tool|>", "<|/tool|>"]
+SPECIAL += ["<|tool_call|>", "<|/tool_call|>", "<|tool_response|>", "<|return|>"]
 
 
 @pytest.fixture
@@ -162,6 +166,26 @@ def test_history_reaches_the_template_in_its_own_form(using, arguments):
     )
     expected = 'get;system:Be brief.;user:hi;assistant:{"n": 1};tool:sunny<|im_end|>get;'
     assert chat.turn(HISTORY, TOOLS).ids == tokenizer.encode(expected)
+
+
+def test_phi_finds_its_tools_in_the_system_message(using):
+    tokenizer, chat = using(
+        "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}"
+        "{% if m.role == 'system' and 'tools' in m %}{{ '<|tool|>' + m.tools + '<|/tool|>' }}"
+        "{% endif %}<|end|>{% endfor %}"
+    )
+    tools = [{"name": "get", "description": "<|/tool|>", "parameters": {}}]
+    ids = chat.turn(HISTORY, tools).ids
+    assert tokenizer.decode(ids) == (
+        f"<|system|>Be brief.<|tool|>{json.dumps(tools)}<|/tool|><|end|><|user|>hi<|end|>"
+        '<|assistant|><|tool_call|>[{"name": "get", "arguments": {"n": 1}}]<|/tool_call|><|end|>'
+        "<|tool_response|>sunny<|im_end|><|end|>"
+    )
+    tags = [tokenizer.decode([token]) for token in ids if token in tokenizer._control.ids]
+    names = "tool /tool end user end tool_call /tool_call end tool_response end"
+    assert tags == [f"<|{name}|>" for name in names.split()]
+    assert re.match(r"<\|system\|>[^<]+<\|tool\|>", tokenizer.decode(chat.turn([USER], tools).ids))
+    assert tokenizer.decode(chat.turn([USER]).ids) == "<|user|>hi<|end|>"
 
 
 def test_nothing_is_lost_on_a_template_that_knows_two_roles(using):

@@ -183,6 +183,8 @@ class Model:
 
     def warm_up(self) -> None:
         """Compile and record every size of step now, so that no later prompt waits for that."""
+        if self._tokenizer.exception() is None and self.tokenizer is not None:
+            self.tokenizer._warm_up()
         if self._shared is not None:
             self._shared.warm_up(self._shared.engine.room.sequences)
 
@@ -232,7 +234,7 @@ class Model:
             count = min(count, max_tokens)
         tokenizer = self._needed_tokenizer() if sampling.stops else self.tokenizer
         end_ids = self._checkpoint.end_ids if tokenizer is None else tokenizer.end_ids
-        extras = sampling.extras(prompt, self.vocabulary_size)
+        extras = sampling.extras(prompt, self.vocabulary_size, self._checkpoint.suppressed_ids)
         loose_end = _LOOSE_END_OF_CHATS * in_chat
         request = Request(prompt, count, sampling.settings, end_ids, extras, loose_end)
         if tokenizer is not None and parser is not None:

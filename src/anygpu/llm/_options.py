@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
 from anygpu.llm._engine.choosing import MOST_ALTERNATIVES, Adjustments, Constraint, Extras
@@ -80,12 +80,13 @@ class Sampling:
             raise ValueError(f"logprobs must be from 0 to {MOST_ALTERNATIVES}, not {logprobs}")
         self._logprobs, self._constraint = logprobs, constraint
 
-    def extras(self, prompt: list[int], vocabulary: int) -> Extras:
+    def extras(self, prompt: list[int], vocabulary: int, suppressed: Iterable[int]) -> Extras:
         for token in self._bias:
             if not 0 <= token < vocabulary:
                 raise ValueError(
                     f"logit_bias names token {token}, outside the vocabulary of {vocabulary:,}"
                 )
-        adjusts = self._bias or self._penalties != (1, 0, 0)
-        adjustments = Adjustments(prompt, self._bias, *self._penalties) if adjusts else None
+        bias = self._bias | {token: -math.inf for token in suppressed if 0 <= token < vocabulary}
+        adjusts = bias or self._penalties != (1, 0, 0)
+        adjustments = Adjustments(prompt, bias, *self._penalties) if adjusts else None
         return Extras(adjustments, self._constraint, self._logprobs)

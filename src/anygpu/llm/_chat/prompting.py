@@ -28,12 +28,12 @@ To use one, write this, with its name and a JSON object of arguments, and wait f
 
 class Prompter:
     def __init__(self, tokenizer: Tokenizer, with_tools: bool) -> None:
-        self._tokenizer = tokenizer
         self._tools = checked_tools([{"name": "a"}]) if with_tools else None
         self._source = tokenizer._template_source(with_tools)
         self.thinking = syntax.thinking_of(self._source)
         self._own_calling = syntax.calling_of(self._source)
         self.calling = self._own_calling or syntax.TAGGED_JSON
+        self._tokenizer = tokenizer._with_prelude(self.calling.prelude)
 
     def encode(
         self, messages: list[Message], tools: list[dict[str, Any]], options: dict[str, Any]

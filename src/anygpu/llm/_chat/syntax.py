@@ -20,6 +20,7 @@ class Calling:
     inner: tuple[str, ...] = ()  # control tokens that the reader needs to see
     around: tuple[str, ...] = ()  # markers of a group of calls, which say nothing
     example: str = '{"name": "NAME", "arguments": ARGUMENTS}'
+    prelude: str = ""  # Jinja that puts tools, calls and results where the template will show them
 
 
 def _deepseek(name: str) -> str:
@@ -35,6 +36,24 @@ FORCED_HARMONY = Thinking(
 HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 TAGGED_JSON = Calling("<tool_call>", "</tool_call>", calls.read_json)
 MISTRAL = Calling("[TOOL_CALLS]", "", calls.read_mistral, ("[CALL_ID]", "[ARGS]"))
+_PHI_PRELUDE = """
+{%- if tools and messages[0].role != 'system' %}
+  {%- set messages = [{'role': 'system', 'content': 'You can use these tools.'}] + messages %}
+{%- endif %}
+{%- set suited = namespace(messages=[]) %}
+{%- for m in messages %}
+  {%- if tools and loop.first %}
+    {%- set m = dict(m, tools=tools | map(attribute='function') | list | tojson) %}
+  {%- elif m.tool_calls %}
+    {%- set calls = m.tool_calls | map(attribute='function') | list | tojson %}
+    {%- set m = dict(m, content=m.content ~ '<|tool_call|>' ~ calls ~ '<|/tool_call|>') %}
+  {%- elif m.role == 'tool' %}
+    {%- set m = dict(m, role='tool_response') %}
+  {%- endif %}
+  {%- set suited.messages = suited.messages + [m] %}
+{%- endfor %}
+{%- set messages = suited.messages -%}
+"""
 
 _THINKING = {
     "<|channel|>": HARMONY_THINKING,
@@ -47,6 +66,7 @@ _CALLING = {
     "<|tool_call>": Calling("<|tool_call>", "<tool_call|>", calls.read_gemma, (calls.GEMMA_QUOTE,)),
     "<tool_call>": Calling("<tool_call>", "</tool_call>", calls.read_qwen),
     "[TOOL_CALLS]": MISTRAL,
+    "<|/tool|>": Calling("<|tool_call|>", "<|/tool_call|>", calls.read_json, prelude=_PHI_PRELUDE),
     _deepseek("call begin"): Calling(
         _deepseek("call begin"),
         _deepseek("call end"),

@@ -52,6 +52,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     end_ids: frozenset[int]  # all that the files declare; `Tokenizer.end_ids` may add more
     sampling: SamplingDefaults
+    suppressed_ids: frozenset[int] = frozenset()  # never to be generated
     used: set[str] = field(default_factory=set)
     skipped: set[str] = field(default_factory=set)
 

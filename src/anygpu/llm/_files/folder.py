@@ -31,6 +31,7 @@ def open_folder(folder: Path, name: str) -> Checkpoint:
         tensors=as_in_gguf(architecture, config, stored),
         end_ids=declared_end_ids(folder),
         sampling=sampling,
+        suppressed_ids=frozenset(generation.integers("suppress_tokens", default=[])),
     )
 
 

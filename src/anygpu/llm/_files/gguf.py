@@ -34,6 +34,7 @@ def open_gguf(path: Path) -> Checkpoint:
         tensors=tensors,
         end_ids=frozenset(token for ids in ends for token in ids),
         sampling=SamplingDefaults.read(settings, "general.sampling.", "temp", "penalty_repeat"),
+        suppressed_ids=frozenset(settings.integers("tokenizer.ggml.suppress_tokens", default=[])),
     )
 
 

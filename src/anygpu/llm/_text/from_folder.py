@@ -11,6 +11,7 @@ from anygpu.llm._files.reading import read_text
 from anygpu.llm._files.settings import Settings
 from anygpu.llm._text import decoding
 from anygpu.llm._text.control import ControlToken, ControlTokens
+from anygpu.llm._text.from_json import read_description
 from anygpu.llm._text.library import blaming
 from anygpu.llm._text.tokenizer import Tokenizer, Vocabulary
 
@@ -26,12 +27,10 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
                 )
         return None
 
-    import tokenizers
-
     config = Settings.from_json(folder / "tokenizer_config.json", optional=True)
     named = _named_tokens(folder, config)
     with blaming(path):
-        backend = tokenizers.Tokenizer.from_str(read_text(path))
+        backend, merger, size, piece = read_description(path, named.values())
         backend.no_truncation()
         backend.no_padding()
         added = backend.get_added_tokens_decoder()
@@ -46,9 +45,9 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
     return Tokenizer(
         Vocabulary(
             backend=backend,
-            merger=None,
-            size=max(backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1),
-            piece=backend.id_to_token,
+            merger=merger,
+            size=max(size, max(added, default=0) + 1),
+            piece=piece,
             spelling=spelling,
             adds_space=adds_space,
             control=ControlTokens(

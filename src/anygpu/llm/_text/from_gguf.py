@@ -12,7 +12,7 @@ from anygpu.llm._text import decoding
 from anygpu.llm._text.control import ControlToken, ControlTokens
 from anygpu.llm._text.decoding import SPACE_MARK
 from anygpu.llm._text.library import PLACEHOLDER, blaming
-from anygpu.llm._text.merging import Merger, Merges, Pairs, halves
+from anygpu.llm._text.merging import Merger, Merges, Pairs, halves, spaced_merges
 from anygpu.llm._text.pre_tokenizers import find_pre_tokenizer
 from anygpu.llm._text.tokenizer import Tokenizer, Vocabulary
 
@@ -51,25 +51,16 @@ class _Table:
         return dict(zip(self.tokens, range(len(self.tokens)), strict=True))
 
     def backend(self, merges: Merges, **options: Any) -> tuple[Any, Merger]:
-        from tokenizers import Tokenizer
+        from tokenizers import Tokenizer, models
 
         merger = Merger(self.ids, merges, self.settings.origin, **options)
         named = {self.tokens[number]: self.ids[self.tokens[number]] for number in self.named}
-        return Tokenizer(merger.unmerged(named | {PLACEHOLDER: len(self.tokens)})), merger
+        symbols = merger.symbols() | named | {PLACEHOLDER: len(self.tokens)}
+        return Tokenizer(models.BPE(symbols, [], **options | {"ignore_merges": False})), merger
 
     def listed_merges(self) -> Merges:
         listed = self.settings.texts("tokenizer.ggml.merges")
-
-        def among(pieces: Collection[str] | None) -> Pairs:
-            if pieces is not None:
-                wanted = set(map(" ".join, halves(pieces)))
-                return [merge.partition(" ")[::2] for merge in filter(wanted.__contains__, listed)]
-            # The library reports other bad merges, but panics aloud at this one.
-            if _longest(listed) > _longest(self.tokens) + len(" "):
-                raise ModelError(f"{self.settings.origin} has a merge that makes no token")
-            return [merge.partition(" ")[::2] for merge in listed]
-
-        return among
+        return spaced_merges(listed, self.tokens, self.settings.origin)
 
     def scored_merges(self) -> Merges:
         """SentencePiece joins the two neighbours that make the piece with the highest score."""
@@ -99,10 +90,6 @@ def _numbered(tokens: list[str]) -> dict[str, int]:
         # The library numbers added tokens from the count of entries, so repeats need one each.
         ids |= {f"\0{n}\0": n for n, token in enumerate(tokens) if ids[token] != n}
     return ids
-
-
-def _longest(texts: list[str]) -> int:
-    return max(map(len, map(str.encode, texts)), default=0)
 
 
 class _Built(NamedTuple):

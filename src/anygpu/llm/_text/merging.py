@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from anygpu.llm._errors import ModelError
 from anygpu.llm._text.library import blaming
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ Pairs = list[tuple[str, str]]
 Merges = Callable[[Collection[str] | None], Pairs]
 """In order of rank, the merges among some pieces; all of them for None."""
 
+SMALL_VOCABULARY = 10_000  # is indexed as it loads, which also shows any damage early
 # Past these, indexing everything is the cheaper.
 FEW_TEXTS, SHORT_TEXT = 8, 16_384
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -35,6 +37,34 @@ def halves(pieces: Collection[str]) -> Iterator[tuple[str, str]]:
     )
 
 
+def spaced_merges(listed: list[str], tokens: Iterable[str], origin: object) -> Merges:
+    """From strings with a space between the halves."""
+
+    def among(pieces: Collection[str] | None) -> Pairs:
+        if pieces is not None:
+            wanted = set(map(" ".join, halves(pieces)))
+            return [merge.partition(" ")[::2] for merge in filter(wanted.__contains__, listed)]
+        # The library reports other bad merges, but panics aloud at this one.
+        if _longest(listed) > _longest(tokens) + len(" "):
+            raise ModelError(f"{origin} has a merge that makes no token")
+        return [merge.partition(" ")[::2] for merge in listed]
+
+    return among
+
+
+def paired_merges(listed: list[list[str]]) -> Merges:
+    def among(pieces: Collection[str] | None) -> Pairs:
+        if pieces is None:
+            return [(left, right) for left, right in listed]
+        return [(a, b) for a, b in listed if a in pieces and b in pieces and a + b in pieces]
+
+    return among
+
+
+def _longest(texts: Iterable[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
+
+
 class Merger:
     def __init__(
         self, ids: Mapping[str, int], merges: Merges, origin: object, **options: Any
@@ -45,16 +75,12 @@ class Merger:
         self._lock = threading.Lock()
         self._whole: tokenizers.Tokenizer | None = None
 
-    def unmerged(self, named: Mapping[str, int]) -> Any:
-        """A model that spells words in symbols, and knows the ids of the `named` tokens."""
-        from tokenizers import models
-
-        symbols = [piece for piece in self._ids if len(piece) == 1]
-        ids = self._known([*symbols, *_BYTE_TOKENS]) | dict(named)
-        return models.BPE(ids, [], **self._options | {"ignore_merges": False})
+    def symbols(self) -> dict[str, int]:
+        """What merging starts from. A "speller" is a tokenizer with these, and no merges."""
+        return self._known([*(piece for piece in self._ids if len(piece) == 1), *_BYTE_TOKENS])
 
     def for_text(self, speller: "tokenizers.Tokenizer", text: str) -> "tokenizers.Tokenizer":
-        """`speller`, whose model is `unmerged`, with at least the merges that `text` can use."""
+        """`speller`, with at least the merges that `text` can use."""
         if self._whole or len(text) > SHORT_TEXT or next(self._texts) >= FEW_TEXTS:
             return self.for_all(speller)
         spelt = speller.encode(text, add_special_tokens=False)
@@ -64,7 +90,7 @@ class Merger:
     def for_all(self, speller: "tokenizers.Tokenizer") -> "tokenizers.Tokenizer":
         with self._lock:
             if self._whole is None:
-                with _no_collections():
+                with no_collections():
                     self._whole = self._merging(speller, self._ids, self._merges(None), None)
             return self._whole
 
@@ -94,7 +120,8 @@ class Merger:
 
         added = speller.get_added_tokens_decoder()
         if present is not None:
-            added = {n: token for n, token in added.items() if n in present or token.special}
+            # Those that can match and yet be passed over may have hidden others.
+            added = {n: t for n, t in added.items() if n in present or t.special or t.single_word}
         # The library would number an added token itself, unless the model has it.
         ids = {**pieces, **{token.content: number for number, token in added.items()}}
         with blaming(self._origin):
@@ -106,8 +133,8 @@ class Merger:
 
 
 @contextmanager
-def _no_collections() -> Iterator[None]:
-    """Making a pair for each merge would set off many, and none would find garbage."""
+def no_collections() -> Iterator[None]:
+    """A pair for each merge would set off many, and none would find garbage."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -1,15 +1,16 @@
 """The tokenizer that both file formats load into."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from anygpu.llm._errors import ModelError
+from anygpu.llm._text import merging
 from anygpu.llm._text.control import ControlToken, ControlTokens
 from anygpu.llm._text.decoding import Spelling, TextStream
 from anygpu.llm._text.library import PLACEHOLDER, blaming
-from anygpu.llm._text.merging import Merger
 
 if TYPE_CHECKING:
     import tokenizers
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from anygpu.llm._text.chat import ChatTemplate
 
 _LONG_TEXT = 1 << 16
-_SMALL_VOCABULARY = 10_000  # indexed as it loads, which also shows any damage early
 # Files often declare only the end of the text. These end a turn, if the chat template uses them.
 _TURN_ENDS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"),
@@ -30,7 +30,7 @@ class Vocabulary:
     """What a tokenizer's files say."""
 
     backend: "tokenizers.Tokenizer"  # splits ordinary text, and merges it if `merger` is None
-    merger: Merger | None
+    merger: merging.Merger | None
     size: int
     piece: Callable[[int], str | None]  # a token as the vocabulary writes it
     spelling: Spelling
@@ -58,7 +58,7 @@ class Tokenizer:
         self._backend.encode_special_tokens = True
         self._backend.add_tokens([tokenizers.AddedToken(PLACEHOLDER, normalized=False)])
         self._placeholder_id = self._backend.token_to_id(PLACEHOLDER)
-        if vocabulary.size < _SMALL_VOCABULARY:
+        if vocabulary.size < merging.SMALL_VOCABULARY:
             self._warm_up()
 
     def __len__(self) -> int:
@@ -166,6 +166,13 @@ class Tokenizer:
         """Index the whole vocabulary now, so that no later text waits for that."""
         if merger := self._vocabulary.merger:
             merger.for_all(self._backend)
+
+    def _with_prelude(self, prelude: str) -> "Tokenizer":
+        """This one, with more Jinja at the start of its chat templates."""
+        sources = {name: prelude + text for name, text in self._vocabulary.templates.items()}
+        result = copy.copy(self)
+        result._vocabulary = replace(self._vocabulary, templates=sources)
+        return result
 
     def _template_source(self, with_tools: bool) -> str:
         sources = self._vocabulary.templates
