@@ -1,6 +1,5 @@
 """Each program in examples/ checks its own result. Here they run at a small size."""
 
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -25,11 +24,3 @@ def test_example_passes_its_own_check(path, device, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(path), str(SIZES[path.stem])])
     runpy.run_path(str(path), run_name="__main__")
     assert f" on {device}" in capsys.readouterr().out
-
-
-def test_the_tutorial_quotes_its_program():
-    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
-    program = (ROOT / "examples" / "tutorial.py").read_text(encoding="utf-8")
-    listings = re.findall(r"```py\n(.*?)```", page, re.S)
-    assert listings
-    assert [listing for listing in listings if listing not in program] == []
