@@ -3,6 +3,7 @@
 import typing as _typing
 from importlib import import_module as _import_module
 
+from anygpu._array.absent import absent as _absent
 from anygpu._array.array import Array as Array
 from anygpu._array.constants import *  # noqa: F403
 from anygpu._errors import DeviceError as DeviceError
@@ -17,8 +18,8 @@ __array_api_version__ = "2025.12"
 
 __version__ = "0.1.0"
 
-_SUBPACKAGES = ("fft", "lang", "linalg", "llm", "nn", "quant", "random", "special")
-_IMPORTED = [name for name in globals() if not name.startswith("_")]
+_SUBPACKAGES = ("backend", "fft", "lang", "linalg", "llm", "nn", "quant", "random", "special")
+_IMPORTED = [name for name in globals() if not name.startswith("_") and name not in _SUBPACKAGES]
 # The rest is these modules' `__all__`, or the names given. Each module is loaded when a name is in
 # none before it.
 _SOURCES = {
@@ -42,9 +43,11 @@ _SOURCES = {
 }
 
 if _typing.TYPE_CHECKING:
+    from anygpu import backend as backend
     from anygpu import fft as fft
     from anygpu import lang as lang
     from anygpu import linalg as linalg
+    from anygpu import llm as llm
     from anygpu import nn as nn
     from anygpu import quant as quant
     from anygpu import random as random
@@ -84,8 +87,11 @@ else:
         could_be_ours = not name.startswith("_") or name == "__array_namespace_info__"
         for module, names in _sources() if could_be_ours else ():
             if name in names:
-                return globals().setdefault(name, getattr(module, name))
-        raise AttributeError(f"module 'anygpu' has no attribute {name!r}")
+                from anygpu._array.boundary import public_form
+
+                found = public_form(getattr(module, name), __name__, name)
+                return globals().setdefault(name, found)
+        raise _absent(__name__, name)
 
     def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), *_SUBPACKAGES]
+        return [*__getattr__("__all__"), *_SUBPACKAGES, "__array_api_version__", "__version__"]

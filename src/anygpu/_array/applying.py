@@ -13,6 +13,7 @@ from anygpu._array.creation import as_term, asarray
 from anygpu._array.creation import result_dtype as result_dtype
 from anygpu._array.dtypes import KINDS, DType, kind_of
 from anygpu._array.layout import Shape, broadcast_shapes
+from anygpu._array.operands import first_operand
 from anygpu._array.shortcuts import shortened
 from anygpu._array.terms import Call, Output
 from anygpu._runtime.device import Device
@@ -22,18 +23,21 @@ Gives: TypeAlias = DType | Callable[[DType], DType] | None
 
 
 class Unary(Protocol):
-    def __call__(self, x: Array, /, *, out: Array | None = None) -> Array: ...
+    def __call__(self, x: Operand, /, out: Array | None = None) -> Array: ...
 
 
 class Binary(Protocol):
-    def __call__(self, x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array: ...
+    def __call__(self, x1: Operand, x2: Operand, /, out: Array | None = None) -> Array: ...
 
 
 def operands_of(name: str, values: Sequence[Any]) -> tuple[list[Any], Device]:
     """Arrays and Python numbers, and the device that they are for."""
     device = next((value.device for value in values if isinstance(value, Array)), None)
     if device is None:
-        raise TypeError(f"{name} takes anygpu arrays, not {type(values[0]).__name__}")
+        # Numbers stay numbers if they can, so that they take the dtype of the other operands.
+        at = next((i for i, value in enumerate(values) if not np.isscalar(value)), 0)
+        values = [*values[:at], first_operand(name, values[at]), *values[at + 1 :]]
+        device = values[at].device
     numbers = [value.item() if isinstance(value, np.generic) else value for value in values]
     return [
         value if isinstance(value, Array | int | float | complex) else asarray(value, device=device)
@@ -108,7 +112,7 @@ def finish(name: str, term: Call, shape: Shape, device: Device, out: Array | Non
 def unary(
     name: str, function: Callable[[Any], Any], takes: str, doc: str, gives: Gives = None
 ) -> Unary:
-    def apply(x: Array, /, *, out: Array | None = None) -> Array:
+    def apply(x: Operand, /, out: Array | None = None) -> Array:
         return shortened(apply, (x, out), _compute, name, function, (x,), takes, gives, out)
 
     apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
@@ -119,7 +123,7 @@ def unary(
 def binary(
     name: str, function: Callable[..., Any], takes: str, doc: str, gives: Gives = None
 ) -> Binary:
-    def apply(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
+    def apply(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
         return shortened(
             apply, (x1, x2, out), _compute, name, function, (x1, x2), takes, gives, out
         )

@@ -118,7 +118,7 @@ _POWER = by_kind(_power, analytic.power)
 _SMALL_POWERS = {n: (lambda x, n=n: x**n) for n in range(5)}
 
 
-def pow(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
+def pow(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
     """`x1 ** x2`."""
     exact = isinstance(x1, Array) and (isinstance(x2, int) or dtypes.is_inexact(x1.dtype))
     if exact and isinstance(x2, int | float) and x2 in _SMALL_POWERS:
@@ -155,7 +155,7 @@ def _comparison(name: str, function: Callable[..., Any], takes: str, doc: str) -
     within_range = binary(name, function, takes, doc, dtypes.bool_)
 
     @functools.wraps(within_range)
-    def compare(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
+    def compare(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
         try:
             return within_range(x1, x2, out=out)
         except OverflowError:  # an integer beyond the array's dtype compares as infinity does

@@ -79,6 +79,9 @@ class Array:
 
     __slots__ = ("__weakref__", "_layout", "_storage", "dtype")
 
+    dtype: DType
+    """The type of its elements."""
+
     def __init__(self, storage: Storage, dtype: DType, layout: Layout) -> None:
         self._storage = storage
         self._layout = layout
@@ -86,18 +89,22 @@ class Array:
 
     @property
     def shape(self) -> Shape:
+        """The extent of each axis."""
         return self._layout.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._layout.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self._layout.shape)
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
@@ -107,10 +114,12 @@ class Array:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all its elements."""
         return self.size * self.dtype.itemsize
 
     @property
     def device(self) -> Device:
+        """Where it lives."""
         return self._storage.device
 
     @property
@@ -226,8 +235,11 @@ class Array:
     def __format__(self, specification: str) -> str:
         return format(self.item() if specification else str(self), specification)
 
-    def item(self) -> Any:
-        """The only element, as a Python number."""
+    def item(self, *index: Any) -> Any:
+        """One element as a Python number: the only one, or that at a flat or a full index."""
+        if index:
+            key = index[0] if len(index) == 1 else index
+            return (self if isinstance(key, tuple) else self.reshape(-1))[key].item()
         if self.size != 1:
             raise ValueError(f"an array of shape {self.shape} is not one number")
         return self._read_later()().item()
@@ -235,6 +247,10 @@ class Array:
     def tolist(self) -> Any:
         """The values as nested Python lists."""
         return np.asarray(self).tolist()
+
+    def tobytes(self) -> bytes:
+        """The elements' bytes, in row-major order."""
+        return np.asarray(self).tobytes()
 
     def __bool__(self, /) -> bool:
         return bool(self.item())
@@ -380,14 +396,18 @@ def check_arrays(name: str, *arrays: object) -> None:
             raise TypeError(f"{name} takes anygpu arrays, not {type(array).__name__}")
 
 
+def saved_device(name: str) -> Device:
+    """The device that a pickle names; the default one, if it was written on another machine."""
+    try:
+        return get_device(name)
+    except DeviceError:
+        return get_device()
+
+
 def _unpickled(values: NDArray[Any], name: str) -> Array:
     """Pickles name this function, so it must stay here."""
-    try:
-        device = get_device(name)
-    except DeviceError:  # written on another machine
-        device = get_device()
-        device = device if values.dtype in dtypes.supported(device) else get_device("cpu")
-    return upload(values, device)
+    device = saved_device(name)
+    return upload(values, device if values.dtype in dtypes.supported(device) else get_device("cpu"))
 
 
 def allocate(shape: Shape, dtype: DType, device: Device) -> Array:

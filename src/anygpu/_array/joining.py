@@ -14,9 +14,9 @@ from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.creation import asarray, assign, result_dtype
 from anygpu._array.indexing import take
 from anygpu._array.layout import axis_index
+from anygpu._array.operands import arrays_of
 from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.views import atleast_1d, atleast_2d, broadcast_to
-from anygpu._runtime.launcher import device_of
 
 __all__ = ["append", "column_stack", "concat", "hstack", "repeat", "stack", "tile", "vstack"]
 
@@ -25,9 +25,7 @@ def _listed(name: str, arrays: Iterable[Array]) -> list[Array]:
     parts = list(arrays)
     if not parts:
         raise ValueError(f"{name} needs at least one array")
-    check_arrays(name, *parts)
-    device_of(name, [part._storage for part in parts])
-    return parts
+    return arrays_of(name, *parts)
 
 
 @with_shortcuts

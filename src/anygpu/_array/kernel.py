@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 from anygpu._array.array import Array
 from anygpu._graph.operator import Operator, apply
@@ -38,13 +38,19 @@ def launch(command: Command) -> None:
     apply(Prepared(command))
 
 
-def kernel(function: Callable[..., None], *, checked: bool = True) -> Callable[..., None]:
+@overload
+def kernel(function: Callable[..., None], /, *, checked: bool = True) -> Callable[..., None]: ...
+@overload
+def kernel(*, checked: bool = True) -> Callable[[Callable[..., None]], Callable[..., None]]: ...
+def kernel(function: Callable[..., None] | None = None, /, *, checked: bool = True) -> Any:
     """Compile a function written with `anygpu.lang` for whichever device its arrays are on.
 
     Call the result with contiguous arrays, numbers, and a grid: either `threads=` (rounded up to
     whole workgroups) or `groups=` and `workgroup=`, each of one to three sizes. While `checked`,
     an access out of range is skipped, and the next read from the device raises IndexError.
     """
+    if function is None:  # as `@kernel(checked=False)`
+        return functools.partial(kernel, checked=checked)
     compiled = Kernel(function, checked)
 
     @functools.wraps(function)

@@ -191,7 +191,7 @@ def _next_in(dtype: DType) -> Callable[[Any, Any], Any]:
     return step
 
 
-def nextafter(x1: Operand, x2: Operand, /, *, out: Array | None = None) -> Array:
+def nextafter(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
     """The next float after `x1` towards `x2`."""
     dtype = result_dtype(*operands_of("nextafter", [x1, x2]))
     step = _next_in(dtype if dtypes.is_float(dtype) else dtypes.float32)

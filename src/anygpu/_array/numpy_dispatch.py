@@ -44,7 +44,7 @@ _HARMLESS = {
     "subok": (True, False),
     "kind": ("quicksort", "stable", "mergesort", "heapsort"),
 }
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _OF_THE_ARRAY_ITSELF: dict[Callable[..., Any], Callable[..., Any]] = {
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
@@ -72,7 +72,9 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, Parameter]:
         return {}
 
 
-def _moved(value: Any, device: Device) -> Any:
+def _moved(value: Any, device: Device | None) -> Any:
+    if device is None:
+        return value
     if isinstance(value, np.ndarray) and value.ndim:
         return asarray(value, device=device)
     if type(value) in (list, tuple) and any(isinstance(item, Array) for item in value):
@@ -100,16 +102,16 @@ def _call(
     theirs: Mapping[str, Parameter],
     arguments: tuple[Any, ...],
     keywords: dict[str, Any],
-    device: Device,
+    device: Device | None,
 ) -> Any:
     """Call our function with the arguments that NumPy's, whose parameters are `theirs`, got."""
     own = _parameters(function)
-    names = [name for name, parameter in theirs.items() if parameter.kind in _POSITIONAL]
-    places = [name for name, parameter in own.items() if parameter.kind in _POSITIONAL]
+    names = [name for name, parameter in theirs.items() if parameter.kind in POSITIONAL]
+    places = [name for name, parameter in own.items() if parameter.kind in POSITIONAL]
     named = dict(zip(names, arguments, strict=False)) | keywords
     out = named.pop("out", None)
     if out is not None and not isinstance(out, Array):
-        raise TypeError(f"{label}: the result stays on {device}, so `out` must be an anygpu array")
+        raise TypeError(f"{label}: the result stays on its device, so `out` is an anygpu array")
     leading: list[Any] = []
     for name, place in zip(names, places, strict=False):
         if name not in named or not _is_renamed(name, own[place], own, theirs):
@@ -132,6 +134,23 @@ def _call(
         raise TypeError(f"{label}: {result.dtype} of shape {result.shape} does not fit in `out`")
     assign(out, result)
     return out
+
+
+def call_as_numpy(
+    label: str,
+    function: Callable[..., Any],
+    numpys: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+) -> Any:
+    """Call our function directly, with arguments that may be spelt for NumPy's of its name."""
+    theirs, own = _parameters(numpys), _parameters(function)
+    places = [name for name, parameter in theirs.items() if parameter.kind in POSITIONAL]
+    if not theirs or (keywords.keys() - theirs.keys() - own.keys()):
+        return function(*arguments, **keywords)  # raises Python's own error
+    if twice := keywords.keys() & places[: len(arguments)]:
+        raise TypeError(f"{label} got two values for `{min(twice)}`")
+    return _call(label, function, theirs, arguments, keywords, None)
 
 
 def call_function(

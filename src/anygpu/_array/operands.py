@@ -13,6 +13,8 @@ from anygpu._array.dtypes import DType
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import device_of
 
+HOST_VALUES = (list, tuple, range, np.ndarray, np.generic, int, float, complex)
+
 
 def widest_float(device: Device) -> DType:
     return dtypes.float64 if device.target.float64 else dtypes.float32
@@ -30,11 +32,21 @@ def beside(name: str, x: Array, values: Any, precision: DType | None = None) -> 
     return found if precise == found.dtype else asarray(values, dtype=precise, device=x.device)
 
 
+def first_operand(name: str, value: Any) -> Array:
+    """For a call among whose arguments no array names a device."""
+    if not isinstance(value, HOST_VALUES):
+        raise TypeError(f"{name} takes arrays, lists or numbers, not {type(value).__name__}")
+    return asarray(value)
+
+
 def arrays_of(name: str, *values: Any) -> list[Array]:
-    """All as arrays, beside the first that is one."""
+    """All as arrays, beside the first that is one; if none is, on the default device."""
     first = next((value for value in values if isinstance(value, Array)), None)
     if first is None:
-        raise TypeError(f"{name} takes anygpu arrays, not {type(values[0]).__name__}")
+        if not values:
+            return []
+        first = first_operand(name, values[0])
+        values = first, *values[1:]
     return [beside(name, first, value) for value in values]
 
 

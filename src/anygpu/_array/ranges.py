@@ -9,10 +9,11 @@ from typing import Any, Literal
 import numpy as np
 
 from anygpu._array import dtypes, elementwise, terms
-from anygpu._array.array import Array, check_arrays
+from anygpu._array.array import Array
 from anygpu._array.creation import DeviceLike, as_term, asarray, result_dtype, zeros
 from anygpu._array.dtypes import DType
 from anygpu._array.layout import Layout
+from anygpu._array.operands import arrays_of
 from anygpu._array.terms import Call
 from anygpu._array.views import broadcast_arrays
 from anygpu._runtime.device import Device
@@ -160,7 +161,7 @@ def identity(n: int, /, dtype: Any = None, *, device: DeviceLike = None) -> Arra
 
 def meshgrid(*arrays: Array, indexing: Literal["xy", "ij"] = "xy") -> tuple[Array, ...]:
     """Each vector spread over the grid that all span. "xy" exchanges the grid's first two axes."""
-    check_arrays("meshgrid", *arrays)
+    arrays = tuple(arrays_of("meshgrid", *arrays))
     if indexing not in ("xy", "ij"):
         raise ValueError(f'meshgrid: indexing is "xy" or "ij", not {indexing!r}')
     axes = list(range(len(arrays)))

@@ -161,7 +161,7 @@ def _described(value: Any, arrays: list[Array]) -> Any:
     if kind is Array:
         arrays.append(value)
         return Array
-    if kind in _PLAIN or isinstance(value, np.dtype):
+    if kind in _PLAIN or isinstance(value, np.dtype | type):
         return kind, value
     if kind is float:
         return repr(value)

@@ -12,6 +12,7 @@ from anygpu._array.array import Array, check_arrays
 from anygpu._array.dtypes import DType
 from anygpu._array.layout import Layout, Shape, as_shape, axis_index, axis_indices, resolve_shape
 from anygpu._array.layout import broadcast_shapes as common_shape
+from anygpu._array.operands import arrays_of
 
 __all__ = [
     "array_split",
@@ -186,7 +187,7 @@ def broadcast_shapes(*shapes: int | Iterable[int]) -> Shape:
 
 def broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
     """Read-only views of the arrays, all in the shape to which they broadcast."""
-    check_arrays("broadcast_arrays", *arrays)
+    arrays = tuple(arrays_of("broadcast_arrays", *arrays))
     shape = common_shape("broadcast_arrays", [(), *(x.shape for x in arrays)])
     return tuple(broadcast_to(x, shape) for x in arrays)
 

@@ -21,6 +21,19 @@ from anygpu._array.selection import topk
 from anygpu._array.sorting import argsort, sort
 from anygpu._routines.closeness import allclose, array_equal, isclose
 from anygpu._routines.contraction import einsum
+from anygpu._routines.conveniences import (
+    dstack,
+    fliplr,
+    flipud,
+    hsplit,
+    ndim,
+    rot90,
+    shape,
+    size,
+    trapezoid,
+    unravel_index,
+    vsplit,
+)
 from anygpu._routines.covariance import average, corrcoef, cov
 from anygpu._routines.exponential import logsumexp
 from anygpu._routines.histograms import bincount, histogram
@@ -91,11 +104,15 @@ __all__ = [
     "diagonal",
     "diff",
     "dot",
+    "dstack",
     "einsum",
     "flatnonzero",
+    "fliplr",
+    "flipud",
     "gather",
     "gather_nd",
     "histogram",
+    "hsplit",
     "index_select",
     "inner",
     "interp",
@@ -124,6 +141,7 @@ __all__ = [
     "nanstd",
     "nansum",
     "nanvar",
+    "ndim",
     "nonzero",
     "outer",
     "percentile",
@@ -131,9 +149,12 @@ __all__ = [
     "ptp",
     "put_along_axis",
     "quantile",
+    "rot90",
     "scatter",
     "scatter_reduce",
     "searchsorted",
+    "shape",
+    "size",
     "sort",
     "std",
     "sum",
@@ -141,11 +162,14 @@ __all__ = [
     "take_along_axis",
     "topk",
     "trace",
+    "trapezoid",
     "unique",
     "unique_all",
     "unique_counts",
     "unique_inverse",
     "unique_values",
+    "unravel_index",
     "var",
     "vdot",
+    "vsplit",
 ]

@@ -1,5 +1,9 @@
 """Discrete Fourier transforms of any length, as in NumPy and the Array API standard."""
 
+import typing as _typing
+
+from anygpu._array.absent import absent as _absent
+from anygpu._array.boundary import publish as _publish
 from anygpu.fft._frequencies import fftfreq, fftshift, ifftshift, rfftfreq
 from anygpu.fft._functions import (
     fft,
@@ -38,3 +42,10 @@ __all__ = [
     "rfftfreq",
     "rfftn",
 ]
+
+_publish(globals())
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        raise _absent(__name__, name)

@@ -1,7 +1,11 @@
 """Linear algebra on stacks of matrices: the Array API's extension, with some of NumPy and SciPy."""
 
+import typing as _typing
+
 from numpy.linalg import LinAlgError
 
+from anygpu._array.absent import absent as _absent
+from anygpu._array.boundary import publish as _publish
 from anygpu._array.matmul import matmul
 from anygpu.linalg._decompositions import (
     eig,
@@ -75,3 +79,10 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+_publish(globals())
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        raise _absent(__name__, name)

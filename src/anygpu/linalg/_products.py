@@ -16,6 +16,7 @@ from anygpu._array.complexes import by_kind
 from anygpu._array.joining import stack
 from anygpu._array.layout import Layout, axis_index
 from anygpu._array.matmul import matmul
+from anygpu._array.operands import arrays_of
 from anygpu._array.views import moveaxis, permute_dims
 from anygpu.linalg._calling import check_matrices
 
@@ -127,7 +128,7 @@ def tensordot(
 
 def multi_dot(arrays: Sequence[Array], /) -> Array:
     """The product of matrices, in the cheapest order. The first and last may be vectors."""
-    check_arrays("multi_dot", *arrays)
+    arrays = arrays_of("multi_dot", *arrays)
     shapes = [x.shape for x in arrays]
     if len(arrays) < 2 or any(len(s) != 2 for s in shapes[1:-1]) or {*map(len, shapes)} - {1, 2}:
         raise ValueError(f"multi_dot takes two matrices or more, not shapes {shapes}")

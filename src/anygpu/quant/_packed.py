@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate
+from anygpu._array.array import Array, allocate, saved_device
 from anygpu._array.hooks import Strided
 from anygpu._array.indexing import check_indices
 from anygpu._array.kernel import launch
@@ -33,6 +33,9 @@ class Part:
 class PackedArray:
     """Weights in a block format, whose blocks run along the last axis."""
 
+    shape: Shape
+    """In NumPy's order, counting weights."""
+
     def __init__(self, format: Format, shape: Shape, parts: list[Part]) -> None:
         self._format = format
         self._parts = parts
@@ -41,6 +44,10 @@ class PackedArray:
     def __repr__(self) -> str:
         return f"<PackedArray of shape {self.shape}, {self.type}, on {self.device}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As a file holds them, since their layout in memory depends on the device.
+        return _unpickled, (self.tobytes(), self.type, self.shape, self.device.name)
+
     @property
     def type(self) -> str:
         """The format's name, such as "Q4_K"."""
@@ -48,10 +55,12 @@ class PackedArray:
 
     @property
     def device(self) -> Device:
+        """Where it lives."""
         return self._parts[0].data.device
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes there."""
         return sum(part.data.nbytes for part in self._parts)
 
     @property
@@ -94,6 +103,13 @@ class PackedArray:
         ]
         rows = np.concatenate(fields, axis=-1).reshape(len(tiles) * TILE_ROWS, -1)
         return rows[: part.rows, : format.row_bytes(self.shape[-1])].tobytes()
+
+
+def _unpickled(raw: bytes, type: str, shape: Shape, device: str) -> PackedArray:
+    """Pickles name this function, so it must stay here."""
+    from anygpu.quant._loading import from_bytes  # which is built on this module
+
+    return from_bytes(raw, type, shape, saved_device(device))
 
 
 @Kernel

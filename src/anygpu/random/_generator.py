@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from anygpu._array import dtypes
-from anygpu._array.array import Array
+from anygpu._array.array import Array, saved_device
 from anygpu._array.creation import DeviceLike, asarray
 from anygpu._array.dtypes import float32, int32
 from anygpu._array.indexing import take
@@ -80,7 +80,7 @@ class Generator:
         return {"state": self._counter.state(), "device": self.device.name}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._counter = Counter(saved["state"], get_device(saved["device"]))
+        self._counter = Counter(saved["state"], saved_device(saved["device"]))
 
     def _floats(
         self, name: str, sampler: Sampler, size: Size, dtype: Any, **given: tuple[Any, Range]
