@@ -20,7 +20,7 @@ from anygpu._runtime.discovery import get_device
 from anygpu.llm._files import open_checkpoint
 from anygpu.llm._outline import Outline, Recipe
 from anygpu.llm._speed import Stopwatch
-from anygpu.nn._sampling import sampling_settings
+from anygpu.nn._sampling_settings import sampling_settings
 
 CONTEXT, GENERATE, CHECKED_STEPS = 4096, 64, 15
 NMSE_LIMIT = 2e-3  # each of the two runs may be off by 1e-3

@@ -26,7 +26,7 @@ def resident(field):
 def child(options):
     from anygpu import cli, llm  # noqa: F401 (the command's own imports count)
     from anygpu._runtime.discovery import get_device
-    from anygpu.nn._sampling import sampling_settings
+    from anygpu.nn._sampling_settings import sampling_settings
 
     device = get_device(options.device)
     on_host, before = bool(device.capabilities.simd_registers), resident("VmRSS")

@@ -109,7 +109,7 @@ def test_other_dtypes_and_empty_arrays(device):
 
 @many_kernels
 def test_batches_are_cut_to_fit_a_binding(device, monkeypatch):
-    monkeypatch.setattr("anygpu._array.rows.binding_limit", lambda device: 10_000)
+    monkeypatch.setattr("anygpu._array.halving.binding_limit", lambda device: 10_000)
     cut = []
     real = _transform.in_passes
     monkeypatch.setattr(_transform, "in_passes", lambda *a: (cut.append(a), real(*a)))

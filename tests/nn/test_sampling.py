@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import anygpu as ag
-from anygpu.nn._sampling import COUNTER, NO_TOKEN, sample, sampling_settings
+from anygpu.nn._sampling import NO_TOKEN, sample
+from anygpu.nn._sampling_settings import COUNTER, sampling_settings
 
 
 def draw(logits, device, count=1, **options):

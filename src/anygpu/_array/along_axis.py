@@ -9,13 +9,14 @@ from typing import Any
 
 from anygpu._array import hooks
 from anygpu._array.array import Array, allocate, check_arrays
+from anygpu._array.halving import batches
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.indexing import check_indices, check_writable, on_device, values_for
 from anygpu._array.kernel import launch
 from anygpu._array.layout import Shape, axis_index, broadcast_shapes
 from anygpu._array.producing import Operand, Produced, Run, Source
-from anygpu._array.rows import batches, simd_lanes
 from anygpu._array.shortcuts import with_shortcuts
+from anygpu._array.sizing import run_width
 from anygpu._array.terms import Input, Output, Result, converted
 from anygpu._array.views import broadcast_to
 from anygpu._graph.operator import apply
@@ -146,7 +147,7 @@ def put_along_axis(x: Array, indices: Any, values: Any, /, axis: int) -> None:
     for chosen, source, out in batches([*arrays, x], [axis]) if 0 not in shape else ():
         seen, split = _arranged(out, chosen, axis)
         rows, columns = math.prod(chosen.shape[:split]), math.prod(chosen.shape[split:])
-        width = 1 if simd_lanes(x.device) else math.gcd(columns, hooks.WIDEST)
+        width = run_width(x.device, columns)
         writer = hooks.writer(Output(out, converted(Result(0, source.dtype), x.dtype)), split)
         readers = [hooks.reader(Input(array), array.shape, split) for array in (chosen, source)]
         launch(_put(writer, seen, *readers, rows, columns, width, threads=(columns // width, rows)))

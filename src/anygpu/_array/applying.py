@@ -9,8 +9,7 @@ import numpy as np
 
 from anygpu._array import dtypes, elementwise
 from anygpu._array.array import Array
-from anygpu._array.creation import as_term, asarray
-from anygpu._array.creation import result_dtype as result_dtype
+from anygpu._array.creation import as_term, asarray, result_dtype
 from anygpu._array.dtypes import KINDS, DType, kind_of
 from anygpu._array.layout import Shape, broadcast_shapes
 from anygpu._array.operands import first_operand

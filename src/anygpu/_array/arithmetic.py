@@ -12,15 +12,10 @@ from typing import Any, overload
 
 from anygpu import lang
 from anygpu._array import dtypes
-from anygpu._array.applying import Binary, finish, result_dtype
-from anygpu._array.applying import Operand as Operand
-from anygpu._array.applying import binary as binary
-from anygpu._array.applying import compute as compute
-from anygpu._array.applying import operands_of as operands_of
-from anygpu._array.applying import unary as unary
+from anygpu._array.applying import Binary, Operand, binary, compute, finish, operands_of, unary
 from anygpu._array.array import Array, check_arrays
 from anygpu._array.complexes import Complex, by_kind, choose
-from anygpu._array.creation import as_term
+from anygpu._array.creation import as_term, result_dtype
 from anygpu._array.formulas import analytic
 from anygpu._array.layout import broadcast_shapes
 from anygpu._array.shortcuts import shortened

@@ -8,20 +8,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from anygpu._array import dtypes, elementwise, hooks
+from anygpu._array import dtypes, elementwise
 from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.creation import assign
 from anygpu._array.dtypes import DType
+from anygpu._array.halving import halves
 from anygpu._array.hooks import Reader
 from anygpu._array.kernel import launch
-from anygpu._array.rows import (
-    full_workgroup,
-    load_run,
-    prefix_sum,
-    row_reader,
-    simd_lanes,
-)
+from anygpu._array.rows import load_run, prefix_sum, row_reader
 from anygpu._array.scan import cumsum
+from anygpu._array.sizing import full_workgroup, run_width
 from anygpu._array.terms import Call, Input, Number, Output
 from anygpu._graph.operator import is_tracing
 from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, binding_limit
@@ -86,13 +82,13 @@ def _positions(mask: Array, dtype: DType, origin: int = 0) -> Array:
     if mask.size * dtype.itemsize > min(binding_limit(device), MAX_ELEMENTS):
         first, second = (
             _positions(mask[key], dtype, origin + (key.start or 0))
-            for (key,) in elementwise.halves(mask.shape, 0)
+            for (key,) in halves(mask.shape, 0)
         )
         both = allocate((first.size + second.size,), dtype, device)
         assign(both[: first.size], first)
         assign(both[first.size :], second)
         return both
-    parts, width = -(-mask.size // _SPAN), 1 if simd_lanes(device) else hooks.WIDEST
+    parts, width = -(-mask.size // _SPAN), run_width(device)
     job = row_reader(mask), mask.size, origin, width
     grid: dict[str, Any] = {
         "groups": parts,

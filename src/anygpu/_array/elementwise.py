@@ -1,23 +1,23 @@
-"""The one operator behind all elementwise work, copies and row writes, and its fusion rules."""
+"""The one operator behind all elementwise work, copies and row writes, and how several merge."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Self
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from anygpu._array import dtypes, hooks, terms
 from anygpu._array.array import Array, allocate
+from anygpu._array.halving import halves, widest_axis
 from anygpu._array.hooks import Writer
 from anygpu._array.layout import Layout, Shape, merge_axes
+from anygpu._array.sizing import simd_lanes
 from anygpu._array.terms import Input, Output, Result, Term
 from anygpu._array.transposing import tiled_command
 from anygpu._graph.operator import Operator, apply
 from anygpu._graph.rewrite import Graph, Stage, rule
 from anygpu._runtime.device import Device
-from anygpu._runtime.launcher import MAX_ELEMENTS, Command, Kernel, binding_limit, device_of
-from anygpu._runtime.lowering import currently_off
+from anygpu._runtime.launcher import Command, Kernel, device_of
 from anygpu._runtime.storage import Storage
 from anygpu.lang import Const, global_id, group_id, i32, local_id, workgroup_size
 from anygpu.lang._target import MAX_BUFFERS
@@ -64,29 +64,15 @@ class Elementwise(Operator):
         return command.program.name == _elementwise.function.name
 
 
-def _arrays(output: Output) -> list[Array]:
+def strided_arrays(output: Output) -> list[Array]:
+    """Its inputs, and its destination unless that is reached through row indices."""
     own = [output.array] if output.rows is None else []
     return own + [leaf.array for leaf in terms.inputs(output.term)]
 
 
-def widest_axis(arrays: Sequence[Array]) -> int | None:
-    """The axis to cut, if one of the arrays is too large for a binding."""
-    widest = max(arrays, key=lambda array: array._binding().size)
-    if widest._binding().size <= min(binding_limit(widest.device), MAX_ELEMENTS):
-        return None
-    shape, strides, _ = widest._layout
-    return max(range(len(shape)), key=lambda axis: (shape[axis] - 1) * abs(strides[axis]))
-
-
-def halves(shape: Shape, axis: int) -> list[tuple[slice, ...]]:
-    middle = shape[axis] // 2
-    middle -= middle % 16 if middle > 16 else 0  # keeps vectors and pairs whole
-    return [(slice(None),) * axis + (part,) for part in (slice(middle), slice(middle, None))]
-
-
 def _bindable(output: Output) -> Iterator[Output]:
     """Halve the work until each array fits in a binding."""
-    axis = widest_axis(_arrays(output)) if output.rows is None else None
+    axis = widest_axis(strided_arrays(output)) if output.rows is None else None
     if axis is None:
         yield output
         return
@@ -113,12 +99,12 @@ def _command(output: Output) -> Command:
         return _elementwise(general, count, 1, 1, 1, threads=(1, count), workgroup=(1, 32))
     split = 1
     if output.rows is None:
-        extents, _ = merge_axes(shape, [array._layout.strides for array in _arrays(output)])
+        extents, _ = merge_axes(shape, [array._layout.strides for array in strided_arrays(output)])
         split = hooks.row_axes(shape, math.prod(extents[:-1])) or 0
     rows, columns = math.prod(shape[:split]), math.prod(shape[split:])
     writer = hooks.writer(output, split)
     work = rows * columns * (8 + len(writer.formula.steps))
-    lanes = device.target.subgroup_size if device.capabilities.simd_registers else 0
+    lanes = simd_lanes(device)
     if lanes and columns >= lanes // 2:
         groups = (-(-columns // (lanes * _TURNS_ON_CPU)), rows)
         return _elementwise(
@@ -228,114 +214,3 @@ def _merge_elementwise(graph: Graph, operator: Elementwise) -> bool:
         return False
     graph.replace(operator, Elementwise(replace(output, term=term)))
     return True
-
-
-@dataclass(eq=False)
-class Fusable(Operator):
-    """An operator whose kernel ends in a store hook, and so can take over elementwise work."""
-
-    output: Output
-    options: tuple[str, ...] = field(default_factory=currently_off.get, kw_only=True)
-
-    @property
-    def rows(self) -> int:
-        """How many rows its kernel sees in the output."""
-        raise NotImplementedError
-
-    def operands(self) -> list[Storage]:
-        """What it reads apart from the hook; one for each buffer that its kernel binds."""
-        raise NotImplementedError
-
-    def reserved_buffers(self) -> int:
-        """How many more its kernels may bind, such as for scratch."""
-        return 0
-
-    def gives_partners(self) -> bool:
-        """Whether its kernel can supply the neighbouring column of each pair."""
-        return False
-
-    def joined(self, other: Fusable) -> Self | None:
-        """One operator that computes both results, its own first, if there is one."""
-        return None
-
-    def reads(self) -> Iterable[Storage]:
-        return self.operands() + self.output.reads()
-
-    def writes(self) -> Iterable[Storage]:
-        return [self.output.array._storage]
-
-    def writer(self) -> Writer:
-        split = hooks.row_axes(self.output.shape, self.rows)
-        assert split is not None
-        return hooks.writer(self.output, split)
-
-
-def inline_operand(graph: Graph, operator: Fusable, term: Term) -> Term | None:
-    """For a load hook: `term`, an operand of `operator`, with one input computed in place."""
-    fused = inline_producer(graph, operator, term, _spare_buffers(operator, operator.output))
-    if fused is None or terms.has_swaps(fused):
-        return None
-    arrays = [leaf.array for leaf in terms.inputs(fused)]
-    clashes = any(array._storage is operator.output.array._storage for array in arrays)
-    return None if clashes or (arrays and widest_axis(arrays) is not None) else fused
-
-
-def _spare_buffers(operator: Fusable, output: Output) -> int:
-    used = len(operator.operands()) + operator.reserved_buffers() + output.buffer_count()
-    return MAX_BUFFERS - used
-
-
-def _absorb(term: Term, producer: Fusable, index: int) -> Term | None:
-    """`term` with its reads of the producer's array turned into the kernel's result `index`."""
-    made = producer.output
-    if not made.fills_storage or not isinstance(made.term, Result):
-        return None
-
-    def change(leaf: Input | Result) -> Term | None:
-        if isinstance(leaf, Result) or leaf.array._storage is not made.array._storage:
-            return leaf
-        same = leaf.array.nbytes == made.array.nbytes and leaf.array._layout.is_dense
-        if not same or leaf.array.dtype != made.array.dtype:
-            return None
-        if leaf.swapped and not producer.gives_partners():
-            return None
-        return Result(index, made.array.dtype, leaf.swapped)
-
-    return terms.substituted(term, change)
-
-
-def _can_finish(producer: Fusable, output: Output) -> bool:
-    split = hooks.row_axes(output.shape, producer.rows)
-    operands = producer.operands()
-    limit = binding_limit(output.array.device)
-    return (
-        split is not None
-        and (split < len(output.shape) or not terms.has_swaps(output.term))
-        and (
-            output.rows is None
-            or output.rows.size == producer.rows
-            or (split > 1 and math.prod(output.shape[split:]) % hooks.WIDEST == 0)
-        )
-        and output.array._storage not in operands
-        and _spare_buffers(producer, output) >= 0
-        and all(array._binding().size <= limit for array in _arrays(output))
-    )
-
-
-@rule(Elementwise, Stage.STORE)
-def _finish_in_producer(graph: Graph, operator: Elementwise) -> bool:
-    producers = [
-        graph.sole_producer(storage, operator) for storage in dict.fromkeys(operator.reads())
-    ]
-    fused: Fusable | None = None
-    count, output = 0, operator.output
-    for producer in producers:
-        if not isinstance(producer, Fusable):
-            continue
-        both = producer if fused is None else fused.joined(producer)
-        term = None if both is None else _absorb(output.term, producer, count)
-        if both is not None and term is not None and _can_finish(both, replace(output, term=term)):
-            fused, count, output = both, count + 1, replace(output, term=term)
-    if fused is not None:
-        graph.replace(operator, replace(fused, output=output))
-    return fused is not None

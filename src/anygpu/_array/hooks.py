@@ -98,7 +98,7 @@ def strided(array: Array, strides: Sequence[int] | None = None) -> Strided:
     return Strided(as_buffer(array), offset - low or None, kept, contiguous, aligned)
 
 
-class _Loaded(NamedTuple):
+class Loaded(NamedTuple):
     """Stands in for a `Strided` whose needed elements are already in registers."""
 
     values: list[Any]
@@ -147,7 +147,7 @@ class Formula:
     def preloaded(self, row: int, column: int, count: int = 1) -> Formula:
         rows = _unravel(row, self.row_extents)
         inputs = [(which, swapped) for kind, which, swapped, _ in self.steps if kind == "input"]
-        arrays: Any = [_Loaded(self._input(*step, rows, column, count)) for step in inputs]
+        arrays: Any = [Loaded(self._input(*step, rows, column, count)) for step in inputs]
         return replace(self, arrays=arrays)
 
     def _number(self, first: int, element: Element | ComplexElement) -> Any:
@@ -199,7 +199,7 @@ class Writer:
         if count > self.formula.width:
             return self
         row, column = self._unfolded(row, column)
-        rows: Any = self.rows and _Loaded(self.rows.load([row], 1))
+        rows: Any = self.rows and Loaded(self.rows.load([row], 1))
         return replace(self, formula=self.formula.preloaded(row, column, count), rows=rows)
 
     def _unfolded(self, row: int, column: int) -> tuple[int, int]:

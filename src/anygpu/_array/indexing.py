@@ -13,6 +13,7 @@ from anygpu._array.arithmetic import where
 from anygpu._array.array import Array, check_arrays, upload
 from anygpu._array.compaction import true_positions
 from anygpu._array.creation import as_term, asarray, assign, full
+from anygpu._array.halving import widest_axis
 from anygpu._array.index_keys import Index, Selection, selection
 from anygpu._array.layout import Shape, axis_index, broadcast_shapes
 from anygpu._array.slots import check_reach, combined, read_slots, write_slots
@@ -140,7 +141,7 @@ def _is_row_write(chosen: Selection) -> bool:
     is_list = isinstance(index.values, Array) and not index.is_mask and index.values.ndim == 1
     is_apart = isinstance(index.values, Array) and index.values._storage is not view._storage
     has_rows = axis == 0 and view.ndim > 1
-    fits = elementwise.widest_axis([view]) is None
+    fits = widest_axis([view]) is None
     return is_tracing() and is_list and is_apart and not others and has_rows and fits
 
 

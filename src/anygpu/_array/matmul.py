@@ -9,13 +9,15 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from anygpu._array import dtypes, hooks, terms
-from anygpu._array.arithmetic import operands_of
+from anygpu._array.applying import operands_of
 from anygpu._array.array import Array, allocate
 from anygpu._array.complexes import Complex
 from anygpu._array.creation import assign
 from anygpu._array.dtypes import DType
-from anygpu._array.elementwise import Fusable, halves, inline_operand, widest_axis, write
+from anygpu._array.elementwise import write
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.fusion import Fusable, inline_operand
+from anygpu._array.halving import halves, widest_axis
 from anygpu._array.layout import Shape, broadcast_shapes
 from anygpu._array.matmul_kernels import (
     HALVES_RUN,

@@ -15,10 +15,11 @@ import numpy as np
 
 from anygpu import lang
 from anygpu._array import dtypes
-from anygpu._array.applying import Operand, Unary, binary, compute, operands_of, result_dtype, unary
+from anygpu._array.applying import Operand, Unary, binary, compute, operands_of, unary
 from anygpu._array.arithmetic import greater_of, lesser_of
 from anygpu._array.array import Array
 from anygpu._array.complexes import Complex, by_kind
+from anygpu._array.creation import result_dtype
 from anygpu._array.dtypes import DType
 from anygpu._array.formulas import analytic
 from anygpu._array.terms import identity

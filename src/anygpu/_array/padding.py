@@ -8,12 +8,12 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from anygpu._array.array import Array, allocate
+from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.creation import as_term
+from anygpu._array.halving import batches
 from anygpu._array.hooks import Reader
 from anygpu._array.layout import Shape, axis_index
 from anygpu._array.producing import Operand, Produced, Run, Source
-from anygpu._array.rows import batches, check_arrays
 from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Output
 from anygpu._graph.operator import apply

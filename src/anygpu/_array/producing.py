@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from anygpu._array import hooks, terms
 from anygpu._array.array import Array
-from anygpu._array.elementwise import Fusable, inline_operand
+from anygpu._array.fusion import Fusable, inline_operand
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.layout import Shape
-from anygpu._array.rows import simd_lanes
+from anygpu._array.sizing import run_width, simd_lanes
 from anygpu._array.terms import Input, Term
 from anygpu._graph.rewrite import Graph, Stage, rule
 from anygpu._runtime.device import Device
@@ -78,7 +78,7 @@ def produced(
     if lanes and columns >= lanes // 2:
         groups = (-(-columns // (lanes * _TURNS_ON_CPU)), blocks)
         return _produce(*arguments, 1, _TURNS_ON_CPU, groups=groups, workgroup=lanes, work=work)
-    width = 1 if lanes else math.gcd(columns, hooks.WIDEST)
+    width = run_width(device, columns)
     return _produce(*arguments, width, 1, threads=(columns // width, blocks), work=work)
 
 

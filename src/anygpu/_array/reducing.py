@@ -12,10 +12,11 @@ import numpy as np
 from anygpu._array import dtypes, hooks, terms
 from anygpu._array.array import Array, allocate
 from anygpu._array.dtypes import DType
-from anygpu._array.elementwise import Fusable, inline_operand
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.fusion import Fusable, inline_operand
 from anygpu._array.layout import Shape, merge_axes
 from anygpu._array.reduction_kernels import Fold, FoldKind, Pass, reduce_columns, reduce_rows
+from anygpu._array.sizing import simd_lanes
 from anygpu._array.terms import Input, Output, Term
 from anygpu._graph.operator import apply
 from anygpu._graph.rewrite import Graph, Stage, rule
@@ -81,7 +82,7 @@ class _Split(NamedTuple):
 
 
 def _split(source: _Source, device: Device) -> _Split:
-    lanes = device.target.subgroup_size if device.capabilities.simd_registers else 0
+    lanes = simd_lanes(device)
     width = 1 if lanes or source.columns % hooks.WIDEST else hooks.WIDEST
     filling = device.capabilities.compute_units * (4 * lanes or 2048)  # invocations
     fewest, most = (256 if lanes else 4), _MOST_TURNS
@@ -105,9 +106,7 @@ def _split(source: _Source, device: Device) -> _Split:
 
 
 def _workgroup(device: Device) -> int:
-    if device.capabilities.simd_registers:
-        return device.target.subgroup_size
-    return min(256, device.target.max_workgroup)
+    return simd_lanes(device) or min(256, device.target.max_workgroup)
 
 
 def _command(job: Pass, source: _Source, split: _Split, device: Device) -> Command:

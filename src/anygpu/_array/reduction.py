@@ -16,7 +16,7 @@ from anygpu._array.arithmetic import minimum, where
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import assign, ones
 from anygpu._array.dtypes import DType, is_inexact
-from anygpu._array.elementwise import halves, widest_axis
+from anygpu._array.halving import halves, widest_axis
 from anygpu._array.layout import Layout, Shape, axis_indices
 from anygpu._array.parts import check_ordered, is_complex, parts_of
 from anygpu._array.reducing import Reduction, fold_of

@@ -1,19 +1,15 @@
-"""What the operators that work along one axis share: sizes, ragged runs and prefix sums."""
+"""What kernels that work along rows share: their hooks, ragged runs and prefix sums."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from anygpu._array import hooks
 from anygpu._array.array import Array
-from anygpu._array.array import check_arrays as check_arrays
-from anygpu._array.elementwise import halves, widest_axis
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.terms import Input, Output
-from anygpu._runtime.device import Device
-from anygpu._runtime.launcher import MAX_ELEMENTS, binding_limit
 from anygpu.lang import (
     Vector,
     barrier,
@@ -29,51 +25,12 @@ from anygpu.lang import (
 )
 
 
-def simd_lanes(device: Device) -> int:
-    """The width of a subgroup where that is one thread's vector unit, else 0."""
-    return device.target.subgroup_size if device.capabilities.simd_registers else 0
-
-
-def full_workgroup(device: Device) -> int:
-    return simd_lanes(device) or (256 if device.target.max_workgroup >= 256 else 128)
-
-
-def busy_groups(device: Device) -> int:
-    """How many full workgroups keep a device busy."""
-    return device.capabilities.compute_units * (2 if simd_lanes(device) else 8)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
 def row_reader(x: Array) -> Reader:
     return hooks.reader(Input(x), x.shape, x.ndim - 1)
 
 
 def row_writer(x: Array) -> Writer:
     return hooks.writer(Output.plain(x), x.ndim - 1)
-
-
-def batches(
-    arrays: Sequence[Array], whole: Collection[int], scratch: int = 0
-) -> Iterator[Sequence[Array]]:
-    """Matching parts of the arrays that each fit a binding, cut on any axis but those in `whole`.
-
-    `scratch` is the bytes for each element of the first array that must fit one as well.
-    """
-    first = arrays[0]
-    free = [axis for axis, extent in enumerate(first.shape) if axis not in whole and extent > 1]
-    roomy = first.size * scratch <= binding_limit(first.device)
-    if not free and (size := max(array.size for array in arrays)) > MAX_ELEMENTS:
-        raise ValueError(f"this operation works along at most 2**31 - 1 elements, not {size:,}")
-    if not free or (roomy and widest_axis(arrays) is None):
-        yield arrays
-        return
-    strides = max(arrays, key=lambda array: array._binding().size)._layout.strides
-    axis = max(free, key=lambda axis: (first.shape[axis] - 1) * abs(strides[axis]))
-    for key in halves(first.shape, axis):
-        yield from batches([array[key] for array in arrays], whole, scratch)
 
 
 @helper

@@ -16,24 +16,16 @@ from anygpu._array import dtypes, hooks, terms
 from anygpu._array.arithmetic import add, multiply
 from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.creation import assign
-from anygpu._array.elementwise import halves
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.halving import batches, halves
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.kernel import launch
 from anygpu._array.layout import axis_index
 from anygpu._array.parts import is_complex
 from anygpu._array.reduction import total_dtype
-from anygpu._array.rows import (
-    batches,
-    busy_groups,
-    full_workgroup,
-    load_run,
-    prefix_fold,
-    prefix_sum,
-    simd_lanes,
-    store_run,
-)
+from anygpu._array.rows import load_run, prefix_fold, prefix_sum, store_run
 from anygpu._array.shortcuts import with_shortcuts
+from anygpu._array.sizing import busy_groups, full_workgroup, run_width, simd_lanes
 from anygpu._array.terms import Input, Output, Result, Term
 from anygpu._array.views import as_pairs, moveaxis
 from anygpu._runtime.device import Device
@@ -153,11 +145,11 @@ def _scan(out: Array, term: Term, axis: int, multiplies: bool) -> None:
     outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
     lanes, workgroup, by_rows = simd_lanes(device), full_workgroup(device), axis == out.ndim - 1
     if by_rows:
-        width = 1 if lanes else hooks.WIDEST
+        width = run_width(device)
         team = 1 if length <= 8 else lanes or (32 if length <= 512 else workgroup)
         step, invocations = team * width, outer * team
     else:
-        width = 1 if lanes else math.gcd(inner, hooks.WIDEST)
+        width = run_width(device, inner)
         team, step, invocations = 1, 1, outer * inner // width
     turns = -(-length // step)
     # Parts cost a second read, so a few idle processors are the lesser evil.

@@ -8,14 +8,13 @@ from anygpu._array import dtypes, hooks, terms
 from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.creation import assign
 from anygpu._array.dtypes import DType
-from anygpu._array.elementwise import halves, widest_axis
+from anygpu._array.halving import batches, halves, widest_axis
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.indexing import take
 from anygpu._array.kernel import launch
 from anygpu._array.operands import comparable, compared_dtype
 from anygpu._array.ordering import Order, order_of
 from anygpu._array.parts import check_ordered
-from anygpu._array.rows import batches
 from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Input, Output, Result
 from anygpu._runtime.launcher import Kernel

@@ -16,24 +16,17 @@ from anygpu._array import dtypes, hooks, terms
 from anygpu._array.along_axis import TakeAlong
 from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.creation import assign
-from anygpu._array.elementwise import inline_producer, widest_axis
+from anygpu._array.elementwise import inline_producer
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.halving import batches, widest_axis
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.layout import axis_index
 from anygpu._array.ordering import BINS, Order, order_of
 from anygpu._array.parts import check_ordered
 from anygpu._array.producing import Run, Source
-from anygpu._array.rows import (
-    batches,
-    busy_groups,
-    full_workgroup,
-    load_run,
-    prefix_sum,
-    row_reader,
-    row_writer,
-    simd_lanes,
-)
+from anygpu._array.rows import load_run, prefix_sum, row_reader, row_writer
 from anygpu._array.shortcuts import with_shortcuts
+from anygpu._array.sizing import busy_groups, full_workgroup, run_width
 from anygpu._array.sorting import index_writer, sort_rows
 from anygpu._array.terms import Input, Term
 from anygpu._array.views import moveaxis
@@ -192,7 +185,7 @@ class _Round(Operator):
             index_writer(self.indices),
             _Candidates(self.order, reader, None if self.gather is None else self.gather.source()),
             None if self.labels is None else row_reader(self.labels),
-            *(self.length, self.span, self.k, 1 if simd_lanes(device) else hooks.WIDEST),
+            *(self.length, self.span, self.k, run_width(device)),
             groups=(-(-self.length // self.span), rows),
             workgroup=full_workgroup(device),
             work=128 * rows * self.length,

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
-from anygpu._array.elementwise import halves, widest_axis
+from anygpu._array.halving import batches, halves, widest_axis
 from anygpu._array.hooks import Reader, Strided, Writer
 from anygpu._array.kernel import launch
 from anygpu._array.layout import Shape
-from anygpu._array.rows import batches, simd_lanes
 from anygpu._array.shortcuts import with_shortcuts
+from anygpu._array.sizing import run_width
 from anygpu._array.terms import Input, Output
 from anygpu._array.views import broadcast_to
 from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, binding_limit
@@ -146,7 +146,7 @@ class _Transfer(NamedTuple):
         """The list's rows, the runs in each, and the values in a run."""
         rows = math.prod(self.listed.shape[: self.axis + 1])
         columns = self.listed.size // rows
-        width = 1 if simd_lanes(self.table.device) else math.gcd(columns, hooks.WIDEST)
+        width = run_width(self.table.device, columns)
         return rows, columns // width, width
 
     def parts(self, scratch: int = 0) -> Iterator[_Transfer]:

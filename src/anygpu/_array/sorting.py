@@ -9,22 +9,16 @@ from anygpu._array import sort_kernels as kernels
 from anygpu._array.along_axis import take_along_axis
 from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.halving import batches
 from anygpu._array.hooks import Writer
 from anygpu._array.kernel import launch
 from anygpu._array.layout import axis_index
 from anygpu._array.ordering import BINS, Order, order_of
 from anygpu._array.parts import is_complex, parts_of
-from anygpu._array.rows import (
-    batches,
-    busy_groups,
-    full_workgroup,
-    power_of_two,
-    row_reader,
-    row_writer,
-    simd_lanes,
-)
+from anygpu._array.rows import row_reader, row_writer
 from anygpu._array.scan import cumsum
 from anygpu._array.shortcuts import with_shortcuts
+from anygpu._array.sizing import busy_groups, full_workgroup, power_of_two, run_width, simd_lanes
 from anygpu._array.sort_kernels import Sorting
 from anygpu._array.terms import Call, Input, Number, Output, Result
 from anygpu._array.views import moveaxis
@@ -61,7 +55,7 @@ def _by_digits(job: Sorting, device: Device) -> None:
     each = _keys_per_invocation(device, job, threads)
     tiles = -(-length // (each * threads))
     span = each * threads * min(_MOST_TILES, -(-tiles * rows // (2 * busy_groups(device))), tiles)
-    parts, width = -(-length // span), 1 if simd_lanes(device) else hooks.WIDEST
+    parts, width = -(-length // span), run_width(device)
     grid, work = (parts, rows), 64 * rows * length
     keys, labels = job.keys, job.labels
     for shift in range(0, 8 * order.digits, 8):

@@ -8,6 +8,7 @@ from anygpu._array import dtypes, hooks, terms
 from anygpu._array.dtypes import DType
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.layout import merge_axes
+from anygpu._array.sizing import run_width, simd_lanes
 from anygpu._array.terms import Output, Result
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command, Kernel
@@ -57,8 +58,8 @@ def transposed(
 ) -> Command:
     """`out` sees `shape` as matrices, rows and columns; `source` gives each matrix transposed."""
     matrices, rows, columns = shape
-    lanes = device.target.subgroup_size if device.capabilities.simd_registers else 0
-    widths = [1 if lanes else math.gcd(extent, hooks.WIDEST) for extent in (rows, columns)]
+    lanes = simd_lanes(device)
+    widths = [run_width(device, extent) for extent in (rows, columns)]
     return _transpose(
         *(out, source, dtypes.ELEMENT[dtype], rows, columns, *widths),
         groups=(-(-columns // _TILE), -(-rows // _TILE), matrices),

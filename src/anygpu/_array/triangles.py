@@ -7,11 +7,11 @@ import operator
 from typing import Any
 
 from anygpu._array import dtypes
-from anygpu._array.array import Array, allocate
+from anygpu._array.array import Array, allocate, check_arrays
 from anygpu._array.complexes import choose
+from anygpu._array.halving import batches
 from anygpu._array.hooks import Reader
 from anygpu._array.producing import Operand, Produced, Run, Source
-from anygpu._array.rows import batches, check_arrays
 from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Output
 from anygpu._array.views import broadcast_to

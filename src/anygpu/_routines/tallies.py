@@ -13,12 +13,13 @@ from anygpu._array.arithmetic import greater_of, lesser_of
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import zeros
 from anygpu._array.dtypes import DType
-from anygpu._array.elementwise import halves, widest_axis
+from anygpu._array.halving import batches, halves, widest_axis
 from anygpu._array.hooks import Reader, Writer
 from anygpu._array.kernel import launch
 from anygpu._array.ordering import order_of
 from anygpu._array.reduction_kernels import FoldKind
-from anygpu._array.rows import batches, busy_groups, full_workgroup, row_reader, row_writer
+from anygpu._array.rows import row_reader, row_writer
+from anygpu._array.sizing import busy_groups, full_workgroup
 from anygpu._array.sorting import sort_rows
 from anygpu._array.terms import Input, Number
 from anygpu._routines.mapping import mapped

@@ -35,7 +35,7 @@ def bench(
 
     from anygpu import llm
     from anygpu.llm._speed import Stopwatch, tokens_needed
-    from anygpu.nn._sampling import sampling_settings
+    from anygpu.nn._sampling_settings import sampling_settings
 
     check_destination(profile)
     if not prompt and not generate:

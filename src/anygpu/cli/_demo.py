@@ -69,7 +69,7 @@ def _model(device: ag.Device) -> None:
     from anygpu import llm
     from anygpu.llm._speed import Stopwatch
     from anygpu.llm._synthetic import write_model
-    from anygpu.nn._sampling import sampling_settings
+    from anygpu.nn._sampling_settings import sampling_settings
 
     shape = "tiny" if device.adapter.kind is Kind.SOFTWARE else "smollm2-135m"
     show(f"\n3. A language model with random Q8_0 weights, in the shape of {shape}\n")

@@ -7,7 +7,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from anygpu._array.rows import full_workgroup, power_of_two, simd_lanes
+from anygpu._array.sizing import full_workgroup, power_of_two, simd_lanes
 from anygpu._runtime.device import Device
 
 _PRIMES = (13, 11, 7, 5, 3, 2)  # that butterflies exist for

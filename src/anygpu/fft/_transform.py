@@ -11,7 +11,7 @@ import numpy as np
 from anygpu._array import dtypes
 from anygpu._array.array import Array, upload
 from anygpu._array.dtypes import DType
-from anygpu._array.rows import batches
+from anygpu._array.halving import batches
 from anygpu._array.views import from_pairs
 from anygpu._graph.operator import tracing
 from anygpu._runtime.device import Device

@@ -5,7 +5,7 @@ from __future__ import annotations
 from anygpu._array.array import Array
 from anygpu._array.dtypes import real_of
 from anygpu._array.kernel import launch
-from anygpu._array.rows import full_workgroup
+from anygpu._array.sizing import full_workgroup
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import Const, barrier, group_id, i32, local_id, unroll, workgroup_size
 from anygpu.linalg._numbers import Number, Reflector, workgroup_totals

@@ -14,7 +14,7 @@ from typing import Any
 from anygpu._array import dtypes
 from anygpu._array.array import Array
 from anygpu._array.kernel import launch
-from anygpu._array.rows import full_workgroup, simd_lanes
+from anygpu._array.sizing import full_workgroup, simd_lanes
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     global_id,

@@ -9,7 +9,7 @@ from anygpu._array import dtypes
 from anygpu._array.array import Array
 from anygpu._array.dtypes import real_of
 from anygpu._array.kernel import launch
-from anygpu._array.rows import full_workgroup
+from anygpu._array.sizing import full_workgroup
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     barrier,

@@ -6,7 +6,7 @@ from typing import Any
 
 from anygpu._array.array import Array
 from anygpu._array.kernel import launch
-from anygpu._array.rows import power_of_two, simd_lanes
+from anygpu._array.sizing import power_of_two, simd_lanes
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Const,

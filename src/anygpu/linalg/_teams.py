@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from anygpu._array.array import Array
-from anygpu._array.rows import power_of_two, simd_lanes
+from anygpu._array.sizing import power_of_two, simd_lanes
 from anygpu.lang import barrier, group_id, helper, local_id, unroll, workgroup_size
 from anygpu.linalg._numbers import Number
 from anygpu.linalg._stack import Stack

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anygpu._array.array import Array
 from anygpu._array.kernel import launch
-from anygpu._array.rows import simd_lanes
+from anygpu._array.sizing import simd_lanes
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import Const, barrier, group_id, local_id, unroll, workgroup_size
 from anygpu.linalg._stack import Stack, stack, subtract_product

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -10,17 +9,12 @@ from typing import Any, Literal
 import numpy as np
 
 from anygpu._array import dtypes, elementwise
-from anygpu._array.arithmetic import lesser_of
 from anygpu._array.array import Array
 from anygpu._array.creation import as_term
 from anygpu._array.layout import axis_index, broadcast_shapes
-from anygpu._array.numeric import bounded
 from anygpu._array.terms import Call
-from anygpu.lang import exp, expm1, isnan, log1p, polynomial, select, sin
+from anygpu.nn import _activation_formulas as formulas
 from anygpu.nn._checking import check_choice, check_floats
-
-_LAST_TAIL = 14.0  # standard deviations; beyond it the normal tail is no float32
-_TAIL_SCALE = 0.35
 
 
 def _apply(
@@ -31,116 +25,39 @@ def _apply(
     for role, value in arrays.items():
         if value is None:
             raise TypeError(f"{name}: {role} must be an anygpu array, not None")
-    x, shape = (
-        next(iter(arrays.values())),
-        broadcast_shapes(name, [a.shape for a in arrays.values()]),
-    )
+    x = next(iter(arrays.values()))
+    shape = broadcast_shapes(name, [array.shape for array in arrays.values()])
     operands = [as_term(array, shape, array.dtype, x.device) for array in arrays.values()]
     operands += [as_term(float(number), shape, dtypes.float32, x.device) for number in numbers]
     return elementwise.evaluate(name, Call(function, tuple(operands), x.dtype), shape, x.device)
 
 
-def _sigmoid(x: float) -> float:
-    decay = exp(-abs(x))  # cannot overflow
-    return select(x < 0.0, decay, 1.0) / (1.0 + decay)
-
-
-def _silu(x: float) -> float:
-    return x * _sigmoid(x)
-
-
-def _relu(x: float) -> float:
-    return select((x > 0.0) | isnan(x), x, 0.0)
-
-
-@functools.cache
-def _tail_series() -> list[float]:
-    """Fits the normal tail beyond z, times exp(z² / 2) / t, as a polynomial in 2t - 1."""
-    least = 1 / (1 + _TAIL_SCALE * _LAST_TAIL)
-    t = least + (1 - least) * (1 + np.cos(np.linspace(0, math.pi, 64))) / 2
-    tails = [
-        math.erfc(z / math.sqrt(2)) / 2 * math.exp(z * z / 2) for z in (1 / t - 1) / _TAIL_SCALE
-    ]
-    return [float(c) for c in np.polyfit(2 * t - 1, tails / t, 9)[::-1]]
-
-
-def _gelu(x: float) -> float:
-    t = 1.0 / (1.0 + _TAIL_SCALE * lesser_of(abs(x), _LAST_TAIL))
-    tail: float = exp(-0.5 * x * x) * t * polynomial(2.0 * t - 1.0, _tail_series())
-    return x * select(x < 0.0, tail, 1.0 - tail)
-
-
-def _gelu_tanh(x: float) -> float:
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
-    return x * _sigmoid(x * (1.0 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
-
-
-def _gelu_quick(x: float) -> float:
-    return x * _sigmoid(1.702 * x)
-
-
-def soft_plus(x: float) -> float:
-    """`log(1 + exp(x))`, for any kernel. It keeps the digits of a small result."""
-    return _relu(x) + log1p(exp(-abs(x)))
-
-
-def _softplus(x: float, beta: float, threshold: float) -> float:
-    scaled = x * beta
-    return select(scaled > threshold, x, soft_plus(scaled) / beta)
-
-
-def _hardsigmoid(x: float) -> float:
-    return bounded((x + 3.0) * (1 / 6), 0.0, 1.0)  # type: ignore[no-any-return]
-
-
-def _hardswish(x: float) -> float:
-    return x * _hardsigmoid(x)
-
-
-def _leaky_relu(x: float, slope: float) -> float:
-    return select(x > 0.0, x, x * slope)
-
-
-def _elu(x: float, alpha: float) -> float:
-    return select(x > 0.0, x, alpha * expm1(x))
-
-
-def _xielu(x: float, positive: float, negative: float, beta: float, eps: float) -> float:
-    below = negative * (expm1(lesser_of(x, eps)) - x)
-    return select(x > 0.0, positive * x * x, below) + beta * x
-
-
-def _snake(x: float, alpha: float, scale: float | None = None) -> float:
-    wave = sin(alpha * x)
-    return x + (1.0 / (alpha + 1e-9) if scale is None else scale) * wave * wave
-
-
-_GELUS = {"none": _gelu, "tanh": _gelu_tanh, "quick": _gelu_quick}
+_GELUS = {"none": formulas.gelu, "tanh": formulas.gelu_tanh, "quick": formulas.gelu_quick}
 
 
 def sigmoid(x: Array, /) -> Array:
     """`1 / (1 + exp(-x))`."""
-    return _apply("sigmoid", _sigmoid, x=x)
+    return _apply("sigmoid", formulas.sigmoid, x=x)
 
 
 def silu(x: Array, /) -> Array:
     """`x * sigmoid(x)`. Times a second projection, this is the SwiGLU of Llama."""
-    return _apply("silu", _silu, x=x)
+    return _apply("silu", formulas.silu, x=x)
 
 
 def relu(x: Array, /) -> Array:
     """`maximum(x, 0)`."""
-    return _apply("relu", _relu, x=x)
+    return _apply("relu", formulas.relu, x=x)
 
 
 def leaky_relu(x: Array, /, negative_slope: float = 0.01) -> Array:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    return _apply("leaky_relu", _leaky_relu, [negative_slope], x=x)
+    return _apply("leaky_relu", formulas.leaky_relu, [negative_slope], x=x)
 
 
 def elu(x: Array, /, alpha: float = 1.0) -> Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    return _apply("elu", _elu, [alpha], x=x)
+    return _apply("elu", formulas.elu, [alpha], x=x)
 
 
 def gelu(x: Array, /, approximate: Literal["none", "tanh", "quick"] = "none") -> Array:
@@ -156,17 +73,17 @@ def softplus(x: Array, /, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """`log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` is above `threshold`."""
     if not beta:
         raise ValueError("softplus: beta must not be 0")
-    return _apply("softplus", _softplus, [beta, threshold], x=x)
+    return _apply("softplus", formulas.scaled_softplus, [beta, threshold], x=x)
 
 
 def hardsigmoid(x: Array, /) -> Array:
     """`clip((x + 3) / 6, 0, 1)`."""
-    return _apply("hardsigmoid", _hardsigmoid, x=x)
+    return _apply("hardsigmoid", formulas.hardsigmoid, x=x)
 
 
 def hardswish(x: Array, /) -> Array:
     """`x * hardsigmoid(x)`."""
-    return _apply("hardswish", _hardswish, x=x)
+    return _apply("hardswish", formulas.hardswish, x=x)
 
 
 def xielu(
@@ -174,13 +91,13 @@ def xielu(
 ) -> Array:
     """The activation of Apertus. Both alphas are as a checkpoint holds them, before softplus."""
     positive, negative = np.logaddexp(0.0, [float(alpha_p), float(alpha_n)])
-    return _apply("xielu", _xielu, [positive, beta + negative, beta, eps], x=x)
+    return _apply("xielu", formulas.xielu, [positive, beta + negative, beta, eps], x=x)
 
 
 def snake(x: Array, /, alpha: Array, scale: Array | None = None) -> Array:
     """`x + scale * sin(alpha * x) ** 2`, with broadcasting. `scale` defaults to `1 / alpha`."""
     given = {} if scale is None else {"scale": scale}
-    return _apply("snake", _snake, x=x, alpha=alpha, **given)
+    return _apply("snake", formulas.snake, x=x, alpha=alpha, **given)
 
 
 def _halves(name: str, x: Array, axis: int) -> tuple[Array, Array]:
@@ -193,32 +110,14 @@ def _halves(name: str, x: Array, axis: int) -> tuple[Array, Array]:
     return x[(*before, slice(half))], x[(*before, slice(half, None))]
 
 
-def _limited(x: float, up: float, limit: float) -> tuple[float, float]:
-    return lesser_of(x, limit), bounded(up, -limit, limit)
-
-
-def _gate(activation: Callable[[float], float]) -> Callable[..., float]:
-    def gate(x: float, up: float, limit: float | None = None) -> float:
-        if limit is not None:
-            x, up = _limited(x, up, limit)
-        return activation(x) * up
-
-    return gate
-
-
-def _swiglu_oai(x: float, up: float, limit: float, alpha: float) -> float:
-    x, up = _limited(x, up, limit)
-    return x * _sigmoid(alpha * x) * (up + 1.0)
-
-
-_sigmoid_gate = _gate(_sigmoid)
+_sigmoid_gate = formulas.gate_of(formulas.sigmoid)
 _GATES: dict[str, Callable[..., float]] = {
-    "swiglu": _gate(_silu),
-    "geglu": _gate(_gelu_tanh),
-    "geglu_erf": _gate(_gelu),
-    "geglu_quick": _gate(_gelu_quick),
-    "reglu": _gate(_relu),
-    "swiglu_oai": _swiglu_oai,
+    "swiglu": formulas.gate_of(formulas.silu),
+    "geglu": formulas.gate_of(formulas.gelu_tanh),
+    "geglu_erf": formulas.gate_of(formulas.gelu),
+    "geglu_quick": formulas.gate_of(formulas.gelu_quick),
+    "reglu": formulas.gate_of(formulas.relu),
+    "swiglu_oai": formulas.swiglu_oai,
 }
 
 

@@ -1,11 +1,9 @@
-"""Cuts indices and batches into parts, without a division on the device."""
+"""Cuts indices into coordinates, without a division on the device."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from anygpu._array.array import Array
-from anygpu._array.elementwise import halves, widest_axis
 from anygpu.lang import Const, i32, mul_high, struct, u32
 
 
@@ -63,13 +61,3 @@ def unravel(index: int, inner: Sequence[Divisor]) -> list[int]:
         index, coordinate = extent.split(index)
         coordinates.append(coordinate)
     return [index, *reversed(coordinates)]
-
-
-def bindable(out: Array, x: Array, axes: int = 1) -> Iterator[tuple[Array, Array]]:
-    """Both arrays, halved along their first `axes` axes until each part fits in a binding."""
-    axis = next((axis for axis in range(axes) if x.shape[axis] > 1), None)
-    if axis is not None and widest_axis([out, x]) is not None:
-        for key in halves(x.shape, axis):
-            yield from bindable(out[key], x[key], axes)
-    elif out.size:
-        yield out, x

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from anygpu._array import dtypes, hooks, terms
 from anygpu._array.array import Array, allocate
-from anygpu._array.elementwise import Fusable, inline_operand
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.fusion import Loading
+from anygpu._array.halving import batches
 from anygpu._array.hooks import Reader, Writer
-from anygpu._array.rows import batches, full_workgroup, row_reader, row_writer, simd_lanes
-from anygpu._array.terms import Input, Output, Term
+from anygpu._array.rows import row_reader, row_writer
+from anygpu._array.sizing import full_workgroup, simd_lanes
+from anygpu._array.terms import Input, Output
 from anygpu._graph.operator import apply
-from anygpu._graph.rewrite import Graph, Stage, rule
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu._runtime.storage import Storage
@@ -113,8 +114,7 @@ def _join_blocks(
 
 
 @dataclass(eq=False)
-class Hadamard(Fusable):
-    x: Term
+class Hadamard(Loading):
     shape: tuple[int, ...]
 
     @property
@@ -147,14 +147,6 @@ class Hadamard(Fusable):
                 *arrays, block, per_row, count, radix, threads=(block, count), work=work
             )
             block *= radix
-
-
-@rule(Hadamard, Stage.LOAD)
-def _compute_while_loading(graph: Graph, transform: Hadamard) -> bool:
-    x = inline_operand(graph, transform, transform.x)
-    if x is not None:
-        graph.replace(transform, replace(transform, x=x))
-    return x is not None
 
 
 @fast_path("fwht")

@@ -10,12 +10,14 @@ from typing import Any
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import as_term, assign
+from anygpu._array.halving import batches
 from anygpu._array.hooks import Reader, Strided, Writer
 from anygpu._array.kernel import launch
 from anygpu._array.producing import Operand, Produced, Run, Source
 from anygpu._array.reducing import fold_of
 from anygpu._array.reduction import reduce_into
-from anygpu._array.rows import batches, row_reader, row_writer, simd_lanes
+from anygpu._array.rows import row_reader, row_writer
+from anygpu._array.sizing import simd_lanes
 from anygpu._array.terms import Call, Output
 from anygpu._graph.operator import apply
 from anygpu._runtime.launcher import Kernel

@@ -10,11 +10,14 @@ from typing import Any, ClassVar, NamedTuple
 
 from anygpu._array import dtypes, hooks, terms
 from anygpu._array.array import Array, allocate
-from anygpu._array.elementwise import Elementwise, Fusable, inline_operand, widest_axis
+from anygpu._array.elementwise import Elementwise
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.fusion import Loading
+from anygpu._array.halving import bindable, widest_axis
 from anygpu._array.layout import Shape, axis_index
 from anygpu._array.shortcuts import with_shortcuts
-from anygpu._array.terms import Input, Output, Term
+from anygpu._array.sizing import power_of_two, run_width, simd_lanes
+from anygpu._array.terms import Input, Output
 from anygpu._array.views import moveaxis
 from anygpu._graph.operator import Operator, apply
 from anygpu._graph.rewrite import Graph, Stage, rule
@@ -23,7 +26,7 @@ from anygpu._runtime.launcher import Command, device_of
 from anygpu._runtime.storage import Storage
 from anygpu.lang._target import MAX_BUFFERS
 from anygpu.nn._checking import check_floats
-from anygpu.nn._dividing import Divisor, Padded, bindable
+from anygpu.nn._dividing import Divisor, Padded
 from anygpu.nn._norm_kernels import MOMENTS, Groups, NormKind, Rows, measure_parts, normalise
 
 _MOST_HELD = 8  # vectors in the registers of one invocation
@@ -41,8 +44,7 @@ class _Plan(NamedTuple):
 
 def _plan(device: Device, runs: int) -> _Plan:
     """How to cover a row of this many loads."""
-    if device.capabilities.simd_registers:
-        lanes = device.target.subgroup_size
+    if lanes := simd_lanes(device):
         parts = min(-(-runs // _CACHED_ON_CPU), _MOST_PARTS)
         return _Plan((lanes, 1), parts, -(-runs // (parts * lanes)), 0)
     total, usual = min(256, device.target.max_workgroup), _MOST_HELD // 2
@@ -51,18 +53,17 @@ def _plan(device: Device, runs: int) -> _Plan:
         across = next(
             (n for n in (8, 32, 64, 128, 256) if n * usual >= runs and n < widest), widest
         )
-        held = 1 << (-(-runs // across) - 1).bit_length()
+        held = power_of_two(-(-runs // across))
         return _Plan((across, max(1, total // across)), 1, held, held)
     turns = max(usual, -(-runs // (total * _MOST_PARTS)))
     return _Plan((total, 1), -(-runs // (total * turns)), turns, usual if turns == usual else 0)
 
 
 @dataclass(eq=False)
-class Norm(Fusable):
+class Norm(Loading):
     """Normalises over the last `axes` axes. With `group`, over that many rows of those together."""
 
     kind: ClassVar[NormKind]
-    x: Term
     shape: Shape
     weight: Array | None
     eps: float
@@ -91,8 +92,8 @@ class Norm(Fusable):
     def _arranged(self) -> tuple[Rows, _Plan]:
         device = self.output.array.device
         count, columns = self.rows, math.prod(self.shape[self._split :])
-        lanes = device.target.subgroup_size if device.capabilities.simd_registers else 0
-        width, groups = 1 if lanes else math.gcd(columns, hooks.WIDEST), None
+        lanes = simd_lanes(device)
+        width, groups = run_width(device, columns), None
         if self.group is not None:
             samples, channels = self.shape[:2]
             in_sample, plane = -(-channels // self.group), Padded.of(columns, lanes or width)
@@ -176,15 +177,6 @@ def _keep_input(graph: Graph, norm: Norm) -> bool:
         return False
     graph.remove(producer)
     graph.replace(norm, _SumAndNorm(fused, x, options=norm.options))
-    return True
-
-
-@rule(Norm, Stage.LOAD)
-def _compute_input_in_place(graph: Graph, norm: Norm) -> bool:
-    x = inline_operand(graph, norm, norm.x)
-    if x is None:
-        return False
-    graph.replace(norm, replace(norm, x=x))
     return True
 
 

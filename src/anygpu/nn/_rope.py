@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate, upload
+from anygpu._array.halving import bindable
 from anygpu._array.hooks import Strided
 from anygpu._array.kernel import launch
 from anygpu._array.terms import Input, Output
@@ -23,7 +24,6 @@ from anygpu._runtime.launcher import Kernel, device_of
 from anygpu.lang import Buffer, Const, f32, global_id, i32, mul_high, select, u32
 from anygpu.lang._angles import sin_cos_of_phase
 from anygpu.nn._checking import check_floats
-from anygpu.nn._dividing import bindable
 from anygpu.nn._rope_kernel import Rope
 
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from anygpu._array import dtypes, hooks, terms
 from anygpu._array.array import Array
 from anygpu._array.creation import as_term
-from anygpu._array.elementwise import Elementwise, Fusable, inline_operand
+from anygpu._array.elementwise import Elementwise
+from anygpu._array.fusion import Fusable, Loading
 from anygpu._array.hooks import Formula, Reader, Strided, Writer
 from anygpu._array.layout import Shape
-from anygpu._array.terms import Call, Input, Term
+from anygpu._array.terms import Call, Input
 from anygpu._graph.operator import Operator
 from anygpu._graph.rewrite import Graph, Stage, rule
 from anygpu._runtime.launcher import Command, Kernel
@@ -126,10 +127,9 @@ def _rope(
 
 
 @dataclass(eq=False)
-class Rope(Fusable):
+class Rope(Loading):
     """Its output has a row for each token, so that it can go to the slots of a cache."""
 
-    x: Term
     shape: Shape
     table: Array
     first_token: int  # counted through all axes before the heads
@@ -221,9 +221,8 @@ def _with_norm(graph: Graph, rope: Rope) -> Rope | None:
 
 
 @rule(Rope, Stage.LOAD)
-def _compute_input_in_place(graph: Graph, rope: Rope) -> bool:
-    x = inline_operand(graph, rope, rope.x)
-    fused = _with_norm(graph, rope) if x is None else replace(rope, x=x)
+def _take_over_norm(graph: Graph, rope: Rope) -> bool:
+    fused = _with_norm(graph, rope)
     if fused is not None:
         graph.replace(rope, fused)
     return fused is not None

@@ -13,12 +13,7 @@ Distances are never negative, so they are compared as the integers that their bi
 
 from __future__ import annotations
 
-import math
-import operator
-import os
-
 import numpy as np
-from numpy.typing import NDArray
 
 from anygpu._array.array import Array, allocate
 from anygpu._array.dtypes import float32, int32
@@ -45,50 +40,26 @@ from anygpu.lang import (
     workgroup_size,
     workgroup_sum,
 )
+from anygpu.nn._sampling_settings import (
+    COUNTER,
+    HUGE,
+    MIN_P_REACH,
+    SEED_HIGH,
+    SEED_LOW,
+    SETTINGS_WORDS,
+    SHARPNESS,
+    TOP_K,
+    TOP_P,
+)
 
-SETTINGS_WORDS = 8
-_SHARPNESS, _TOP_P, _MIN_P_REACH, _TOP_K, _SEED_LOW, _SEED_HIGH, COUNTER = range(7)
 NO_TOKEN = -1  # for a row with NaN or +inf in it, or with nothing but -inf
 
 _STRIP = 32
 _UNROLLED = 8
 _LINE = 16
-_HUGE = float(np.finfo(np.float32).max)
 _NOWHERE = 2**31 - 1
-_TWO, _SIXTY_FOUR, _FARTHEST = map(int, np.array([2, 64, _HUGE], np.float32).view(np.int32))
+_TWO, _SIXTY_FOUR, _FARTHEST = map(int, np.array([2, 64, HUGE], np.float32).view(np.int32))
 _DOUBLING = 1 << 23
-
-
-def sampling_settings(
-    temperature: float = 0.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
-    seed: int | None = None,
-) -> NDArray[np.int32]:
-    """One row of settings for `sample`. Give each draw of a seed its own value at `COUNTER`.
-
-    The filters apply in the order of the arguments, and keep or drop equal logits together.
-    """
-    for name, value in (("top_p", top_p), ("min_p", min_p)):
-        if not 0 <= value <= 1:
-            raise ValueError(f"{name} must be from 0 to 1, not {value}")
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature must be finite and 0 or more, not {temperature}")
-    if operator.index(top_k) < 0:
-        raise ValueError(f"top_k must be 0 (off) or more, not {top_k}")
-    seed = int.from_bytes(os.urandom(8)) if seed is None else operator.index(seed)
-    if not 0 <= seed < 2**64:
-        raise ValueError(f"seed must be from 0 to 2**64 - 1, not {seed}")
-    words = np.zeros(SETTINGS_WORDS, np.int32)
-    floats = words.view(np.float32)
-    if temperature:
-        floats[_SHARPNESS] = min(max(math.log2(math.e) / temperature, 1e-30), 1e30)
-    floats[_TOP_P] = top_p
-    floats[_MIN_P_REACH] = min(abs(temperature * math.log(min_p)), _HUGE) if min_p else _HUGE
-    words[_TOP_K] = min(top_k, _NOWHERE)
-    words.view(np.uint32)[[_SEED_LOW, _SEED_HIGH]] = seed & 0xFFFFFFFF, seed >> 32
-    return words
 
 
 @struct
@@ -101,7 +72,7 @@ class _Rows:
     @helper
     def logit(self, token: int) -> float:
         """Past the row's end, a value that no draw can choose."""
-        value = -_HUGE
+        value = -HUGE
         if token < self.length:
             value = self.logits[group_id(1) * self.length + token]
         return value
@@ -114,16 +85,16 @@ class _Rows:
 def _strip_peaks(rows: _Rows) -> None:
     strip = global_id(0)
     if strip < rows.strips:
-        peak = -_HUGE
+        peak = -HUGE
         for first in range(0, _STRIP, _UNROLLED):
             for step in unroll(_UNROLLED):
                 value = rows.logit((first + step) * rows.strips + strip)
-                peak = max(peak, select(isnan(value), _HUGE, value))
+                peak = max(peak, select(isnan(value), HUGE, value))
         rows.peaks[rows.peak_index(strip)] = peak
 
 
 def _distance(top: float, logit: float) -> int:
-    return select(logit > -_HUGE, bitcast(top - logit, i32), _NOWHERE)
+    return select(logit > -HUGE, bitcast(top - logit, i32), _NOWHERE)
 
 
 def _weight(distance: int, reach: int, sharpness: float) -> float:
@@ -217,13 +188,13 @@ def _fastest(speed: float, runner: int) -> int:
 
 @helper
 def _draw(rows: _Rows, top: float, settings: Buffer[i32], at: int) -> int:
-    sharpness, top_p = bitcast(settings[at + _SHARPNESS], f32), bitcast(settings[at + _TOP_P], f32)
-    reach, min_p_reach = _FARTHEST, settings[at + _MIN_P_REACH]
-    if 0 < settings[at + _TOP_K] < rows.length:
-        reach = _reach_of(rows, top, settings[at + _TOP_K])
+    sharpness, top_p = bitcast(settings[at + SHARPNESS], f32), bitcast(settings[at + TOP_P], f32)
+    reach, min_p_reach = _FARTHEST, settings[at + MIN_P_REACH]
+    if 0 < settings[at + TOP_K] < rows.length:
+        reach = _reach_of(rows, top, settings[at + TOP_K])
     if top_p >= 1.0:  # otherwise, what min-p drops still counts towards top-p's total
         reach = min(reach, min_p_reach)
-    low, high = _mix(u32(settings[at + _SEED_LOW])), u32(settings[at + _SEED_HIGH])
+    low, high = _mix(u32(settings[at + SEED_LOW])), u32(settings[at + SEED_HIGH])
     state = _mix(_mix(low + u32(settings[at + COUNTER])) ^ high)
     token, nucleus, passes_min_p = NO_TOKEN, 0.0, False
     while reach >= 0:
@@ -243,14 +214,14 @@ def _draw(rows: _Rows, top: float, settings: Buffer[i32], at: int) -> int:
 
 @Kernel
 def _choose_token(tokens: Buffer[i32], rows: _Rows, settings: Buffer[i32]) -> None:
-    top = -_HUGE
+    top = -HUGE
     for base in range(0, rows.strips, workgroup_size()):
         if base + local_id() < rows.strips:
             top = max(top, rows.peaks[rows.peak_index(base + local_id())])
     top = workgroup_max(top)
     token, at = NO_TOKEN, group_id(1) * SETTINGS_WORDS
-    if abs(top) < _HUGE:
-        if settings[at + _SHARPNESS] == 0:
+    if abs(top) < HUGE:
+        if settings[at + SHARPNESS] == 0:
             token = workgroup_min(_tally(rows, top, 0)[1])
         else:
             token = _draw(rows, top, settings, at)

@@ -1,15 +1,14 @@
-"""What describes a block format, and how its blocks lie in device memory.
+"""What describes a block format.
 
-Every format decodes in groups of 32 neighbouring weights. On a device, a row is cut into chunks of
-whole blocks with their fields sorted for alignment, and the chunks of 16 rows are interleaved, so
-that 16 invocations, one on each row, read neighbouring memory.
+Every format decodes in groups of 32 neighbouring weights. On a device, whole blocks form chunks,
+with their fields sorted for alignment.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,22 +16,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygpu.lang import (
-    Buffer,
-    Const,
     bitcast,
     f32,
     fma,
     fma_halves,
     i32,
     pack_halves,
-    struct,
     u32,
     unpack_halves,
 )
 from anygpu.quant._bits import transposed
 
 GROUP = 32
-TILE_ROWS = 16
 
 
 class Codes(NamedTuple):
@@ -213,73 +208,3 @@ class Format:
             for segment in self.group(note, group):
                 list(segment.words)
         return sorted(needed)
-
-
-class Runs:
-    """Rows in tiles, whose chunks are loaded in runs of words."""
-
-    def run_of(self, word: int) -> tuple[int, int]:
-        raise NotImplementedError
-
-    def load(self, tile: int, lane: int, chunk: int, first: int, length: int) -> Iterable[int]:
-        raise NotImplementedError
-
-    def reader(self, tile: int, lane: int, chunk: int) -> Callable[[int], int]:
-        """Gives the words of one row's chunk, loading each run once."""
-        loaded: dict[int, int] = {}
-
-        def fetch(word: int) -> int:
-            if word not in loaded:
-                first, length = self.run_of(word)
-                loaded.update(enumerate(self.load(tile, lane, chunk, first, length), first))
-            return loaded[word]
-
-        return fetch
-
-
-@struct
-class Tiles(Runs):
-    """Some rows of a packed matrix, as a kernel sees them. The last tile is padded with zeros.
-
-    The format's codebook ends the buffer, and so costs no binding of its own.
-    """
-
-    data: Buffer[u32]
-    rows: i32
-    chunks: i32
-    described: Const[Format]
-    unit: Const[int]  # the words of one row that stay together: one GPU load, or one SIMD lane
-
-    def run_of(self, word: int) -> tuple[int, int]:
-        """The first word and the length of the run that holds one of a chunk's words."""
-        words = self.format.chunk_words
-        length = self.unit if word < words - words % self.unit else 1
-        return word - word % length, length
-
-    def index(self, tile: int, lane: int, chunk: int, first: int, length: int) -> int:
-        """Where a run lies in `data`."""
-        start = (tile * self.chunks + chunk) * (TILE_ROWS * self.format.chunk_words)
-        return start + lane * length + first * TILE_ROWS
-
-    @cached_property
-    def format(self) -> Format:
-        words = self.described.codebook_words
-        if not words:
-            return self.described
-        return replace(
-            self.described,
-            read_codebook=lambda at, count: self.data.load(self.data.size - words + at, count),
-        )
-
-    def _place(self, tile: int, lane: int, chunk: int, word: int) -> tuple[int, int, int]:
-        first, length = self.run_of(word)
-        return self.index(tile, lane, chunk, first, length), length, first
-
-    def load(self, tile: int, lane: int, chunk: int, first: int, length: int) -> Iterable[int]:
-        return self.data.load(self.index(tile, lane, chunk, first, length), length)
-
-    def write(self, tile: int, lane: int, chunk: int, words: Sequence[int]) -> None:
-        for word in range(self.format.chunk_words):
-            index, run, first = self._place(tile, lane, chunk, word)
-            if word == first:
-                self.data.store(index, words[first : first + run])

@@ -23,9 +23,10 @@ from anygpu._runtime.device import Device
 from anygpu._runtime.discovery import get_device
 from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, binding_limit, device_of
 from anygpu.lang import Buffer, Const, checked_index, clamp, f32, global_id, i32, select, u32
-from anygpu.quant._format import TILE_ROWS, Format, Tiles
+from anygpu.quant._format import Format
 from anygpu.quant._formats import FORMATS
 from anygpu.quant._packed import PackedArray, Part, decode_rows, pieces
+from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 _PIECE_BYTES = 16 << 20
 _PIECE_BYTES_ON_CPU = 2 << 20  # stays in cache between the copy and the kernel

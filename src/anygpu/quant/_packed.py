@@ -18,7 +18,8 @@ from anygpu._array.layout import Shape
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Kernel, device_of
 from anygpu.lang import Buffer, checked_index, f32, global_id, i32, unroll
-from anygpu.quant._format import GROUP, TILE_ROWS, Format, Tiles
+from anygpu.quant._format import GROUP, Format
+from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 
 @dataclass(frozen=True, eq=False)

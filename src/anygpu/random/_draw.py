@@ -11,7 +11,8 @@ from anygpu._array import hooks, terms
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import as_term
 from anygpu._array.dtypes import ELEMENT, DType, float64
-from anygpu._array.elementwise import Fusable, halves, widest_axis
+from anygpu._array.fusion import Fusable
+from anygpu._array.halving import halves, widest_axis
 from anygpu._array.hooks import Reader, Writer, as_buffer
 from anygpu._array.layout import Shape, merge_axes
 from anygpu._array.shortcuts import shortened

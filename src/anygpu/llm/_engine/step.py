@@ -23,7 +23,8 @@ from anygpu.llm._engine.network import (
 )
 from anygpu.llm._engine.pages import SPARE_PAGE, Sequence
 from anygpu.llm._engine.room import Room, States, Window, pages_for
-from anygpu.nn._sampling import COUNTER, SETTINGS_WORDS, sample
+from anygpu.nn._sampling import sample
+from anygpu.nn._sampling_settings import COUNTER, SETTINGS_WORDS
 
 _ALIGNMENT = 4  # words, for kernels that load vectors
 

@@ -10,8 +10,8 @@ from typing import Any, Literal
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import zeros
-from anygpu._array.elementwise import widest_axis
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.halving import widest_axis
 from anygpu._array.joining import tile
 from anygpu._array.layout import Shape
 from anygpu._array.shortcuts import with_shortcuts

@@ -11,14 +11,13 @@ from anygpu._array import dtypes, elementwise, hooks, terms
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import assign
 from anygpu._array.dtypes import DType
-from anygpu._array.hooks import Strided
-from anygpu._array.hooks import _Loaded as Loaded
+from anygpu._array.hooks import Loaded, Strided
 from anygpu._array.matmul import Matmul, verified
 from anygpu._array.matmul_tiles import RUN, Product
 from anygpu._array.matmul_tiling import matrix_offers
 from anygpu._array.reducing import fold_of
 from anygpu._array.reduction import reduce_into
-from anygpu._array.rows import simd_lanes
+from anygpu._array.sizing import simd_lanes
 from anygpu._array.terms import Input, Output
 from anygpu._graph.operator import apply
 from anygpu._runtime.device import Device

@@ -14,7 +14,8 @@ from anygpu._runtime.device import Device
 from anygpu._runtime.storage import Storage
 from anygpu.lang import i32, select, struct
 from anygpu.quant import PackedArray
-from anygpu.quant._format import GROUP, TILE_ROWS, Codes, Tiles
+from anygpu.quant._format import GROUP, Codes
+from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 
 def _chosen(choices: Sequence[Any], index: int) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
-from anygpu._array.elementwise import Fusable
+from anygpu._array.fusion import Fusable
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command
 from anygpu.nn._attention import flash, held, held_tiling, matrix

@@ -8,13 +8,14 @@ from typing import Any
 
 from anygpu._array import hooks
 from anygpu._array.array import Array, allocate
+from anygpu._array.halving import bindable
 from anygpu._array.hooks import Strided
 from anygpu._array.layout import Shape
 from anygpu.lang import Const, Vector, f32, helper, struct
 from anygpu.nn._checking import check_floats
 from anygpu.nn._convolution.pixels import Gather, Pixels, gather
 from anygpu.nn._convolution.window import Sizes, Window, check_taps, per_axis, tap_of, window_of
-from anygpu.nn._dividing import bindable, split_by
+from anygpu.nn._dividing import split_by
 
 
 @struct

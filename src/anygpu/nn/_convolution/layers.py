@@ -10,6 +10,7 @@ from typing import Literal, Protocol
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.halving import bindable
 from anygpu._array.matmul_tiles import RUN
 from anygpu._array.shortcuts import with_shortcuts
 from anygpu._array.terms import Output
@@ -29,7 +30,6 @@ from anygpu.nn._convolution.pixels import (
 )
 from anygpu.nn._convolution.sliding import Sliding
 from anygpu.nn._convolution.window import MOST_TAPS, Sizes, Window, per_axis, window_of
-from anygpu.nn._dividing import bindable
 
 Padding = Sizes | Literal["valid", "same"]
 _MANY_USES = 256  # of each value, so that copying it first costs little

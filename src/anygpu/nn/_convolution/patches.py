@@ -15,20 +15,20 @@ from typing import Any
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array
 from anygpu._array.dtypes import DType
-from anygpu._array.elementwise import Fusable
-from anygpu._array.hooks import Strided, Writer
-from anygpu._array.hooks import _Loaded as Loaded
+from anygpu._array.fusion import Fusable
+from anygpu._array.hooks import Loaded, Strided, Writer
 from anygpu._array.layout import Shape
 from anygpu._array.matmul import Matmul
 from anygpu._array.matmul_kernels import HALVES_RUN
 from anygpu._array.matmul_tiles import RUN, Factor, Piece
 from anygpu._array.reducing import Reduction, fold_of
+from anygpu._array.sizing import simd_lanes
 from anygpu._array.terms import Input, Output
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
 from anygpu.lang import Const, Vector, group_id, helper, i32, select, struct, unroll
-from anygpu.nn._convolution.pixels import MOST_PLACES, Pixels, simd_lanes
+from anygpu.nn._convolution.pixels import MOST_PLACES, Pixels
 from anygpu.nn._convolution.window import Window, tap_of
 from anygpu.nn._dividing import Divisor, Padded, split_by, unravel
 

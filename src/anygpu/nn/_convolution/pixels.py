@@ -10,10 +10,11 @@ from typing import Any
 from anygpu._array import hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.dtypes import DType
-from anygpu._array.elementwise import Fusable
+from anygpu._array.fusion import Fusable
 from anygpu._array.hooks import WIDEST, Strided, Writer
 from anygpu._array.layout import Shape
 from anygpu._array.matmul_tiles import Piece
+from anygpu._array.sizing import simd_lanes
 from anygpu._array.terms import Output
 from anygpu._array.views import moveaxis
 from anygpu._graph.operator import apply
@@ -36,10 +37,6 @@ from anygpu.nn._dividing import Divisor, unravel
 
 _TURNS_ON_CPU = 64  # keeps the cost of starting a workgroup small
 MOST_PLACES = 2**31 - 2**16  # leaves room for the last workgroup
-
-
-def simd_lanes(device: Device) -> int:
-    return device.target.subgroup_size if device.capabilities.simd_registers else 0
 
 
 def is_channels_last(x: Array) -> bool:

@@ -6,6 +6,7 @@ import math
 
 from anygpu._array import dtypes, terms
 from anygpu._array.array import Array
+from anygpu._array.halving import bindable
 from anygpu._array.layout import Layout
 from anygpu._array.reducing import fold_of
 from anygpu._array.reduction import reduce_into
@@ -20,7 +21,6 @@ from anygpu.nn._convolution.pixels import (
 )
 from anygpu.nn._convolution.sliding import Sliding, SlidingKind
 from anygpu.nn._convolution.window import Sizes, Window, check_taps, window_of
-from anygpu.nn._dividing import bindable
 
 _FEWEST_REDUCED = 49  # taps; from here on, several invocations share a window
 

@@ -10,8 +10,10 @@ from typing import Any, Literal, cast
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array
 from anygpu._array.dtypes import DType
+from anygpu._array.halving import bindable
 from anygpu._array.hooks import Strided
 from anygpu._array.layout import Shape
+from anygpu._array.sizing import simd_lanes
 from anygpu._array.terms import Output
 from anygpu._graph.operator import apply
 from anygpu.lang import Vector, helper, i32, struct
@@ -24,12 +26,10 @@ from anygpu.nn._convolution.pixels import (
     in_memory_order,
     is_channels_last,
     new_image,
-    simd_lanes,
 )
 from anygpu.nn._convolution.pooling import as_images, pool
 from anygpu.nn._convolution.taps import MOST_UNROLLED, Table, weighted_sum
 from anygpu.nn._convolution.window import Sizes, check_taps, per_axis, window_of
-from anygpu.nn._dividing import bindable
 
 Mode = Literal["nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic", "area"]
 # How many axes each mode resizes, where that is fixed.

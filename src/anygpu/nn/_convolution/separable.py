@@ -9,7 +9,7 @@ from typing import Any
 
 from anygpu._array import hooks
 from anygpu._array.array import Array
-from anygpu._array.elementwise import Fusable
+from anygpu._array.fusion import Fusable
 from anygpu._array.hooks import Strided, Writer
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu._runtime.storage import Storage

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array
-from anygpu._array.elementwise import Fusable
+from anygpu._array.fusion import Fusable
 from anygpu._array.hooks import Reader, Strided, Writer
 from anygpu._array.terms import Input, Result
 from anygpu._graph.rewrite import Graph, Stage, rule

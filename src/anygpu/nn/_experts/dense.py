@@ -11,9 +11,10 @@ from anygpu._array.hooks import Strided
 from anygpu._runtime.launcher import MAX_ELEMENTS, binding_limit
 from anygpu.lang import Const, bitcast, i32, select, struct, u32
 from anygpu.nn._experts.grouping import divided
-from anygpu.quant._format import GROUP, TILE_ROWS, Format, Runs
+from anygpu.quant._format import GROUP, Format
 from anygpu.quant._formats import FORMATS
 from anygpu.quant._packed import PackedArray, Part
+from anygpu.quant._tiles import TILE_ROWS, Runs
 
 
 @struct

@@ -31,7 +31,7 @@ from anygpu.nn._experts.router import Router
 from anygpu.nn._linear.matmul import Tiling, multiply_tile
 from anygpu.nn._linear.matvec import Staged, Sums, Walk, add_chunk, finish, normed
 from anygpu.nn._linear.staging import HEADER, Source, staged_words
-from anygpu.quant._format import TILE_ROWS, Runs, Tiles
+from anygpu.quant._tiles import TILE_ROWS, Runs, Tiles
 
 
 class _Matrix(Runs):

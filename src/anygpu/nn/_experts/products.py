@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from anygpu._array import dtypes, hooks, terms
 from anygpu._array.array import Array
-from anygpu._array.elementwise import Fusable
+from anygpu._array.fusion import Fusable
 from anygpu._array.reducing import Reduction
 from anygpu._array.terms import Input, Output
 from anygpu._graph.operator import derive_once
@@ -22,7 +22,7 @@ from anygpu.nn._experts.grouping import Batches, Choices, count_experts
 from anygpu.nn._experts.router import Routing
 from anygpu.nn._linear import matmul, matvec, staging
 from anygpu.nn._linear.operator import MOST_TURNS, OWN_STAGING_TILES, STAGING_ROOM, MatVec, Product
-from anygpu.quant._format import TILE_ROWS
+from anygpu.quant._tiles import TILE_ROWS
 
 
 @dataclass(eq=False)

@@ -35,7 +35,7 @@ from anygpu.lang import (
     workgroup_size,
     workgroup_sum,
 )
-from anygpu.nn._activation import soft_plus
+from anygpu.nn._activation_formulas import soft_plus
 from anygpu.nn._checking import check_floats
 
 Gate = Literal["softmax", "sigmoid", "late_softmax", "sqrt_softplus"]

@@ -38,7 +38,8 @@ from anygpu.lang import (
 )
 from anygpu.lang._packed import matrix_range
 from anygpu.nn._linear.steps import Steps
-from anygpu.quant._format import GROUP, TILE_ROWS, Format, Tiles
+from anygpu.quant._format import GROUP, Format
+from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 _PADDING = 4  # words after each shared row, which spread the rows over the memory banks
 

@@ -38,7 +38,8 @@ from anygpu.lang import (
 from anygpu.lang._target import Target
 from anygpu.nn._linear.staging import HEADER, Rounded, Source, rounded_group
 from anygpu.nn._linear.steps import Steps
-from anygpu.quant._format import GROUP, TILE_ROWS, Codes, Format, Tiles
+from anygpu.quant._format import GROUP, Codes, Format
+from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 Sums = list[list[float]]  # by weight, then by token
 MOST_THREADS = 512

@@ -14,8 +14,8 @@ import numpy as np
 from anygpu._array import dtypes, elementwise, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.creation import zeros
-from anygpu._array.elementwise import Fusable
 from anygpu._array.fast_paths import drawn, fast_path
+from anygpu._array.fusion import Fusable
 from anygpu._array.jit import jit
 from anygpu._array.terms import Call, Input, Output, Result
 from anygpu._graph.operator import apply, derive_once
@@ -30,10 +30,11 @@ from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._linear import matmul, matvec, staging
 from anygpu.nn._linear.trials import time_tilings
 from anygpu.nn._norm import RmsNorm, rms_norm
-from anygpu.quant._format import TILE_ROWS, Format, Tiles
+from anygpu.quant._format import Format
 from anygpu.quant._loading import from_bytes
 from anygpu.quant._packed import PackedArray
 from anygpu.quant._samples import random_blocks
+from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 FEW_TOKENS = 8  # up to here, reading the weights is all that takes time
 _LARGEST_HALF = 65504.0

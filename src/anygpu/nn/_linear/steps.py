@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from anygpu.lang import select
-from anygpu.quant._format import GROUP, Format, Tiles
+from anygpu.quant._format import GROUP, Format
+from anygpu.quant._tiles import Tiles
 
 
 class Steps:

@@ -10,9 +10,9 @@ from typing import Any
 
 from anygpu._array import dtypes
 from anygpu._array.array import Array, allocate
+from anygpu._array.halving import batches
 from anygpu._array.hooks import Reader
 from anygpu._array.producing import Operand, Produced, Run, Source
-from anygpu._array.rows import batches
 from anygpu._array.terms import Output
 from anygpu._array.transposing import SHORTEST_SIDE, transposed
 from anygpu._graph.operator import apply

@@ -9,7 +9,7 @@ from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.hooks import Strided, strided
 from anygpu._array.kernel import launch
-from anygpu._array.rows import simd_lanes
+from anygpu._array.sizing import simd_lanes
 from anygpu._graph.operator import derive_once
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
@@ -26,7 +26,7 @@ from anygpu.lang import (
     struct,
     unroll,
 )
-from anygpu.nn._activation import _silu
+from anygpu.nn._activation_formulas import silu
 from anygpu.nn._recurrent.walk import Place, Rule, Tiling, choose_tiling, restore, save, share_of
 
 _TOKENS_AHEAD = 2
@@ -94,7 +94,7 @@ class Filter:
         total: Any = 0.0 if self.bias is None else Vector(self.bias.load([channel], self.width))
         for tap, values in enumerate(window):
             total = values * Vector(self.weights.load([tap, channel], self.width)) + total
-        return Vector(map(_silu, total))
+        return Vector(map(silu, total))
 
 
 def remember(

@@ -15,7 +15,7 @@ from anygpu._array import dtypes, hooks
 from anygpu._array.array import Array, allocate
 from anygpu._array.hooks import Strided
 from anygpu._array.kernel import launch
-from anygpu._array.rows import power_of_two, simd_lanes
+from anygpu._array.sizing import power_of_two, simd_lanes
 from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (

@@ -12,9 +12,9 @@ import torch
 import anygpu as ag
 from anygpu import nn
 from anygpu._array.array import Array
+from anygpu._array.sizing import simd_lanes
 from anygpu._runtime.device import Device
 from anygpu.nn._attention.options import WIDEST_HEAD
-from anygpu.nn._convolution.pixels import simd_lanes
 from anygpu.nn._convolution.pooling import pool
 from anygpu.nn._convolution.window import window_of
 from anygpu.torch._memory_order import arranged
