@@ -175,7 +175,7 @@ def test_a_bad_index_writes_nothing(device):
         (lambda x: x.sum(2), IndexError, "sum: axis 2 is out of range"),
         (lambda x: x.sum((0, -2)), ValueError, "names an axis twice"),
         (lambda x: x[:0].max(0), ValueError, "max: there is no value"),
-        (lambda x: ag.max([1, 2]), TypeError, "max takes an anygpu array, not list"),
+        (lambda x: ag.max({1, 2}), TypeError, "max takes an anygpu array, not set"),
     ],
 )
 def test_errors_name_the_cause(action, error, message):

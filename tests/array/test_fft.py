@@ -155,7 +155,7 @@ REFUSED = {
     "fftn: s has 1 lengths, for 2 axes": lambda x: fft.fftn(x, s=[2], axes=[0, 1]),
     "rfft takes real numbers, not complex64": lambda x: fft.rfft(x * 1j),
     "rfftn needs at least one axis": lambda x: fft.rfftn(x, axes=[]),
-    "fft takes anygpu arrays, not list": lambda x: fft.fft([1, 2]),
+    "fft takes anygpu arrays, not set": lambda x: fft.fft({1, 2}),
     "fftfreq needs a positive length": lambda x: fft.fftfreq(0),
     "fftfreq gives real floats, not int32": lambda x: fft.fftfreq(3, dtype=dtypes.int32),
 }

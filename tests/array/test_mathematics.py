@@ -189,7 +189,7 @@ def test_dtypes_of_results(device):
 REFUSED = {
     "atan2 does not take complex64": lambda x: ag.atan2(x * 1j, x),
     "floor does not take complex64": lambda x: ag.floor(x * 1j),
-    "sin takes anygpu arrays, not list": lambda x: ag.sin([1.0]),
+    "sin takes arrays, lists or numbers, not set": lambda x: ag.sin({1.0}),
     "round: float32 takes from -37 to 37 decimals, not 400": lambda x: ag.round(x, 400),
 }
 

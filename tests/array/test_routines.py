@@ -297,7 +297,7 @@ def test_python_floats_beside_float64_keep_their_precision(device):
         (lambda x: ag.average(x, 0, [1, -1]), ZeroDivisionError, "sum to zero"),
         (lambda x: ag.convolve(x, x), ValueError, "two rows"),
         (lambda x: ag.interp(x, x[0], x[0, 1:]), ValueError, "one length"),
-        (lambda x: ag.median([1]), TypeError, "median takes an anygpu array"),
+        (lambda x: ag.median({1}), TypeError, "median takes an anygpu array"),
     ],
 )
 def test_refusals(device, action, error, message):

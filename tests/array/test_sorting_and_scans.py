@@ -88,7 +88,7 @@ def test_a_long_float_sum_does_not_stall(device):
     ("call", "error", "text"),
     [
         (lambda x: ag.sort(x, 2), IndexError, "sort: axis 2"),
-        (lambda x: ag.argsort([1, 2]), TypeError, "argsort takes anygpu arrays, not list"),
+        (lambda x: ag.argsort({1, 2}), TypeError, "argsort takes anygpu arrays, not set"),
         (lambda x: ag.topk(x, 6), ValueError, r"topk: k is 6.*\(3, 5\)"),
         (lambda x: ag.topk(x, -1), ValueError, "topk: k is -1"),
         (lambda x: ag.topk(x, 1.5), ValueError, "topk: k is 1.5"),

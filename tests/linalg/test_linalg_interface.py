@@ -146,7 +146,7 @@ def test_a_batch_past_one_binding_goes_in_parts(device, monkeypatch):
     [
         (linalg.inv, linalg.LinAlgError, r"inv needs square matrices, not shape \(2, 3\)"),
         (lambda x: linalg.svd(x[0]), linalg.LinAlgError, "svd needs two dimensions"),
-        (lambda x: linalg.det(np.eye(2)), TypeError, "det takes anygpu arrays"),
+        (lambda x: linalg.det("eye"), TypeError, "det takes anygpu arrays"),
         (lambda x: linalg.solve(x, x), ValueError, r"are not \(n, n\) and \(n, k\)"),
         (lambda x: linalg.lstsq(x, x[0]), ValueError, r"are not \(m, n\) and \(m, k\)"),
         (lambda x: linalg.lu_solve((x[:, :2], x[0]), x), ValueError, "int32 pivots"),

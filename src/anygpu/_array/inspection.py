@@ -34,6 +34,8 @@ _BEYOND_THE_STANDARD = (dtypes.float16, dtypes.bfloat16)
 
 @dataclass(frozen=True)
 class FloatLimits:
+    """What `finfo` gives."""
+
     bits: int
     eps: float
     max: float
@@ -46,6 +48,8 @@ class FloatLimits:
 
 @dataclass(frozen=True)
 class IntegerLimits:
+    """What `iinfo` gives."""
+
     bits: int
     max: int
     min: int

@@ -262,6 +262,8 @@ def _probe(device: Device) -> Array:
 
 
 class TopK(NamedTuple):
+    """The named tuple that `topk` gives."""
+
     values: Array
     indices: Array
 

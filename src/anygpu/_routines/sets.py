@@ -28,6 +28,8 @@ from anygpu._routines.mapping import is_nan, mapped
 
 
 class UniqueAll(NamedTuple):
+    """The named tuple that `unique_all` gives."""
+
     values: Array
     indices: Array
     inverse_indices: Array
@@ -35,11 +37,15 @@ class UniqueAll(NamedTuple):
 
 
 class UniqueCounts(NamedTuple):
+    """The named tuple that `unique_counts` gives."""
+
     values: Array
     counts: Array
 
 
 class UniqueInverse(NamedTuple):
+    """The named tuple that `unique_inverse` gives."""
+
     values: Array
     inverse_indices: Array
 

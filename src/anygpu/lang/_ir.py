@@ -15,6 +15,43 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+__all__ = [
+    "Atomic",
+    "AtomicOp",
+    "Barrier",
+    "Block",
+    "Break",
+    "Compute",
+    "Constant",
+    "Continue",
+    "Dot",
+    "If",
+    "ImageLoad",
+    "ImageStore",
+    "Kernel",
+    "Load",
+    "Loop",
+    "MatrixLoad",
+    "MatrixStore",
+    "MatrixType",
+    "Memory",
+    "Op",
+    "Operand",
+    "Read",
+    "Return",
+    "Role",
+    "Space",
+    "Statement",
+    "Store",
+    "Type",
+    "Value",
+    "Variable",
+    "Write",
+    "operands",
+    "results",
+    "walk",
+]
+
 
 class Type(enum.Enum):
     """A scalar type. U8, U16 and F16 exist only in buffers, and BOOL only in registers."""
@@ -134,6 +171,8 @@ class Op(enum.Enum):
 
 
 class AtomicOp(enum.Enum):
+    """What an `Atomic` does."""
+
     ADD = enum.auto()
     MIN = enum.auto()
     MAX = enum.auto()
@@ -145,6 +184,8 @@ class AtomicOp(enum.Enum):
 
 
 class Space(enum.Enum):
+    """Where a `Memory` lies."""
+
     BUFFER = "buffer"
     SHARED = "shared"
     PRIVATE = "private"
@@ -153,6 +194,8 @@ class Space(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Value:
+    """The result of one statement, which never changes."""
+
     id: int
     type: Type | MatrixType
 
@@ -209,6 +252,8 @@ class Memory:
 
 @dataclass(slots=True)
 class Compute:
+    """Arithmetic, with no effect but its result."""
+
     result: Value
     op: Op
     operands: tuple[Operand, ...]
@@ -281,6 +326,8 @@ class MatrixLoad:
 
 @dataclass(slots=True)
 class MatrixStore:
+    """The reverse of `MatrixLoad`."""
+
     value: Operand
     memory: Memory
     index: Operand
@@ -313,18 +360,24 @@ class ImageStore:
 
 @dataclass(slots=True)
 class Read:
+    """Takes a variable's present value."""
+
     result: Value
     variable: Variable
 
 
 @dataclass(slots=True)
 class Write:
+    """Sets a variable."""
+
     variable: Variable
     value: Operand
 
 
 @dataclass(slots=True)
 class If:
+    """Runs one of two blocks."""
+
     condition: Operand
     then: Block
     otherwise: Block
@@ -344,12 +397,12 @@ class Break:
 
 @dataclass(slots=True)
 class Continue:
-    pass
+    """Starts the innermost loop's next turn."""
 
 
 @dataclass(slots=True)
 class Return:
-    pass
+    """Ends this invocation."""
 
 
 @dataclass(slots=True)

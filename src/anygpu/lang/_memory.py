@@ -49,6 +49,9 @@ class Buffer(Generic[T]):
     Elements narrower than 32 bits widen to f32, i32 or u32 when loaded, and narrow when stored.
     """
 
+    element: Element
+    """The type of its elements, such as `f16`."""
+
     def __init__(self, memory: ir.Memory, element: Element, argument: int | None = None) -> None:
         self._memory = memory
         self._argument = argument

@@ -23,27 +23,37 @@ _NOT_FINITE = "holds NaN or infinity"
 
 
 class QRResult(NamedTuple):
+    """The named tuple that `qr` gives."""
+
     Q: Array
     R: Array
 
 
 class EighResult(NamedTuple):
+    """The named tuple that `eigh` gives."""
+
     eigenvalues: Array
     eigenvectors: Array
 
 
 class EigResult(NamedTuple):
+    """The named tuple that `eig` gives."""
+
     eigenvalues: Array
     eigenvectors: Array
 
 
 class SVDResult(NamedTuple):
+    """The named tuple that `svd` gives."""
+
     U: Array
     S: Array
     Vh: Array
 
 
 class LstsqResult(NamedTuple):
+    """The named tuple that `lstsq` gives."""
+
     solution: Array
     residuals: Array
     rank: Array

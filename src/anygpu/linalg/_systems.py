@@ -22,17 +22,23 @@ from anygpu.linalg._triangular import solve_lower, solve_upper
 
 
 class SlogdetResult(NamedTuple):
+    """The named tuple that `slogdet` gives."""
+
     sign: Array
     logabsdet: Array
 
 
 class LUResult(NamedTuple):
+    """The named tuple that `lu` gives."""
+
     P: Array
     L: Array
     U: Array
 
 
 class LUFactorResult(NamedTuple):
+    """The named tuple that `lu_factor` gives."""
+
     LU: Array
     pivots: Array
 

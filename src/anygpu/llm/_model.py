@@ -52,10 +52,12 @@ class Model:
 
     @property
     def name(self) -> str:
+        """As its files, or their place, give it."""
         return self._checkpoint.name
 
     @property
     def device(self) -> Device:
+        """Where it runs, apart from what did not fit there."""
         return self._runner.device
 
     @property
@@ -65,6 +67,7 @@ class Model:
 
     @property
     def vocabulary_size(self) -> int:
+        """The number of logits for each position."""
         return self._runner.network.vocabulary
 
     @property

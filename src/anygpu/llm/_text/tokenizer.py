@@ -67,10 +67,12 @@ class Tokenizer:
 
     @property
     def bos_id(self) -> int | None:
+        """The token that begins a text, if there is one."""
         return self._named_id("bos_token")
 
     @property
     def eos_id(self) -> int | None:
+        """The token that ends a text, if there is one."""
         return self._named_id("eos_token")
 
     @cached_property
@@ -87,6 +89,7 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
+        """Whether `encode_chat` and `render_chat` can be used."""
         return bool(self._vocabulary.templates)
 
     def encode(

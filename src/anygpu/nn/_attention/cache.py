@@ -103,10 +103,12 @@ class KVCache:
 
     @property
     def device(self) -> Device:
+        """Where it lives."""
         return self._keys.device
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes there."""
         return self._keys.nbytes + (0 if self.latent else self._values.nbytes)
 
     def write(self, slots: Array, keys: Array, values: Array | None = None) -> None:
