@@ -2,16 +2,19 @@
 
 import functools
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from fake_gpu import fake_gpu
 from reference_llama import Reference, nmse, random_ids, tokens_of
 
 from anygpu import Device, llm
 from anygpu._runtime.discovery import get_device
+from anygpu.lang._target import Target
 from anygpu.llm._engine.room import SIZES
 from anygpu.llm._engine.step import Feed
-from anygpu.llm._synthetic import write_model
+from anygpu.llm._synthetic import SHAPES, write_model
 
 # Rounding to int8 leaves an NMSE of about 3e-5 in each of a token's fifteen products.
 LIMITS = {"exact": 1e-10, "fast": 1e-3}
@@ -107,7 +110,7 @@ def test_a_token_takes_one_submit_and_seven_barriers_a_layer(device, tmp_path):
         path = write_model(tmp_path / f"{layers}.gguf", types="Q4_K_M", layers=layers)
         model = llm.load(path, device)
         assert len(list(model.generate([1], 2))) == 2
-        (step,) = engine_of(model).steps.values()
+        step = engine_of(model).step(engine_of(model).bucket(1, 1))
         ((*_, recording),) = step.run.legs
         assert len(recording.parts) == 1
         barriers.append(recording.barrier_count)
@@ -193,6 +196,27 @@ def test_after_one_reply_a_new_length_compiles_nothing_on_a_cpu(plain):
     for length in (1, 3, 8, 9, 33, 100, 513, 700):
         assert len(list(model.generate(random_ids(length, length), 2))) == 2
     assert model.device._program_count == programs > 0
+
+
+def test_after_one_reply_a_new_length_compiles_nothing_on_a_gpu(tmp_path, monkeypatch):
+    """Not in the next process either, which records only the steps that it needs."""
+    monkeypatch.setenv("ANYGPU_CACHE_DIR", str(tmp_path))
+    path = write_model(tmp_path / "wide.gguf", replace(SHAPES["tiny"], width=1024), types="Q4_0")
+    for first_process in (True, False):
+        device, driver = fake_gpu(
+            target=Target(max_workgroup=256, shared_bytes=65536), compute_units=16
+        )
+        for method in ("translate", "load", "dispatch", "record", "replay"):  # only counted here
+            setattr(driver.real, method, lambda *_: b"")
+        model = llm.load(path, device)
+        list(model.generate([1, 2], 2))
+        assert len(engine_of(model).steps) == (7 if first_process else 2)
+        assert bool(driver.arguments_of("translate")) == first_process
+        driver.calls.clear()
+        for length in (1, 3, 9, 33, 100, 513, 700):
+            assert len(list(model.generate(random_ids(length, length), 2))) == 2
+        assert not driver.arguments_of("translate")
+        assert bool(driver.arguments_of("load")) != first_process
 
 
 def test_warming_up_meanwhile_lets_a_reply_through(plain):

@@ -125,6 +125,7 @@ class Device:
         self._driver: Driver | None = None
         self._capabilities: dict[tuple[str, ...], Capabilities] = {}
         self._programs: dict[Hashable, Program] = {}
+        self._compilations = 0  # of kernels that the disk cache lacked
         self._hazards = Hazards()
         self._queued_work = 0.0
         self._worth_starting = _WORTH_STARTING
@@ -221,6 +222,7 @@ class Device:
         name = fingerprint(function.body, key[1:], self.target, checked, emitter)
         if name and (known := cache.load("specialization", name)):
             return cast(tuple[Specialization, bytes], pickle.loads(known))
+        self._compilations += 1
         found = function.specialize(arguments, self.target, workgroup, checked)
         entry = ("kernel", *emitter, as_text(found.kernel))
         code = cache.load(*entry)

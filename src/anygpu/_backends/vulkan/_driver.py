@@ -156,6 +156,7 @@ class VulkanDriver:
         commands.launch(prepared)
 
     def record(self, launches: Sequence[Launch]) -> Recording:
+        Program.build_together(launches)
         return Recording(self._device, launches)
 
     def replay(self, recording: Recording) -> None:

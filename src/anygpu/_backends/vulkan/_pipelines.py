@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import threading
 from ctypes import byref, c_size_t, c_uint64
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Pipelines:
         # Some drivers keep their UUID across versions that cannot read each other's data.
         self.cache_key = ("vulkan-pipelines", self._cache_header.hex(), device.plan.survey.driver)
         self._cache = 0
+        self._opening = threading.Lock()
         self._saved_bytes = 0
 
     def layout(self, buffers: int, spills: bool) -> Layout:
@@ -79,8 +81,10 @@ class Pipelines:
         return Layout(pipeline, descriptors, template)
 
     def build(self, code: bytes, layout: Layout, subgroup_size: int) -> c_uint64:
+        """Several threads may call this at once."""
         api, device = self._device.api, self._device.handle
-        self._cache = self._cache or self._open_cache()
+        with self._opening:
+            self._cache = self._cache or self._open_cache()
         words = (ctypes.c_uint32 * (len(code) // 4)).from_buffer_copy(code)
         module_info = vk.ShaderModuleCreateInfo(codeSize=len(code), pCode=words)
         module = create(api.vkCreateShaderModule, device, module_info)

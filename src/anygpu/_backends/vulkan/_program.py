@@ -1,8 +1,11 @@
 """Turns a launch into the values that a command buffer needs."""
 
 import ctypes
+import os
 import struct
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
 from typing import TypeAlias
 
@@ -22,6 +25,7 @@ from anygpu.lang._target import MAX_BUFFERS
 # The pipeline, its layout, the push constants, the descriptor set if any, and the grid.
 Prepared: TypeAlias = tuple[c_uint64, c_uint64, bytes, c_uint64 | None, tuple[int, int, int]]
 
+_MOST_BUILDERS = 8
 _SETS_PER_POOL = 64
 _PARAMETER_BLOCK = 1 << 16
 _UNIFORM_ALIGNMENT = 256  # the coarsest that a device may ask for
@@ -119,14 +123,18 @@ class Program:
             if written[first] or written[second]
         ]
 
-    def prepare(self, launch: Launch, arena: Arena) -> Prepared:
-        _, spans, pushed, groups, _ = launch
+    def _overlapping(self, spans: Sequence[Span]) -> int:
         overlapping = 0
         for first, second in self._hazards:
             if spans[first][0] is spans[second][0]:
                 (_, start, size), (_, other, other_size) = spans[first], spans[second]
                 if start < other + other_size and other < start + size:
                     overlapping |= 1 << first | 1 << second
+        return overlapping
+
+    def prepare(self, launch: Launch, arena: Arena) -> Prepared:
+        _, spans, pushed, groups, _ = launch
+        overlapping = self._overlapping(spans)
         pipeline = self._variants.get(overlapping) or self._build(overlapping)
 
         descriptors = None
@@ -136,6 +144,15 @@ class Program:
         if self._pack_addresses:
             pushed = self._pack_addresses(*[span[0].address + span[1] for span in spans]) + pushed
         return pipeline, self._layout.pipeline, pushed, descriptors, groups
+
+    @staticmethod
+    def build_together(launches: Sequence[Launch]) -> None:
+        """Drivers take far longer to compile than we do, but can use every core."""
+        needed = {(x.program, x.program._overlapping(x.spans)) for x in launches}
+        missing = [(p, overlapping) for p, overlapping in needed if overlapping not in p._variants]
+        if len(missing) > 1 and threading.main_thread().is_alive():  # none may start during exit
+            with ThreadPoolExecutor(min(_MOST_BUILDERS, os.cpu_count() or 1)) as threads:
+                list(threads.map(Program._build, *zip(*missing, strict=True)))
 
     def _describe(self, spans: Sequence[Span], spilled: bytes, arena: Arena) -> c_uint64:
         bound = list(spans[: self._bound])

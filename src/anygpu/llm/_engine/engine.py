@@ -8,6 +8,7 @@ from typing import Any
 
 import anygpu as ag
 from anygpu import Array, Device
+from anygpu._runtime.backend import Kind
 from anygpu._runtime.launcher import binding_limit
 from anygpu.llm._engine.crossing import Elsewhere
 from anygpu.llm._engine.network import Network
@@ -86,7 +87,19 @@ class Engine:
         One that `follows` a step of one token for each of the same sequences takes its ids from
         that step, on the device.
         """
-        return self._run(self.bucket(sum(len(f.tokens) for f in feeds), len(feeds)), feeds, follows)
+        bucket = self.bucket(sum(len(feed.tokens) for feed in feeds), len(feeds))
+        if bucket not in self.steps:
+            self._compile_with_other_lengths(bucket)
+        return self._run(bucket, feeds, follows)
+
+    def _compile_with_other_lengths(self, bucket: Bucket) -> None:
+        """On a GPU, tiles follow the size of a step. Only the first prompt ever waits for them."""
+        before = self.device._compilations
+        self.step(bucket)
+        is_gpu = self.device.adapter.kind in (Kind.DISCRETE, Kind.INTEGRATED)
+        if is_gpu and self.device._compilations > before:
+            for other in self.buckets(1):
+                self.step(other)
 
     def buckets(self, sequences: int) -> list[Bucket]:
         """Those of every step that `sample` can take for up to so many sequences."""

@@ -29,7 +29,7 @@ from anygpu.lang import (
 from anygpu.nn._experts.grouping import NO_EXPERT, Batches, Choices, divided
 from anygpu.nn._experts.router import Router
 from anygpu.nn._linear.matmul import Tiling, multiply_tile
-from anygpu.nn._linear.matvec import Staged, Sums, Walk, add_chunk, finish, normed
+from anygpu.nn._linear.matvec import Staged, Sums, Walk, finish
 from anygpu.nn._linear.staging import HEADER, Source, staged_words
 from anygpu.quant._tiles import TILE_ROWS, Runs, Tiles
 
@@ -199,20 +199,18 @@ def batched_matvec(
     out: Writer, stack: Stack, pairs: Pairs, batches: Batches, x: Staged, together: Const[int]
 ) -> None:
     """A workgroup takes 16 rows for a batch of pairs, without matrix units."""
-    tile, lane, slices = group_id(0), local_id() % TILE_ROWS, workgroup_size() // TILE_ROWS
+    tile = group_id(0)
     expert, first, end = batches.batch(group_id(1))
     if first == end or not stack.answers_for(expert):
         return
-    weights = stack.matrices(expert)
+    walk = Walk([(w, tile) for w in stack.matrices(expert)], workgroup_size(), 1)
+    words = walk.start()
     own = [batches.pair(min(first + t, end - 1)) for t in unroll(together)]
     starts = [pairs.x_row(pair) * x.stride for pair in own]
-    sums = [[0.0] * together for _ in weights]
-    for chunk in range(local_id() // TILE_ROWS, weights[0].chunks, slices):
-        readers = [w.reader(tile, lane, chunk) for w in weights]
-        sums = add_chunk(sums, weights[0].format, readers, x, starts, chunk)
+    sums = walk.sums(words, x, starts, walk.chunks)
     scatter: Any = _Scatter(out, stack, expert, batches.pair)
     row = tile * TILE_ROWS
-    finish(scatter, normed(sums, x, starts), first, end, row, stack.rows - row)
+    finish(scatter, sums, first, end, row, stack.rows - row)
 
 
 @Kernel
