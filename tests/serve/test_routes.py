@@ -85,6 +85,9 @@ def with_schema(schema):
         ({"temperature": -1, "stream": True}, "temperature"),
         ({"logit_bias": {"9999": 1}}, "outside the vocabulary"),
         ({"tool_choice": "required"}, "no such tool"),
+        ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type: "),
+        ({"stop": 3}, "stop: "),
+        ({"moderation": {"model": "any"}}, "moderation"),
         ({"tools": [{"type": "web_search", "name": "a"}]}, "only functions"),
         (with_schema({"type": "banana"}), "cannot be enforced"),
         (with_schema(json.loads('{"items":' * 40 + "{}" + "}" * 40)), "deeper than the limit"),
@@ -194,4 +197,6 @@ def test_embeddings(server, model, monkeypatch):
 def test_models(server):
     for client in (server.openai(), server.anthropic()):
         assert [each.id for each in client.models.list()] == ["tiny"]
+    page = server.anthropic().models.list()
+    assert (page.first_id, page.last_id) == ("tiny", "tiny")
     assert server.ask("/v1/nothing")[1]["error"]["type"] == "not_found_error"

@@ -44,7 +44,8 @@ def create_app(model: Model, access: Access, queue: int) -> FastAPI:
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [card], "has_more": False})
+        page = {"has_more": False, "first_id": model.name, "last_id": model.name}
+        return JSONResponse({"object": "list", "data": [card], **page})
 
     @app.get("/v1/models/{name:path}")
     async def get_model() -> Response:

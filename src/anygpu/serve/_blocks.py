@@ -19,6 +19,7 @@ class Blocks:
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self._pieces = pieces
         self.finish_reason: str | None = None
+        self.exhausted = False  # so the block that was just read is the last
 
     def __iter__(self) -> Iterator[tuple[Kind, Iterator[Delta]]]:
         return groupby(self._deltas(), lambda delta: delta.kind)
@@ -35,3 +36,4 @@ class Blocks:
                 read, empty = [], False
         if empty:
             yield Delta("text", "", read)
+        self.exhausted = True

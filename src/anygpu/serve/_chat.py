@@ -20,6 +20,7 @@ class _Function(Body):
 
 
 class _NamedChoice(Body):
+    type: Literal["function"] = "function"
     function: _Function
 
 
@@ -30,7 +31,7 @@ class _Format(Body):
 
 class _Request(fields.Generation):
     refused: ClassVar[dict[str, object]] = {"n": 1, "modalities": ["text"]} | dict.fromkeys(
-        ("audio", "functions", "function_call", "web_search_options", "grammar")
+        ("audio", "functions", "function_call", "web_search_options", "moderation", "grammar")
     )
     messages: list[_Message]
     max_tokens: fields.Count | None = None
@@ -76,19 +77,23 @@ def _call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _choice(finish_reason: str | None = None, logprobs: Json | None = None, **content: Any) -> Json:
+def _choice(
+    finish_reason: str | None = None, scores: list[Json] | None = None, **content: Any
+) -> Json:
+    logprobs = None if scores is None else {"content": scores, "refusal": None}
     return {"index": 0, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
 def _whole(job: Job, pieces: list[Piece]) -> Json:
-    message: Json = {"role": "assistant", "content": "".join(piece.text for piece in pieces)}
+    text = "".join(piece.text for piece in pieces)
+    message: Json = {"role": "assistant", "content": text, "refusal": None}
     if reasoning := "".join(piece.reasoning for piece in pieces):
         message["reasoning_content"] = reasoning
     if calls := [_call(call) for piece in pieces for call in piece.tool_calls]:
-        message |= {"content": message["content"] or None, "tool_calls": calls}
+        message |= {"content": text or None, "tool_calls": calls}
     scores = [entry for piece in pieces for entry in fields.scores(job.model, piece)]
-    logprobs = None if pieces[0].logprob is None else {"content": scores}
-    return _choice(pieces[-1].finish_reason, logprobs, message=message)
+    asked = pieces[0].logprob is not None
+    return _choice(pieces[-1].finish_reason, scores if asked else None, message=message)
 
 
 def _chunks(
@@ -104,8 +109,7 @@ def _chunks(
         delta = {name: part for name, part in parts.items() if part}
         scores = fields.scores(job.model, piece)
         if delta or scores:
-            logprobs = {"content": scores} if scores else None
-            yield {**head, "choices": [_choice(None, logprobs, delta=delta)]}
+            yield {**head, "choices": [_choice(None, scores or None, delta=delta)]}
         if piece.finish_reason:
             yield {**head, "choices": [_choice(piece.finish_reason, delta={})]}
     if with_usage:

@@ -47,7 +47,10 @@ def _choice(job: Job, index: int, pieces: list[Piece], offset: int) -> Json:
         logprobs = {
             "tokens": [entry["token"] for entry in scores],
             "token_logprobs": [entry["logprob"] for entry in scores],
-            "top_logprobs": [{t["token"]: t["logprob"] for t in e["top_logprobs"]} for e in scores],
+            "top_logprobs": [
+                {each["token"]: each["logprob"] for each in (*entry["top_logprobs"], entry)}
+                for entry in scores
+            ],
             "text_offset": list(offsets)[: len(scores)],
         }
     text, reason = "".join(piece.text for piece in pieces), pieces[-1].finish_reason
@@ -55,6 +58,7 @@ def _choice(job: Job, index: int, pieces: list[Piece], offset: int) -> Json:
 
 
 def _chunks(job: Job, head: Json, replies: list[Reply], with_usage: bool) -> Iterator[Json | str]:
+    head = {**head, "usage": None} if with_usage else head
     for index, reply in enumerate(replies):
         offset = 0
         for piece in job.read(reply):

@@ -26,11 +26,14 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
+        self.message = printable(message, 800)
 
     def body(self, path: str) -> dict[str, Any]:
-        usual = "invalid_request_error" if self.status < 500 else "api_error"
-        error = {"type": _TYPES.get(self.status, usual), "message": printable(self, 800)}
-        if "/v1/messages" in path:
+        for_anthropic = "/v1/messages" in path
+        ours = "api_error" if for_anthropic else "server_error"
+        usual = "invalid_request_error" if self.status < 500 else ours
+        error = {"type": _TYPES.get(self.status, usual), "message": self.message}
+        if for_anthropic:
             return {"type": "error", "error": error}
         return {"error": {**error, "param": self.param, "code": self.code}}
 
@@ -39,13 +42,18 @@ class ApiError(Exception):
         return Response(json.dumps(self.body(path)), self.status, headers, "application/json")
 
 
+def _is_form(part: str) -> bool:
+    """Whether this step of an error's place names a member of a union, and no field."""
+    return part == "str" or part.startswith("_") or "[" in part
+
+
 def explained(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ValidationError):
         # Of a union's failures, the deepest is about the form that was meant.
         worst = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
-        place = ".".join(str(part) for part in worst["loc"] if "[" not in str(part))
+        place = ".".join(str(part) for part in worst["loc"] if not _is_form(str(part)))
         return ApiError(400, f"{place or 'the body'}: {worst['msg']}", param=place or None)
     if isinstance(error, ContextError):
         return ApiError(400, str(error), "context_length_exceeded")

@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -49,6 +49,9 @@ class _Output(Body):
 
 
 class _Request(fields.Generation):
+    refused: ClassVar[dict[str, object]] = dict.fromkeys(
+        ("compaction", "container", "mcp_servers", "output_format", "thread")
+    )
     messages: list[_Message]
     system: str | list[Json] = ""
     max_tokens: fields.Count | None = None
@@ -86,8 +89,6 @@ def _conversation(request: _Request) -> Iterator[Json]:
 
 
 def _start(job: Job, request: _Request) -> Reply:
-    if request.messages and request.messages[-1].role == "assistant":
-        raise ApiError(400, "the last message is the assistant's, and cannot be continued")
     choice, output = request.tool_choice, request.output_config
     reasoning = fields.reasoning(output.effort)
     if request.thinking is not None:
@@ -113,11 +114,13 @@ def count_tokens(job: Job, body: object) -> Json:
 
 def answer(job: Job, body: object) -> Result:
     request = _Request.model_validate(body)
+    if request.messages and request.messages[-1].role == "assistant":
+        raise ApiError(400, "the last message is the assistant's, and cannot be continued")
     reply = _start(job, request)
     blocks = Blocks(job.read(reply, not request.tool_choice.disable_parallel_tool_use))
     message = {"id": fields.new_id("msg_"), "type": "message", "role": "assistant"}
     message |= {"model": job.model.name}
-    events = _events(message, reply, blocks)
+    events = _events(message, reply, blocks, request.max_tokens)
     if request.stream:
         return events
     deque(events, maxlen=0)
@@ -127,22 +130,30 @@ def answer(job: Job, body: object) -> Result:
 def _usage(reply: Reply) -> Json:
     return {
         "input_tokens": reply.prompt_tokens - reply.cached_tokens,
+        "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": reply.cached_tokens,
         "output_tokens": reply.generated_tokens,
     }
 
 
-def _events(message: Json, reply: Reply, blocks: Blocks) -> Iterator[Json]:
+def _stop_reason(reply: Reply, finish_reason: str | None, max_tokens: int | None) -> str:
+    if finish_reason == "length":
+        spent = reply.generated_tokens == max_tokens
+        return "max_tokens" if spent else "model_context_window_exceeded"
+    if finish_reason == "tool_calls":
+        return "tool_use"
+    return "end_turn" if reply.stop_string is None else "stop_sequence"
+
+
+def _events(message: Json, reply: Reply, blocks: Blocks, max_tokens: int | None) -> Iterator[Json]:
     """Completes `message` on the way."""
     message |= {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(reply)}
     yield {"type": "message_start", "message": message}
     for kind, deltas in blocks:
         yield from _block_events(message["content"], kind, deltas)
-    reason = "end_turn" if reply.stop_string is None else "stop_sequence"
-    reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(
-        str(blocks.finish_reason), reason
-    )
-    ending = {"stop_reason": reason, "stop_sequence": reply.stop_string}
+    reason = _stop_reason(reply, blocks.finish_reason, max_tokens)
+    sequence = reply.stop_string if reason == "stop_sequence" else None
+    ending = {"stop_reason": reason, "stop_sequence": sequence}
     message |= {**ending, "usage": _usage(reply)}
     yield {"type": "message_delta", "delta": ending, "usage": message["usage"]}
     yield {"type": "message_stop"}

@@ -14,13 +14,14 @@ from anygpu.serve._errors import ApiError
 from anygpu.serve._job import Job, Json, Result
 from anygpu.serve._responses_input import Request
 
-_ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"}
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "tool_choice", "parallel_tool_calls"}
 
 
 def answer(job: Job, body: object) -> Result:
     request = Request.model_validate(body)
-    reply = job.model.chat(request.conversation(), **job.settings(**request.options()))
-    writer = _Writer(job, request)
+    options = job.settings(**request.options())
+    reply = job.model.chat(request.conversation(), **options)
+    writer = _Writer(job, request, options)
     events = writer.events(reply, Blocks(job.read(reply, request.parallel_tool_calls)))
     if request.stream:
         job.failure_event = writer.failure
@@ -32,7 +33,7 @@ def answer(job: Job, body: object) -> Result:
 class _Writer:
     """Gives the events of a stream, and completes `response` on the way."""
 
-    def __init__(self, job: Job, request: Request) -> None:
+    def __init__(self, job: Job, request: Request, options: Json) -> None:
         self._model, self._numbers = job.model, itertools.count()
         self._output: list[Json] = []
         self._reasoning_tokens = 0
@@ -42,7 +43,12 @@ class _Writer:
             "created_at": int(time.time()),
             "model": job.model.name,
             "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
             "output": self._output,
+            "temperature": options["temperature"],
+            "top_p": options.get("top_p", 1.0),
+            "tools": [{"parameters": None, "strict": None, **tool} for tool in request.tools],
             **request.model_dump(include=_ECHOED),
         }
 
@@ -50,7 +56,7 @@ class _Writer:
         yield self._event("created", response=self.response)
         yield self._event("in_progress", response=self.response)
         for kind, deltas in blocks:
-            yield from self._text(kind, deltas) if isinstance(kind, str) else self._call(kind)
+            yield from self._text(kind, deltas, blocks) if isinstance(kind, str) else self._call(kind)
         self.response |= {"status": "completed", "usage": self._usage(reply)}
         if blocks.finish_reason == "length":
             details = {"reason": "max_output_tokens"}
@@ -58,23 +64,23 @@ class _Writer:
         yield self._event(self.response["status"], response=self.response)
 
     def failure(self, error: ApiError) -> Json:
-        details = {"code": "server_error", "message": str(error)}
+        details = {"code": "server_error", "message": error.message}
         return self._event(
             "failed", response=self.response | {"status": "failed", "error": details}
         )
 
-    def _event(self, name: str, **rest: Any) -> Json:
+    def _event(self, name: str, /, **rest: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **rest}
 
-    def _item_event(self, name: str, **rest: Any) -> Json:
+    def _item_event(self, name: str, /, **rest: Any) -> Json:
         return self._event(name, output_index=len(self._output), **rest)
 
-    def _close(self, item: Json) -> Iterator[Json]:
-        item["status"] = "completed"
+    def _close(self, item: Json, cut_short: bool = False) -> Iterator[Json]:
+        item["status"] = "incomplete" if cut_short else "completed"
         yield self._item_event("output_item.done", item=item)
         self._output.append(item)
 
-    def _text(self, kind: str, deltas: Iterator[Delta]) -> Iterator[Json]:
+    def _text(self, kind: str, deltas: Iterator[Delta], blocks: Blocks) -> Iterator[Json]:
         item: Json = {"status": "in_progress", "content": []}
         part: Json = {"text": ""}
         if answering := kind == "text":
@@ -101,7 +107,7 @@ class _Writer:
         yield self._item_event(f"{part['type']}.done", **place, **whole)
         yield self._item_event("content_part.done", **place, part=part)
         item["content"] = [part]
-        yield from self._close(item)
+        yield from self._close(item, blocks.exhausted and blocks.finish_reason == "length")
 
     def _call(self, call: ToolCall) -> Iterator[Json]:
         item = {"id": fields.new_id("fc_"), "type": "function_call", "status": "in_progress"}
@@ -109,7 +115,8 @@ class _Writer:
         yield self._item_event("output_item.added", item=item)
         item["arguments"] = text = json.dumps(call.arguments, ensure_ascii=False)
         yield self._item_event("function_call_arguments.delta", item_id=item["id"], delta=text)
-        yield self._item_event("function_call_arguments.done", item_id=item["id"], arguments=text)
+        whole = {"item_id": item["id"], "name": call.name, "arguments": text}
+        yield self._item_event("function_call_arguments.done", **whole)
         yield from self._close(item)
 
     def _usage(self, reply: Reply) -> Json:

@@ -30,7 +30,7 @@ class _Reasoning(Body):
 
 class Request(fields.Generation):
     refused: ClassVar[dict[str, object]] = dict.fromkeys(
-        ("previous_response_id", "conversation", "background", "prompt")
+        ("previous_response_id", "conversation", "background", "prompt", "moderation")
     )
     input: str | list[Json]
     instructions: str | None = None
@@ -42,6 +42,7 @@ class Request(fields.Generation):
     reasoning: _Reasoning = _Reasoning()
     include: tuple[str, ...] = ()
     top_logprobs: int = 0
+    metadata: Json = {}  # noqa: RUF012
 
     def options(self) -> Json:
         choice, form = self.tool_choice, self.text.format
