@@ -20,7 +20,8 @@ CHATML = (
 def write_gguf(path, metadata=None, tensors=None, alignment=None, architecture="llama", **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     if alignment:
-        writer.add_custom_alignment(alignment)
+        writer.data_alignment = alignment  # its own method takes only powers of two
+        writer.add_uint32("general.alignment", alignment)
     for key, value in (metadata or {}).items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))

@@ -53,9 +53,22 @@ def test_mixed_types_match_the_gguf_package(tmp_path):
     assert checkpoint.settings.values == {key: field.contents() for key, field in fields.items()}
 
 
-@pytest.mark.parametrize("alignment", [None, 8, 4096])
+@pytest.mark.parametrize("alignment", [None, 4, 8, 24, 4096])
 def test_alignment_is_honoured(tmp_path, alignment):
     assert_holds_tensors(open_checkpoint(write_gguf(tmp_path / "m", {}, TENSORS, alignment)))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("general.alignment", 12, "multiple of 8"),
+        ("general.alignment", 0, "multiple of 8"),
+        ("general.quantization_version", 3, "quantization version 3"),
+    ],
+)
+def test_a_layout_that_we_cannot_know_is_refused(tmp_path, key, value, message):
+    with pytest.raises(ModelError, match=message):
+        open_checkpoint(write_gguf(tmp_path / "m", {key: value}, TENSORS))
 
 
 def test_row_ranges_from_many_threads(small):

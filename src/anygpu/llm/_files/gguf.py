@@ -10,12 +10,18 @@ from anygpu.llm._files.settings import Settings
 from anygpu.llm._files.tensor import Tensor
 
 _END_KEYS = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
+_QUANTIZATION_VERSION = 2  # a later one may lay out the same types in another way
 
 
 def open_gguf(path: Path) -> Checkpoint:
     parts = _read_parts(path)
     path, first = next(iter(parts.items()))
     settings = Settings(first.metadata, path)
+    version = settings.integer("general.quantization_version", default=_QUANTIZATION_VERSION)
+    if version > _QUANTIZATION_VERSION:
+        raise ModelError(
+            f"{path} has quantization version {version}; up to {_QUANTIZATION_VERSION} is supported"
+        )
     tensors: dict[str, Tensor] = {}
     for part, header in parts.items():
         for tensor in header.tensors:

@@ -117,8 +117,9 @@ class _Parser:
         entries = [self.tensor_entry() for _ in range(tensor_count)]
 
         alignment = metadata.get("general.alignment", 32)
-        if type(alignment) is not int or alignment <= 0 or alignment & (alignment - 1):
-            raise self.damaged("general.alignment is not a power of two")
+        # The format asks for a multiple of 8, and its own writers for a power of two.
+        if type(alignment) is not int or alignment <= 0 or (alignment % 8 and 8 % alignment):
+            raise self.damaged("general.alignment is not a multiple of 8")
         start = self.position + -self.position % alignment
         tensors = []
         for name, shape, kind, offset in entries:
