@@ -35,6 +35,23 @@ def test_a_cpu_implementation_ranks_as_software(driver):
     assert (find_device("opencl").adapter.kind is Kind.SOFTWARE) == is_cpu
 
 
+@pytest.mark.parametrize("lacking", ["ROUND_TO_NEAREST", "INF_NAN"])
+def test_a_device_without_ieee_floats_is_refused(driver, lacking):
+    from anygpu._backends.opencl._loader import cl
+    from anygpu._backends.opencl._survey import Survey
+
+    real = driver._queue.device
+
+    class Embedded:
+        single_fp_config = real.single_fp_config & ~getattr(cl.device_fp_config, lacking)
+
+        def __getattr__(self, name):
+            return getattr(real, name)
+
+    assert Survey(real).refusal() is None
+    assert "round floats to nearest" in Survey(Embedded()).refusal()
+
+
 @pytest.mark.parametrize("damaged", [False, True])
 def test_a_binary_loads_in_another_context_and_a_refused_one_is_rebuilt(driver, damaged):
     other, binaries, builds = open_driver("opencl"), [], []
@@ -115,7 +132,7 @@ def test_drivers_missing_from_the_systems_list_are_added(driver, tmp_path, monke
     assert _loader.overlooked_drivers() == []
 
 
-def uses_all_ptx(out: Buffer[f16], words: Buffer[u32], start: i32):
+def uses_all_extensions(out: Buffer[f16], words: Buffer[u32], start: i32):
     i, total = global_id(), 0
     for k in unroll(3):
         total = lang.dot_bytes(words.load(start + 4 * (i + 32 * k), 4), lang.u32x4(u32(i)), total)
@@ -126,20 +143,33 @@ def uses_all_ptx(out: Buffer[f16], words: Buffer[u32], start: i32):
         out[i] += f32(lang.subgroup_shuffle_xor(value, 3))
 
 
-def test_the_code_for_nvidia_compiles_to_the_intended_instructions():
+def through_clang(dialect, options):
     clang = shutil.which("clang") or max(glob.glob("/usr/bin/clang-[0-9]*"), default=None)  # noqa: PTH207
     if clang is None:
         pytest.skip("clang is not installed")
     target = replace(Target(), subgroup_size=32, int8_dot=True, binding_alignment=1)
     target = replace(target, narrow=frozenset({Type.U8, Type.U16, Type.F16}))
     arguments = (*(ag.empty(1, dtype=dtype, device="cpu") for dtype in ("float16", "uint32")), 0)
-    kernel = Function(uses_all_ptx, False).specialize(arguments, target, (64, 1, 1)).kernel
-    source = emit(kernel, Dialect(int64=True, fused=True, ptx=True))
-    options = "-x cl -cl-std=CL1.2 -target nvptx64-nvidia-nvcl -march=sm_70 -O2 -Werror -S -o - -"
-    done = subprocess.run([clang, *options.split()], input=source, capture_output=True, text=True)
+    kernel = Function(uses_all_extensions, False).specialize(arguments, target, (64, 1, 1)).kernel
+    command = [clang, *f"-x cl {options} -O2 -Werror -S -o - -".split()]
+    done = subprocess.run(command, input=emit(kernel, dialect), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_code_for_intel_compiles_and_numbers_invocations_by_subgroup():
+    options = "-cl-std=CL3.0 -target spir64 -emit-llvm -cl-no-stdinc -include opencl-c.h"
+    code = through_clang(Dialect(int64=True, float16=True, int8_dot=True), options)
+    for name in ("intel_reqd_sub_group_size", "dot_4x8packed_ss_int", "get_sub_group_local_id"):
+        assert name in code
+    assert "get_local_id" not in code
+
+
+def test_the_code_for_nvidia_compiles_to_the_intended_instructions():
+    options = "-cl-std=CL1.2 -target nvptx64-nvidia-nvcl -march=sm_70"
+    code = through_clang(Dialect(int64=True, fused=True, ptx=True), options)
     for instruction, count in [("dp4a", 12), ("bfly", 48), ("up", 15), ("idx", 3)]:
-        assert len(re.findall(rf"\b{instruction}\.[sb]32", done.stdout)) == count
-    wide_loads = re.findall(r"ld\.global\.v4\.u32.*\[(%rd\d+)\+?(\d*)\]", done.stdout)
+        assert len(re.findall(rf"\b{instruction}\.[sb]32", code)) == count
+    wide_loads = re.findall(r"ld\.global\.v4\.u32.*\[(%rd\d+)\+?(\d*)\]", code)
     assert [offset for _, offset in wide_loads] == ["", "512", "1024"]
     assert len({register for register, _ in wide_loads}) == 1

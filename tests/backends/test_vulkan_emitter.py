@@ -1,5 +1,7 @@
-"""What speed depends on in emitted SPIR-V, which no software driver would show."""
+"""What speed and other drivers depend on in emitted SPIR-V, which no software driver would show."""
 
+import shutil
+import subprocess
 from array import array
 
 import pytest
@@ -7,8 +9,8 @@ import pytest
 from anygpu._backends.vulkan._addressing import allow_overlap
 from anygpu._backends.vulkan._emitter import emit
 from anygpu._backends.vulkan._interface import Dialect
-from anygpu._backends.vulkan._spirv import HEADER_WORDS, Access, Code, Decoration
-from anygpu.lang import Buffer, barrier, f32, i32, local_id, shared, unroll
+from anygpu._backends.vulkan._spirv import HEADER_WORDS, Access, Code, Decoration, Mode
+from anygpu.lang import Buffer, barrier, f32, i32, local_id, shared, subgroup_sum, unroll
 from anygpu.lang._arguments import Binding
 from anygpu.lang._function import Function
 from anygpu.lang._target import Target
@@ -23,7 +25,7 @@ class Floats:
 
 
 def compiled(function, dialect, *arguments):
-    target = Target(binding_alignment=1)
+    target = Target(binding_alignment=1, subgroup_size=32)
     found = Function(function, checked=False).specialize(arguments, target, (64, 1, 1))
     return emit(found.kernel, dialect)
 
@@ -88,3 +90,23 @@ def staged(out: Buffer[f32]):
 def test_shared_arrays_move_whole_vectors_where_that_is_safe(vector_shared, stores):
     code = compiled(staged, Dialect(vector_shared=vector_shared), Floats())
     assert len(instructions(code, Code.STORE)) == stores
+
+
+def summed(out: Buffer[f32]):
+    out[local_id()] = subgroup_sum(out[local_id()])
+
+
+@pytest.mark.parametrize("offered", [False, True])
+def test_subgroups_are_told_to_reconverge_where_the_device_offers_that(offered):
+    for function, needs in [(summed, True), (staged, False)]:
+        code = compiled(function, Dialect(reconverges=offered), Floats())
+        modes = [operands[1] for operands in instructions(code, Code.EXECUTION_MODE)]
+        assert (Mode.SUBGROUP_UNIFORM_CONTROL_FLOW in modes) == (offered and needs)
+        assert (b"SPV_KHR_subgroup_uniform_control_flow" in code) == (offered and needs)
+
+
+def test_code_that_reconverges_is_valid():
+    """Lavapipe lacks the extension, so no kernel that runs there has it."""
+    validator = shutil.which("spirv-val") or pytest.skip("spirv-val is not installed")
+    code = compiled(summed, Dialect(reconverges=True), Floats())
+    subprocess.run([validator, "--target-env", "vulkan1.1", "-"], input=code, check=True)

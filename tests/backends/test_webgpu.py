@@ -267,3 +267,13 @@ def test_the_subgroup_width_is_measured(bits):
     # An old llvmpipe would take the code for another width from its cache.
     settings = {"LP_NATIVE_VECTOR_WIDTH": str(bits), "MESA_SHADER_CACHE_DISABLE": "true"}
     assert run_script(script, **settings) == str(bits // 32)
+
+
+def test_metal_gets_workgroups_that_any_kernel_can_fill(driver):
+    from anygpu._backends.webgpu import _surveys
+    from anygpu._backends.webgpu._survey import Survey
+
+    survey = Survey(_surveys()[0].handle)
+    survey.limits.maxComputeInvocationsPerWorkgroup = survey.limits.maxComputeWorkgroupSizeX = 1024
+    for survey.api, most in [("Vulkan", 1024), ("Metal", 256)]:
+        assert survey.capabilities(frozenset()).target.max_workgroup == most

@@ -81,6 +81,7 @@ def _float_divmod(a: Any, b: Any) -> tuple[Any, Any]:
 
 @helper
 def _whole_divmod(a: Any, b: Any) -> Any:
+    b = select(b == 0, 1, b)  # or a driver may take it to be nonzero, and drop later tests of it
     if a.type.size == 8 and a.type.is_signed and (builtins.abs(a) | builtins.abs(b)) >> 31 == 0:
         short = divmod(i32(a), i32(b))  # which vector units can do, unlike the long one
         return i64(short[0]), i64(short[1])
@@ -92,7 +93,7 @@ def _floor_divide(a: Any, b: Any) -> Any:
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    return _float_divmod(a, b)[1] if a.type.is_float else select(b == 0, 0, _whole_divmod(a, b)[1])
+    return _float_divmod(a, b)[1] if a.type.is_float else _whole_divmod(a, b)[1]
 
 
 @helper

@@ -115,7 +115,7 @@ class Op(enum.Enum):
     SUB = enum.auto()
     MUL = enum.auto()
     NEG = enum.auto()
-    DIV = enum.auto()  # floats and unsigned; an integer over zero gives any value, never a trap
+    DIV = enum.auto()  # floats and unsigned; SPIR-V leaves an integer over zero undefined
     REM = enum.auto()  # unsigned
     MUL_HIGH = enum.auto()  # U32: the upper half of the 64-bit product
     MIN = enum.auto()  # with a NaN operand, either operand

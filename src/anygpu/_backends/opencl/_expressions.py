@@ -108,6 +108,9 @@ class Expressions(SourceWriter, abc.ABC):
 
     def compute(self, statement: ir.Compute) -> str:
         op, kind = statement.op, scalar_type(statement.result)
+        if op is Op.LOCAL_INDEX and (width := self.kernel.subgroup_size) and not self.dialect.ptx:
+            # OpenCL does not say which invocations form a subgroup, so number them by subgroup.
+            return f"(int)(get_sub_group_id() * {width} + get_sub_group_local_id())"
         if op in _PLACES:
             return f"(int){_PLACES[op]}"
         texts = [self.text(operand) for operand in statement.operands]

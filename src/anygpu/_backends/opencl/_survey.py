@@ -40,6 +40,9 @@ class Survey:
             return f"has only {device.version.strip()}, and 1.2 is needed"
         if not (device.available and device.compiler_available and device.endian_little):
             return "is unavailable, has no compiler or is big-endian"
+        ieee = cl.device_fp_config.ROUND_TO_NEAREST | cl.device_fp_config.INF_NAN
+        if device.single_fp_config & ieee != ieee:  # which the embedded profile allows
+            return "does not round floats to nearest, or has no infinity and NaN"
         for offered, needed, what in (
             (self._max_workgroup, floor.max_workgroup, "invocations in a workgroup"),
             (device.local_mem_size, floor.shared_bytes, "shared bytes"),

@@ -604,6 +604,13 @@ class PhysicalDeviceShaderSMBuiltinsPropertiesNV(Extensible):
     )
 
 
+class PhysicalDeviceShaderSubgroupUniformControlFlowFeaturesKHR(Extensible):
+    TYPE = 1000323000
+    _fields_ = (
+        ("sType", c_int32), ("pNext", c_void_p), ("shaderSubgroupUniformControlFlow", c_uint32),
+    )
+
+
 class PhysicalDeviceSubgroupProperties(Extensible):
     TYPE = 1000094000
     _fields_ = (

@@ -96,7 +96,9 @@ class _Emitter:
     def finish(self) -> bytes:
         self._block(self._kernel.body, Code.RETURN)
         self._addressing.decorate_views()
-        return self._module.finish(self._kernel.workgroup, self._dialect.float_modes)
+        kernel, dialect = self._kernel, self._dialect
+        reconverges = dialect.reconverges and kernel.subgroup_size > 0
+        return self._module.finish(kernel.workgroup, dialect.float_modes, reconverges)
 
     def _id(self, operand: ir.Operand) -> int:
         if isinstance(operand, ir.Value):

@@ -19,6 +19,7 @@ class Dialect:
     float16: bool = False
     float_modes: tuple[tuple[int, int], ...] = ()  # execution mode and bit width
     folds_identities: bool = True  # the driver may take x * 0, x + 0 and x - x to be trivial
+    reconverges: bool = False  # a subgroup can be made to meet again after a branch or a loop
     vector_shared: bool = True  # one component of a shared vector can be written alone
 
 

@@ -183,18 +183,23 @@ class Module:
         while len(self._visible) > entered:
             self._visible.popitem()
 
-    def finish(self, workgroup: int, float_modes: Sequence[tuple[int, int]]) -> bytes:
+    def finish(self, workgroup: int, float_modes: Sequence[tuple[int, int]], reconverges: bool) -> bytes:
         void = self.declare(Code.TYPE_VOID)
         signature = self.declare(Code.TYPE_FUNCTION, void)
         main, entry = self.new_id(), self.new_id()
         capabilities = self.capabilities | {_MODE_CAPABILITIES[mode] for mode, _ in float_modes}
         physical = Capability.PHYSICAL_STORAGE_BUFFER_ADDRESSES in capabilities
         vulkan_model = Capability.VULKAN_MEMORY_MODEL in capabilities
+        extensions = {_EXTENSIONS[c] for c in capabilities if c in _EXTENSIONS}
+        modes: list[tuple[int, ...]] = [(Mode.LOCAL_SIZE, workgroup, 1, 1), *float_modes]
+        if reconverges:
+            extensions.add("SPV_KHR_subgroup_uniform_control_flow")
+            modes.append((Mode.SUBGROUP_UNIFORM_CONTROL_FLOW,))
 
         words = [spirv.MAGIC, spirv.VERSION_1_3, 0, self._bound, 0]
         for capability in sorted(capabilities):
             words += _instruction(Code.CAPABILITY, capability)
-        for extension in sorted({_EXTENSIONS[c] for c in capabilities if c in _EXTENSIONS}):
+        for extension in sorted(extensions):
             words += _instruction(Code.EXTENSION, *_text(extension))
         words += _instruction(Code.EXT_INST_IMPORT, self._glsl, *_text("GLSL.std.450"))
         words += _instruction(
@@ -205,9 +210,8 @@ class Module:
         words += _instruction(
             Code.ENTRY_POINT, spirv.COMPUTE_MODEL, main, *_text("main"), *self._inputs
         )
-        words += _instruction(Code.EXECUTION_MODE, main, Mode.LOCAL_SIZE, workgroup, 1, 1)
-        for mode, width in float_modes:
-            words += _instruction(Code.EXECUTION_MODE, main, mode, width)
+        for mode in modes:
+            words += _instruction(Code.EXECUTION_MODE, main, *mode)
         words += self._decorations
         words += self._globals
         words += _instruction(Code.FUNCTION, void, main, 0, signature)

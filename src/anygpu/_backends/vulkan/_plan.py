@@ -78,6 +78,11 @@ class Plan:
             float_modes=float_modes,
             # Vulkan 1.4 requires these modes. Before that, llvmpipe offered and ignored them.
             folds_identities=not float_modes or survey.properties.apiVersion < VULKAN_1_4,
+            # Otherwise that is promised only where the whole workgroup came to the branch.
+            reconverges=self._enable(
+                vk.PhysicalDeviceShaderSubgroupUniformControlFlowFeaturesKHR,
+                "shaderSubgroupUniformControlFlow",
+            ),
             # Metal may write a whole vector to change one component, racing with its neighbours.
             vector_shared=not survey.is_subset,
         )

@@ -40,6 +40,10 @@ _ORIGINS: dict[type, tuple[str, int]] = {
         VULKAN_1_3,
     ),
     vk.PhysicalDeviceShaderSMBuiltinsPropertiesNV: ("VK_NV_shader_sm_builtins", _NEVER),
+    vk.PhysicalDeviceShaderSubgroupUniformControlFlowFeaturesKHR: (
+        "VK_KHR_shader_subgroup_uniform_control_flow",
+        _NEVER,
+    ),
     vk.PhysicalDeviceSubgroupProperties: ("", VULKAN_1_1),
     vk.PhysicalDeviceSubgroupSizeControlFeatures: ("VK_EXT_subgroup_size_control", VULKAN_1_3),
     vk.PhysicalDeviceSubgroupSizeControlProperties: ("VK_EXT_subgroup_size_control", VULKAN_1_3),

@@ -33,6 +33,8 @@ _KINDS = {lib.WGPUAdapterType_DiscreteGPU: Kind.DISCRETE, lib.WGPUAdapterType_CP
 # wgpu cannot pin a subgroup's width. AMD, Intel and Qualcomm choose it anew for each kernel.
 _ONE_WIDTH_VENDORS = {0x10DE: "NVIDIA", 0x106B: "Apple", 0x10005: "Mesa's llvmpipe"}
 _LARGEST_BINDING = 2**31 - 256  # so that an index of bytes fits an I32
+# Metal lowers the limit for a kernel with many registers, and skips a larger launch in silence.
+_WORKGROUP_ON_METAL = 256
 
 
 def _through_vulkan(product: tuple[int, int]) -> Capabilities | None:
@@ -63,7 +65,8 @@ class Survey:
     @property
     def max_workgroup(self) -> int:
         limits = self.limits
-        return int(min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX))
+        most = int(min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX))
+        return min(most, _WORKGROUP_ON_METAL) if self.api == "Metal" else most
 
     @property
     def has_one_subgroup_width(self) -> bool:
