@@ -5,11 +5,13 @@
 Weights are random. Through `compile`, both sides take and give tensors on the CPU; through `load`,
 both keep them on the GPU. Each call is waited for. In float32 the peer has TF32 off; in float16 it
 is `model.half()`, beside our `precision="fast"`. It takes the faster of its two memory formats.
-Our results are compared with the peer's in float32. Cases are prepared in parallel processes, and
-then timed in turn. A run without `--match` writes benchmarks/results/pytorch.json.
+Our results are compared with the peer's in float32. Cases are prepared in up to ten processes at
+once, and then timed in turn. A run without `--match` writes benchmarks/results/pytorch.json, row by
+row; `--match .` runs them all and writes nothing.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
 import gc
@@ -132,6 +134,8 @@ def peer_calls(case, memory_format):
 def prepare_peer(case):
     import torch
 
+    if not getattr(torch, PEER).is_available():
+        raise SystemExit("a GPU is timed beside PyTorch on CUDA, which finds no device")
     formats = [torch.contiguous_format, torch.channels_last][: 1 + (case.model == "ResNet-50")]
     variants = zip(*(peer_calls(case, each) for each in formats), strict=True)
     for path, own in zip(PATHS, variants, strict=True):
@@ -188,9 +192,17 @@ class Bench:
     def results(self):
         for path in PATHS:
             prepared = {case: self.prepare(case, path) for case in self.cases}
+            # Nothing is timed while a worker is busy.
             for pending in (*self.expected.values(), *self.exports.values(), *prepared.values()):
                 pending.result()
             yield from (self.result(case, path, prepared[case]) for case in self.cases)
+
+    def close(self):
+        """At once: a worker would finish its task, and then take seconds to tear PyTorch down."""
+        for process in multiprocessing.active_children():
+            process.kill()
+        for worker in self.workers.values():
+            worker.shutdown()
 
 
 def line(result):
@@ -200,24 +212,29 @@ def line(result):
 
 
 def main():
-    import torch
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device")
-    parser.add_argument("--match", default="", help="only cases whose name matches")
+    parser.add_argument("--match", default="", help="such as 'ViT.*batch 1, float32'")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit("a GPU is timed beside PyTorch on CUDA, which finds no device")
-    cases, results = [case for case in CASES if re.search(options.match, str(case))], []
-    print(f"{'milliseconds':40} {'anygpu':>8} {'PyTorch':>8} {'ratio':>6} {'NMSE':>8}")
-    with tempfile.TemporaryDirectory() as folder:
-        for result in Bench(cases, options.device, folder).results():
+    try:
+        cases, results = [case for case in CASES if re.search(options.match, str(case))], []
+        get_device(options.device)
+    except (re.error, ValueError, ag.DeviceError) as error:
+        parser.error(str(error))
+    if not cases:
+        parser.error(f"--match fits none of: {'; '.join(map(str, CASES))}")
+    print(f"{'milliseconds':40} {'anygpu':>8} {'PyTorch':>8} {'ratio':>6} {'NMSE':>8}", flush=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Bench(cases, options.device, folder)) as bench,
+    ):
+        for result in bench.results():
             results.append(result)
             print(line(result), flush=True)
+            if not options.match:
+                report.save("pytorch", [result for result in results if result["right"]])
     if not all(result["right"] for result in results):
-        raise SystemExit("a result differs from the peer's, so these times do not count")
-    if not options.match:
-        report.save("pytorch", results)
+        raise SystemExit("a result differs from the peer's, so its time does not count")
 
 
 if __name__ == "__main__":

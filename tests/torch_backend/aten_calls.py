@@ -271,6 +271,8 @@ row(
         *(F.max_pool1d(x[0], 2), F.avg_pool1d(x[0], 3), F.adaptive_avg_pool1d(x[0], 4)),
         *(F.max_pool3d(volume, 2), F.avg_pool3d(volume, (2, 3, 3), 1, 1)),
         *(F.adaptive_avg_pool2d(last(x), 1), aten._adaptive_avg_pool2d(x[0], (3, 4))),
+        *(F.adaptive_max_pool2d(last(x), 1), F.adaptive_max_pool2d(x[0], (3, 4))),
+        *(F.adaptive_max_pool1d(x[0], 2), F.adaptive_max_pool3d(volume, (3, None, 2))),
         *(
             F.adaptive_avg_pool3d(volume, (3, None, 2)),
             aten._adaptive_avg_pool3d(volume, (2, 1, 3)),

@@ -1,5 +1,6 @@
 """What `torch.compile` promises beyond the values: weights, gaps, gradients and aliases."""
 
+import copy
 import gc
 import runpy
 import warnings
@@ -10,6 +11,7 @@ import torch
 from compiling import compiled, launches, nmse, with_statistics
 from torch import nn
 
+import anygpu as ag
 from anygpu.torch import _constants
 
 pytestmark = pytest.mark.oracle
@@ -55,6 +57,82 @@ def test_every_kind_of_change_is_seen():
     ):
         change()
         assert nmse(ours(X), model(X)) < 1e-10
+
+
+def test_uncounted_changes_to_a_part_are_seen_in_small_weights_and_at_the_ends():
+    model, x = nn.Linear(25, 1000), X.view(8, 25)
+    ours = compiled(model)
+    for part in (model.bias.data[:0], model.bias.data[123], *model.weight.data[::999]):
+        part += 1
+        assert nmse(ours(x), model(x)) < 1e-10
+
+
+def test_a_bad_index_from_old_weights_is_not_blamed_on_new_ones():
+    model = nn.Embedding(4, 3)
+    model.first = nn.Buffer(torch.tensor(0))
+    ours = compiled(lambda ids: model(ids - model.first) + 1)
+    for first in (0, 100):
+        model.first.fill_(first)
+        assert torch.equal(ours(torch.arange(4) + first), model.weight + 1)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_buffer_that_changes_in_every_call_becomes_an_input(in_place, uploads):
+    model = nn.Linear(5, 5)
+    model.state = nn.Buffer(torch.zeros(5))
+    ours = compiled(lambda x: model(x) * model.state)
+    for step in range(8):
+        if step == 4:
+            uploads.clear()
+        model.state = model.state.add_(1) if in_place else model.state + 1
+        assert nmse(ours(X), model(X) * (step + 1)) < 1e-10
+    assert not uploads
+
+
+def test_an_activation_with_two_readers_stays_in_its_convolution():
+    first, second = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
+
+    def block(x):
+        y = first(x).relu()
+        return (second(y) + y).relu()
+
+    ours = compiled(block)
+    assert nmse(ours(X), block(X)) < 1e-10
+    assert "Elementwise" not in launches(ours, X)
+
+
+def test_only_masks_that_are_causal_or_hide_nothing_are_dropped(monkeypatch):
+    seen, attention = [], ag.nn.attention
+
+    def spy(q, k, v, mask, causal, scale):
+        seen.append("mask" if mask is not None else causal)
+        return attention(q, k, v, mask, causal=causal, scale=scale)
+
+    def forward(x):
+        every = torch.ones(5, 5, dtype=torch.bool)
+        added = torch.zeros(2, 1, 5, 5).masked_fill(~every.tril(), -torch.inf)
+        plain = [every.expand(2, 4, 5, 5), torch.zeros(1, 5), every.tril(), added]
+        others = [every.triu(), every.tril()[2:3], added + torch.arange(5), x > -1]
+        return [nn.functional.scaled_dot_product_attention(x, x, x, m) for m in plain + others]
+
+    monkeypatch.setattr(ag.nn, "attention", spy)
+    assert nmse(compiled(forward)(X), forward(X)) < 1e-10
+    assert seen == [False, False, True, True, *["mask"] * 4]
+
+
+def test_training_mode_is_named_and_keeps_its_statistics():
+    model = layer().train()
+    theirs = copy.deepcopy(model)
+    with pytest.warns(UserWarning, match="model.eval"):
+        assert nmse(compiled(model, strict=False)(X), theirs(X)) < 1e-10
+    assert nmse(model.state_dict(), theirs.state_dict()) < 1e-10
+
+
+def test_an_lstm_that_pytorch_may_capture():
+    model, x = nn.LSTM(5, 4), X[0, :2]
+    with torch._dynamo.config.patch(allow_rnn=True):
+        assert nmse(compiled(model, fullgraph=True)(x), model(x)) < 1e-10
+    assert torch.backends.mkldnn.enabled
 
 
 def test_a_model_made_in_inference_mode():
@@ -135,11 +213,15 @@ def test_refusals_name_their_cause(options, words):
         compiled(with_gap, **options)(X)
 
 
-def test_weights_too_large_for_float16_are_refused():
+def test_weights_too_large_for_float16_are_refused_until_mended():
     model = layer()
-    model[2].weight.data *= 1e7
-    with pytest.raises(OverflowError, match="float16"):
-        compiled(model, precision="fast")(X)
+    ours, usual = compiled(model, precision="fast"), model[2].weight.data
+    model[2].weight.data = usual * 1e7
+    for _ in range(2):
+        with pytest.raises(OverflowError, match="float16"):
+            ours(X)
+    model[2].weight.data = usual
+    assert nmse(ours(X), model(X)) < 1e-5
 
 
 def test_integers_are_never_cut_short():

@@ -1,5 +1,7 @@
 """`anygpu.torch.load`."""
 
+import zipfile
+
 import numpy as np
 import pytest
 import torch
@@ -99,6 +101,11 @@ def test_wrong_files_are_named(mixer, tmp_path):
     for name in ("weights.pt", "cut.pt2"):
         with pytest.raises(ValueError, match=f"{name} is not a whole file"):
             load(tmp_path / name, "cpu")
+    with zipfile.ZipFile(mixer[1]) as whole, zipfile.ZipFile(tmp_path / "part.pt2", "w") as part:
+        for name in whole.namelist():
+            part.writestr(name, b"{}" if name.endswith("model.json") else whole.read(name))
+    with pytest.raises(ValueError, match=r"cannot read .*part\.pt2"):
+        load(tmp_path / "part.pt2", "cpu")
 
 
 def test_state_gaps_and_sizes_that_values_decide(tmp_path):

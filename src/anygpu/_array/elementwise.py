@@ -180,7 +180,10 @@ def inline_producer(graph: Graph, reader: Operator, term: Term, spare: int) -> T
         # Several readers would each repeat the work, which pays only if it reads no more.
         parts = terms.nodes(made.term)
         if len(graph.readers(storage)) > 1 and (
-            len(parts) > 3 or terms.buffer_count(made.term) > 1 or _narrows(made)
+            len(parts) > 3
+            or terms.buffer_count(made.term) > 1
+            or _narrows(made)
+            or (isinstance(reader, Elementwise) and _belongs_in_store_hook(graph, producer))
         ):
             continue
 
@@ -199,6 +202,14 @@ def inline_producer(graph: Graph, reader: Operator, term: Term, spare: int) -> T
         ):
             return fused
     return None
+
+
+def _belongs_in_store_hook(graph: Graph, operator: Elementwise) -> bool:
+    """Its result is stored anyway, and a second reader of its input would undo that fusion."""
+    readers = graph.readers(operator.output.array._storage)
+    return not all(isinstance(reader, Elementwise) for reader in readers) and any(
+        isinstance(graph.sole_producer(storage, operator), Fusable) for storage in operator.reads()
+    )
 
 
 def _narrows(output: Output) -> bool:

@@ -1,4 +1,11 @@
-"""PyTorch models on any device: `torch.compile(model, backend="anygpu")`, and exported files."""
+"""PyTorch models on any device: `torch.compile(model, backend="anygpu")`, and exported files.
+
+The backend is for inference, with the model and its tensors on PyTorch's CPU. Its `options` are:
+
+- `device`: a name such as "vulkan", or a `Device`. By default `$ANYGPU_DEVICE`, else the best.
+- `precision`: "exact" (the default), or "fast" for float16 products with float32 sums.
+- `strict`: if True, an operator that we lack is an error, rather than a warning and run by PyTorch.
+"""
 
 try:
     import torch as _torch  # noqa: F401

@@ -12,7 +12,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from anygpu.torch._decompositions import decompositions, keeping_ours_whole
+from anygpu.torch._decompositions import decompositions, keeping_ours_whole, without_onednn
 from anygpu.torch._program import Program
 from anygpu.torch._settings import Settings
 from anygpu.torch._watching import WeightCache
@@ -40,11 +40,11 @@ def _compile_aten(settings: Settings, module: GraphModule, inputs: Sequence[Any]
         for position in facts.static_input_indices
         if isinstance(inputs[position], Tensor) and not facts.input_info[position].mutates_data
     ]
-    others = sorted({*range(len(inputs))} - {*weights})
-    cache = WeightCache(Program(module, weights, settings, gives_tensors=True))
+    make_program = functools.partial(Program, module, settings=settings, gives_tensors=True)
+    cache = WeightCache(make_program, weights)
 
     def run(given: list[Any]) -> list[Any]:
-        return cache.run([given[i] for i in weights], [given[i] for i in others])
+        return cache.run(given)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
@@ -74,12 +74,12 @@ def backend(
 ) -> Callable[..., Any]:
     """Named by the package's entry point. PyTorch calls it for each graph that it captures."""
     if mode is not None:
-        raise ValueError(f"anygpu takes options, and has no mode {mode!r}")
+        raise ValueError(f"anygpu has no mode {mode!r}; its options are device, precision, strict")
     compiler: Any = functools.partial(_compile_aten, Settings.of(options or {}))
     sources = _needing_gradients(module.graph.find_nodes(op="placeholder"))
     tied = _needing_gradients(module.graph.output_node().args[0])
     ends_enabled = _without_gradient_switches(module)
-    with torch.no_grad(), keeping_ours_whole():
+    with torch.no_grad(), keeping_ours_whole(), without_onednn():
         compiled = aot_module_simplified(module, inputs, compiler, decompositions=decompositions())
     if not ends_enabled and not torch.is_grad_enabled() and not tied:
         return compiled

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -108,3 +109,14 @@ def keeping_ours_whole() -> AbstractContextManager[Any]:
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     kept = [operator for operator in OPERATORS if operator.has_kernel_for_dispatch_key(composite)]
     return _override_composite_implicit_decomp(dict.fromkeys(kept, _special_op_to_preserve_cia))
+
+
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    """Or an LSTM would be lowered to one operator of that library, rather than to products."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)

@@ -17,8 +17,9 @@ from torch.utils import _pytree as pytree
 from anygpu._array.array import Array
 from anygpu._runtime.device import Device
 from anygpu.nn._checking import Precision
-from anygpu.torch._decompositions import decompositions
-from anygpu.torch._program import Bound, Program
+from anygpu.torch._decompositions import decompositions, without_onednn
+from anygpu.torch._program import Program
+from anygpu.torch._running import Bound
 from anygpu.torch._settings import Settings
 from anygpu.torch._signature import check_arguments
 from anygpu.torch._tensors import to_device
@@ -68,7 +69,7 @@ class Exported:
                 self._checked.add(key)
         inputs = [*self._buffers.values(), *flat]
         results = []
-        for name, result in zip(self._updated, self._bound(inputs), strict=True):
+        for name, result in zip(self._updated, self._bound.start(inputs).finish(), strict=True):
             if name is None:
                 results.append(result)
             else:
@@ -82,7 +83,13 @@ def _read(path: Path) -> ExportedProgram:
         if not any(name.endswith("archive_format") for name in names):
             raise ValueError(f"{path} is not a whole file from `torch.export.save`")
         file.seek(0)
-        return torch.export.load(file)
+        try:
+            return torch.export.load(file)
+        except (RuntimeError, KeyError, ValueError, AssertionError) as error:
+            raise ValueError(
+                f"PyTorch {torch.__version__} cannot read {path}, which may be damaged or from "
+                f"another version: {error}"
+            ) from error
 
 
 def load(
@@ -94,12 +101,14 @@ def load(
 ) -> Callable[..., Any]:
     """The model in a file from `torch.export.save`, as a function that takes and gives arrays.
 
+    The function takes the arguments that the model was exported with, arrays on `device` in the
+    place of tensors. `device` defaults to `$ANYGPU_DEVICE`, else the best.
     With `precision="fast"`, products take float16 weights and activations, and sum in float32.
     An operator that we lack runs in PyTorch after a warning; with `strict`, it is an error.
     PyTorch may unpickle parts of the file, so load only files that you trust.
     """
     settings = Settings.of({"device": device, "precision": precision, "strict": strict})
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), without_onednn():
         # PyTorch warns of its own use of a read-only buffer and of its own deprecated classes.
         warnings.filterwarnings("ignore", "The given buffer is not writable|.*LeafSpec")
         return Exported(_read(Path(path)).run_decompositions(decompositions()), settings)

@@ -20,13 +20,14 @@ aten = torch.ops.aten
 SHAPE_READERS = {aten.sym_size.int, aten.sym_numel.default, aten.full_like.default}
 # These hand a value to Python, so they are no gap in our operators.
 _READS = {aten._local_scalar_dense.default, aten.sym_stride.int, aten.sym_storage_offset.default}
+_TRAINING = {aten.native_dropout.default, aten._native_batch_norm_legit_functional.default}
 
 
 def _lacking(node: Node, device: Device) -> str | None:
     """Why we cannot run it, in words that follow its name."""
     mapping = OPERATORS.get(node.target)
     if mapping is None:
-        return ""
+        return " (call `model.eval()` for inference)" if node.target in _TRAINING else ""
     for tensor in (t for each in (node, *node.all_input_nodes) for t in example_tensors(each)):
         too_wide = tensor.dtype == torch.float64 and not mapping.takes_float64
         if too_wide or tensor.is_complex() or dtype_on(device, tensor.dtype) is None:

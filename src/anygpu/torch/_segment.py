@@ -14,6 +14,7 @@ from anygpu._array.array import Array
 from anygpu._array.dtypes import DType
 from anygpu._array.layout import broadcast_shapes
 from anygpu.torch._constants import Constants
+from anygpu.torch._masks import without_plain_mask
 from anygpu.torch._memory_order import arranged, cast, inverse, memory_order, permuted
 from anygpu.torch._nodes import example, example_tensors, traced_order
 from anygpu.torch._operators import OPERATORS, Mapping
@@ -114,8 +115,10 @@ class _Run:
             result = self._combined(node, mapping)
             halves = all(self._is_rounded(x) for x in node.all_input_nodes if example_tensors(x))
         else:
-            given: Any = node.args
-            arguments, keywords = map_arg((given, node.kwargs), source)
+            given: Any = node.args, node.kwargs
+            if node.target is torch.ops.aten.scaled_dot_product_attention.default:
+                given = without_plain_mask(node, self._host_value)
+            arguments, keywords = map_arg(given, source)
             rounds = mapping.rounds if self._settings.fast and wanted[0] == dtypes.float32 else ()
             arguments = [_rounded(x) if i in rounds else x for i, x in enumerate(arguments)]
             result = mapping.function(*arguments, **keywords)

@@ -18,6 +18,7 @@ from anygpu.nn._attention.options import WIDEST_HEAD
 from anygpu.nn._convolution.pooling import pool
 from anygpu.nn._convolution.window import window_of
 from anygpu.torch._memory_order import arranged
+from anygpu.torch._operators.shapes import along
 from anygpu.torch._operators.table import Limit, maps, neural
 
 Sizes = Sequence[int]
@@ -175,6 +176,18 @@ def _adaptive_avg_pool(x: Array, output_size: Sizes) -> Array:
     return result if images is x else result[0]
 
 
+def _adaptive_max_pool(x: Array, output_size: Sizes) -> Array:
+    for axis, count in enumerate(output_size, x.ndim - len(output_size)):
+        length = x.shape[axis]
+        if length % count:
+            windows = (slice(i * length // count, -(-(i + 1) * length // count)) for i in range(count))
+            x = ag.stack([ag.max(x[along(x, axis, w)], axis=axis) for w in windows], axis=axis)
+        else:
+            split = *x.shape[:axis], count, length // count, *x.shape[axis + 1 :]
+            x = ag.max(x.reshape(split), axis=axis + 1)
+    return x
+
+
 _OF_INTEGERS = Limit("of integers", lambda x, *_, **__: not x.is_floating_point())
 _DIVISOR = Limit(
     "of integers, or with `divisor_override`",
@@ -187,6 +200,7 @@ for _n in (2, 3):
     images(f"max_pool{_n}d_with_indices", first_result_only=True)(functools.partial(_max_pool, _n))
     images(f"avg_pool{_n}d", limit=_DIVISOR)(functools.partial(_avg_pool, _n))
     images(f"adaptive_avg_pool{_n}d _adaptive_avg_pool{_n}d")(_adaptive_avg_pool)
+    images(f"adaptive_max_pool{_n}d", first_result_only=True)(_adaptive_max_pool)
 
 
 def _resize(
