@@ -72,7 +72,8 @@ class Builder:
         return value
 
     def constant(self, value: bool | int | float, type: ir.Type) -> ir.Constant:
-        return self._constants.setdefault((type, repr(value)), ir.Constant(value, type))
+        key = type, repr(value)
+        return self._constants.get(key) or self._constants.setdefault(key, ir.Constant(value, type))
 
     def variable(self, type: ir.Type | ir.MatrixType) -> ir.Variable:
         variable = ir.Variable(next(self._ids), type)

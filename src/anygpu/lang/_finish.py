@@ -9,6 +9,7 @@ from anygpu.lang import _ir as ir
 
 _WRITES = (ir.Store, ir.Atomic, ir.MatrixStore, ir.ImageStore)
 _EFFECTS = (*_WRITES, ir.Barrier, ir.Break, ir.Continue, ir.Return)
+_OPS = {op: op.name.lower() for op in ir.Op}
 
 
 def remove_dead_code(kernel: ir.Kernel) -> set[object]:
@@ -21,7 +22,9 @@ def remove_dead_code(kernel: ir.Kernel) -> set[object]:
         for statement in block:
             if parent is not None:
                 parents[id(statement)] = parent
-            if isinstance(statement, ir.If):
+            if isinstance(statement, ir.Compute):
+                makers[statement.result].append(statement)
+            elif isinstance(statement, ir.If):
                 index(statement.then + statement.otherwise, statement)
             elif isinstance(statement, ir.Loop):
                 index(statement.body, statement)
@@ -66,6 +69,8 @@ def remove_dead_code(kernel: ir.Kernel) -> set[object]:
 def describe_memory(kernel: ir.Kernel) -> None:
     """Fill in how each buffer and array is accessed."""
     for statement in ir.walk(kernel.body):
+        if isinstance(statement, ir.Compute):
+            continue
         if isinstance(statement, ir.Load | ir.Store | ir.Atomic | ir.MatrixLoad | ir.MatrixStore):
             memory = statement.memory
             memory.read |= not isinstance(statement, ir.Store | ir.MatrixStore)
@@ -89,8 +94,6 @@ def _width(access: ir.Statement) -> int:
 
 def _details(statement: ir.Statement) -> str:
     match statement:
-        case ir.Compute():
-            return statement.op.name.lower()
         case ir.Load() | ir.Store():
             return f"{type(statement).__name__.lower()} {statement.element} {statement.memory}"
         case ir.Read() | ir.Write():
@@ -110,6 +113,10 @@ def _details(statement: ir.Statement) -> str:
 
 def _lines(block: ir.Block, indent: str) -> Iterator[str]:
     for statement in block:
+        if isinstance(statement, ir.Compute):
+            result, operands = statement.result, " ".join(map(str, statement.operands))
+            yield f"{indent}v{result.id}:{result.type!s} = {_OPS[statement.op]} {operands}"
+            continue
         made = "".join([f"{value}:{value.type} = " for value in ir.results(statement)])
         yield f"{indent}{made}{_details(statement)} {' '.join(map(str, ir.operands(statement)))}"
         if isinstance(statement, ir.Loop):

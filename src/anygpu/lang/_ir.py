@@ -76,7 +76,7 @@ class Type(enum.Enum):
     __hash__ = object.__hash__  # Enum's own hash is a Python call, and tracing hashes a lot
 
     def __str__(self) -> str:
-        return self.name.lower()
+        return self._value_
 
 
 class Role(enum.Enum):
@@ -460,18 +460,17 @@ def walk(block: Block) -> Iterator[Statement]:
     """Every statement in program order, each parent before its children."""
     for statement in block:
         yield statement
-        if isinstance(statement, If):
-            yield from walk(statement.then)
-            yield from walk(statement.otherwise)
-        elif isinstance(statement, Loop):
+        if type(statement) is If:
+            yield from walk(statement.then + statement.otherwise)
+        elif type(statement) is Loop:
             yield from walk(statement.body)
 
 
 def operands(statement: Statement) -> tuple[Operand, ...]:
     """What a statement reads, apart from its nested blocks."""
+    if type(statement) is Compute:  # most are, and a class pattern is slow
+        return statement.operands
     match statement:
-        case Compute():
-            return statement.operands
         case Load():
             return (statement.index,)
         case Write():
@@ -498,6 +497,6 @@ def operands(statement: Statement) -> tuple[Operand, ...]:
 
 def results(statement: Statement) -> tuple[Value, ...]:
     """The values that a statement defines."""
-    if isinstance(statement, Compute | Read | Dot | Atomic | MatrixLoad):
+    if isinstance(statement, (Compute, Read, Dot, Atomic, MatrixLoad)):
         return (statement.result,)
-    return statement.results if isinstance(statement, Load | ImageLoad) else ()
+    return statement.results if isinstance(statement, (Load, ImageLoad)) else ()

@@ -23,7 +23,7 @@ _I32_MAX = 2**31 - 1
 class Scalar:
     """A number known only when the kernel runs. `bound`, if set, says that it lies in 0..bound."""
 
-    __slots__ = ("bound", "operand", "type")
+    __slots__ = ("bound", "known", "operand", "type")
     __array_ufunc__ = None  # so that NumPy scalars defer to the reflected operators
 
     def __init__(self, operand: ir.Operand, bound: int | None = None) -> None:
@@ -31,11 +31,7 @@ class Scalar:
         self.operand = operand
         self.type: Type = operand.type
         self.bound = bound if bound is not None and bound <= _I32_MAX else None
-
-    @property
-    def known(self) -> Any:
-        """The value of a literal, else None."""
-        return self.operand.value if type(self.operand) is ir.Constant else None
+        self.known: Any = operand.value if type(operand) is ir.Constant else None  # of a literal
 
     def __repr__(self) -> str:
         return f"<run-time {self.type}>"
@@ -157,9 +153,9 @@ class Matrix:
 
 def each(function: Callable[..., Any], *arguments: Any) -> Any:
     """Apply a scalar function across any vectors among the arguments."""
-    lengths = {len(a) for a in arguments if isinstance(a, Vector)}
-    if not lengths:
+    if Vector not in map(type, arguments):
         return function(*arguments)
+    lengths = {len(a) for a in arguments if isinstance(a, Vector)}
     if len(lengths) > 1:
         raise KernelError(f"vectors of different lengths meet: {sorted(lengths)}")
     return Vector(
@@ -193,11 +189,11 @@ def literal(value: Any, type: Type) -> Scalar:
 def natural_type(value: Any) -> Type:
     if isinstance(value, Scalar):
         return value.type
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, (bool, np.bool_)):
         return Type.BOOL
-    if isinstance(value, int | np.integer):
+    if isinstance(value, (int, np.integer)):
         return Type.I32
-    if isinstance(value, float | np.floating):
+    if isinstance(value, (float, np.floating)):
         return Type.F32
     raise KernelError(f"expected a number, got {value!r}")
 
@@ -251,6 +247,8 @@ def common_type(a: Any, b: Any) -> Type:
 
 
 def unify(a: Any, b: Any) -> tuple[Scalar, Scalar]:
+    if type(a) is type(b) is Scalar and a.type is b.type:
+        return a, b
     common = common_type(a, b)
     return coerce(a, common), coerce(b, common)
 

@@ -7,6 +7,7 @@ stack: their size is then free, and LLVM cannot make poison of their being unini
 
 from collections.abc import Callable, Sequence
 
+from anygpu._backends.cpu import _lane_loops as lane_loops
 from anygpu._backends.cpu._arithmetic import ELEMENTS, from_half, to_half
 from anygpu._backends.cpu._divergence import scalar_type
 from anygpu._backends.cpu._shapes import LANES
@@ -128,7 +129,6 @@ class Accesses:
 
     def atomic(self, statement: ir.Atomic, mask: Reg | None) -> None:
         text, values = self._text, self._values
-        words = Kind("i32", LANES)
         operation = statement.op.name.lower()
         if (
             statement.op in (AtomicOp.MIN, AtomicOp.MAX)
@@ -138,16 +138,16 @@ class Accesses:
         # One thread runs a whole workgroup, so counting in shared memory needs no lock.
         if statement.op is AtomicOp.ADD and statement.memory.space is Space.SHARED:
             operation = "count"
-        name = f"atomic.{operation}"
-        text.globals.setdefault(name, _atomic_function(name, operation))
-        arguments = [
+        old = lane_loops.atomic(
+            text,
+            operation,
             self._base(statement.memory),
             values.vector(statement.index),
             values.vector(statement.value),
             values.vector(statement.expected or statement.value),
-            text.bits(mask or _ALL),
-        ]
-        values.define(statement.result, text.effect(words, text.invocation(words, name, arguments)))
+            mask or _ALL,
+        )
+        values.define(statement.result, old)
 
     def _base(self, memory: ir.Memory) -> Reg:
         if memory.space is Space.BUFFER:
@@ -225,17 +225,16 @@ class Accesses:
         wanted = self._spread(mask, stride, count)
         if wanted is None:
             wide = self._read(kind, address)
-        else:
+        elif text.isa.has_avx512 or ("avx2" in text.isa.features and kind.element_bytes >= 4):
             name = f"llvm.masked.load.{kind.mangled}.p0"
             arguments = [address, _ONE, wanted, literal(kind, 0)]
-            if text.isa.has_avx512 or ("avx2" in text.isa.features and kind.element_bytes >= 4):
-                wide = text.effect(kind, text.invocation(kind, name, arguments))
-            else:
-                (wide,) = self._either(
-                    text.all(mask or _ALL),
-                    lambda: [self._read(kind, address)],
-                    lambda: [text.effect(kind, self._out_of_line(kind, name, arguments))],
-                )
+            wide = text.effect(kind, text.invocation(kind, name, arguments))
+        else:
+            (wide,) = self._either(
+                text.all(mask or _ALL),
+                lambda: [self._read(kind, address)],
+                lambda: [lane_loops.load(text, kind, address, wanted)],
+            )
         if stride == 1:
             return [wide]
         return [text.shuffle(wide, range(k, kind.lanes, stride)) for k in range(count)]
@@ -251,15 +250,14 @@ class Accesses:
         wanted = self._spread(mask, stride, count)
         if wanted is None:
             self._write(wide, address)
-            return
-        name, arguments = f"llvm.masked.store.{wide.kind.mangled}.p0", [wide, address, _ONE, wanted]
-        if text.isa.has_avx512:
-            text.line(text.invocation(VOID, name, arguments))
+        elif text.isa.has_avx512:
+            name = f"llvm.masked.store.{wide.kind.mangled}.p0"
+            text.line(text.invocation(VOID, name, [wide, address, _ONE, wanted]))
         else:  # AVX2 has masked stores too, but they are very slow on AMD processors
             self._either(
                 text.all(mask or _ALL),
                 lambda: self._write(wide, address),
-                lambda: text.line(self._out_of_line(VOID, name, arguments)),
+                lambda: lane_loops.store(text, wide, address, wanted),
             )
 
     def _gather(
@@ -279,26 +277,11 @@ class Accesses:
     ) -> None:
         text, kind = self._text, vector.kind
         addresses = self._addresses(memory, kind.element, self._values.vector(index), extra)
-        name = f"llvm.masked.scatter.{kind.mangled}.v{LANES}p0"
-        arguments = [vector, addresses, _ONE, mask or _ALL]
         if mask is None or (text.isa.has_avx512 and kind.element_bytes >= 4):
-            text.line(text.invocation(VOID, name, arguments))
+            name = f"llvm.masked.scatter.{kind.mangled}.v{LANES}p0"
+            text.line(text.invocation(VOID, name, [vector, addresses, _ONE, mask or _ALL]))
         else:
-            text.line(self._out_of_line(VOID, name, arguments))
-
-    def _out_of_line(self, kind: Kind, name: str, arguments: Sequence[Reg]) -> str:
-        """Call a masked intrinsic that becomes a branch for each lane, through one shared copy."""
-        text, wrapper = self._text, name.removeprefix("llvm.")
-        inner = [
-            argument if argument is _ONE else Reg(argument.kind, f"%a{place}")
-            for place, argument in enumerate(arguments)
-        ]
-        parameters = ", ".join(str(argument) for argument in inner if argument is not _ONE)
-        call = text.invocation(kind, name, inner)
-        body = f"{call}\nret void" if kind == VOID else f"%result = {call}\nret {kind} %result"
-        header = f"define internal {kind} @{wrapper}({parameters}) noinline #0"
-        text.globals[wrapper] = f"{header} {{\n{body}\n}}"
-        return text.invocation(kind, wrapper, [item for item in arguments if item is not _ONE])
+            lane_loops.scatter(text, vector, addresses, mask)
 
     def _either(
         self,
@@ -332,39 +315,3 @@ class Accesses:
         if element is Type.F16:
             return to_half(self._text, value)
         return self._text.cast("trunc", value, ELEMENTS[element]) if element.size < 4 else value
-
-
-def _atomic_function(name: str, operation: str) -> str:
-    """A loop over the active lanes."""
-    words, bits = f"<{LANES} x i32>", f"i{LANES}"
-    if operation == "compare_exchange":
-        update = f"""%expected = extractelement {words} %expectations, {bits} %lane
-  %outcome = cmpxchg ptr %address, i32 %expected, i32 %value monotonic monotonic
-  %old = extractvalue {{i32, i1}} %outcome, 0"""
-    elif operation == "count":
-        update = """%old = load i32, ptr %address
-  %new = add i32 %old, %value
-  store i32 %new, ptr %address"""
-    else:
-        operation = operation.replace("exchange", "xchg")
-        update = f"%old = atomicrmw {operation} ptr %address, i32 %value monotonic"
-    return f"""define internal {words} @{name}(ptr %base, {words} %indices, {words} %values,
-    {words} %expectations, {bits} %active) noinline #0 {{
-entry:
-  br label %next
-next:
-  %left = phi {bits} [%active, %entry], [%rest, %next]
-  %before = phi {words} [zeroinitializer, %entry], [%after, %next]
-  %lane = call {bits} @llvm.cttz.{bits}({bits} %left, i1 false)
-  %index = extractelement {words} %indices, {bits} %lane
-  %value = extractelement {words} %values, {bits} %lane
-  %address = getelementptr i32, ptr %base, i32 %index
-  {update}
-  %after = insertelement {words} %before, i32 %old, {bits} %lane
-  %lower = sub {bits} %left, 1
-  %rest = and {bits} %left, %lower
-  %more = icmp ne {bits} %rest, 0
-  br i1 %more, label %next, label %done
-done:
-  ret {words} %after
-}}"""

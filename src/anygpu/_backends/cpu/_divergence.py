@@ -43,7 +43,7 @@ class Divergence:
 
     def __init__(self, kernel: ir.Kernel) -> None:
         self._local_index = Shape(1, 32 if kernel.workgroup <= LANES else 4, 0)
-        self._values: dict[ir.Value, Shape] = dict.fromkeys(kernel.scalars, UNIFORM)
+        self._values: dict[ir.Operand, Shape] = dict.fromkeys(kernel.scalars, UNIFORM)
         self._variables: dict[ir.Variable, Shape] = {}
         self._bits = {variable: 1 << place for place, variable in enumerate(kernel.variables)}
         self._exits: dict[int, Exit] = {}
@@ -62,8 +62,8 @@ class Divergence:
             self._visit(kernel.body, 0, 0)
 
     def shape(self, operand: ir.Operand) -> Shape:
-        if isinstance(operand, ir.Constant):
-            return shapes.of_constant(operand)
+        if operand not in self._values and isinstance(operand, ir.Constant):
+            self._values[operand] = shapes.of_constant(operand)
         return self._values[operand]
 
     def variable_shape(self, variable: ir.Variable) -> Shape:
@@ -156,7 +156,7 @@ class Divergence:
             return _FIXED_SHAPES[op]
         if op is Op.LOCAL_INDEX:
             return self._local_index
-        operands = [self.shape(operand) for operand in statement.operands]
+        operands = tuple(map(self.shape, statement.operands))
         if op is Op.SUBGROUP_SHUFFLE:
             return UNIFORM if operands[1].stride == 0 else VARYING
         source = scalar_type(statement.operands[-1])

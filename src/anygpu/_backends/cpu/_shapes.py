@@ -4,6 +4,7 @@ A regular value is `base + lane * stride` (wrapping), and only its base is ever 
 keep one promise: applying an operation to its operands' bases gives the base of its result.
 """
 
+import functools
 from typing import NamedTuple
 
 from anygpu.lang._ir import Constant, Op, Type
@@ -73,7 +74,8 @@ def merge(a: Shape, b: Shape) -> Shape:
     return _regular(a.stride, min(a.known, b.known, _trailing_zeros(a.low ^ b.low)), a.low)
 
 
-def of_operation(op: Op, result: Type, source: Type, operands: list[Shape]) -> Shape:
+@functools.lru_cache(maxsize=4096)  # the analysis visits each statement several times
+def of_operation(op: Op, result: Type, source: Type, operands: tuple[Shape, ...]) -> Shape:
     """The shape of an elementwise result. `source` is the type of the last operand."""
     if VARYING in operands:
         return VARYING
@@ -88,7 +90,7 @@ def of_operation(op: Op, result: Type, source: Type, operands: list[Shape]) -> S
     return shape
 
 
-def _of_integers(op: Op, result: Type, operands: list[Shape]) -> Shape | None:
+def _of_integers(op: Op, result: Type, operands: tuple[Shape, ...]) -> Shape | None:
     a, b = operands[0], operands[-1]
     assert a.stride is not None and b.stride is not None
     match op:

@@ -23,6 +23,7 @@ class Kind(NamedTuple):
     element: str
     lanes: int = 0
 
+    @functools.cache  # noqa: B019 (there are few kinds, and each line prints several)
     def __str__(self) -> str:
         return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
 
