@@ -10,17 +10,14 @@ import time
 
 import numpy as np
 import pytest
+from driver_commands import WORDS, check_random_commands, load_step, zeroed_spans
 
 import anygpu as ag
 from anygpu._backends import vulkan
 from anygpu._backends.vulkan import _bindings as vk
 from anygpu._backends.vulkan._queue import MAX_COMMANDS
 from anygpu._runtime import cache
-from anygpu._runtime.backend import Launch, Span
-from anygpu.lang import _ir as ir
-
-WORDS = 64
-BYTES = 4 * WORDS
+from anygpu._runtime.backend import Span
 
 
 def open_driver(*options):
@@ -34,36 +31,6 @@ def open_driver(*options):
 @pytest.fixture(scope="module", params=[(), ("descriptors",)], ids=["default", "descriptors"])
 def driver(request):
     return open_driver(*request.param)
-
-
-def load_step(driver, scalars=1):
-    """`out[i] = 3 * x[i] + sum(scalars)`, whose result shows the order of its launches."""
-    out = ir.Memory(0, ir.Space.BUFFER, "out", written=True)
-    x = ir.Memory(1, ir.Space.BUFFER, "x", read=True)
-    i = ir.Value(0, ir.Type.I32)
-    loaded, total, *addends = (ir.Value(1 + k, ir.Type.U32) for k in range(2 + scalars))
-    body = [
-        ir.Compute(i, ir.Op.LOCAL_INDEX, ()),
-        ir.Load((loaded,), x, ir.Type.U32, i),
-        ir.Compute(total, ir.Op.MUL, (loaded, ir.Constant(3, ir.Type.U32))),
-    ]
-    for addend in addends:
-        body.append(
-            ir.Compute(ir.Value(addend.id + scalars, total.type), ir.Op.ADD, (total, addend))
-        )
-        total = body[-1].result
-    body.append(ir.Store(out, ir.Type.U32, i, (total,)))
-    kernel = ir.Kernel("step", WORDS, buffers=[out, x], scalars=addends, body=body)
-    program = driver.load(kernel, driver.translate(kernel))
-    return lambda out, x, addend, barrier=True, groups=1: Launch(
-        program, (out, x), np.full(scalars, addend, "uint32").tobytes(), (groups, 1, 1), barrier
-    )
-
-
-def zeroed_spans(driver, count):
-    allocation = driver.allocate(count * BYTES)
-    driver.upload(Span(allocation, 0, count * BYTES), np.zeros(count * BYTES, "uint8"))
-    return [Span(allocation, k * BYTES, BYTES) for k in range(count)]
 
 
 def words(wait):
@@ -94,37 +61,7 @@ def test_a_decoded_token_is_one_submission(driver):
 @pytest.mark.parametrize("scalars", [1, 100])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_commands_take_effect_in_order(driver, seed, scalars):
-    rng = np.random.default_rng(seed)
-    step, spans = load_step(driver, scalars), zeroed_spans(driver, 6)
-    model, reads = np.zeros((6, WORDS), "uint32"), []
-    recorded = [(0, 1, 5), (2, 0, 6), (2, 2, 7)]
-    recording = driver.record([step(spans[a], spans[b], addend) for a, b, addend in recorded])
-    for _ in range(500):
-        a, b = rng.permutation(6)[:2]
-        match rng.choice(6, p=[0.2, 0.2, 0.3, 0.2, 0.09, 0.01]):
-            case 0:
-                model[a] = data = rng.integers(0, 2**32, WORDS, "uint32")
-                driver.upload(spans[a], data.view("uint8"))
-                data[:] = 0
-            case 1:
-                model[a] = model[b]
-                driver.copy(spans[a], spans[b])
-            case 2:
-                model[a] = 3 * model[b] + scalars * int(a)
-                driver.dispatch(step(spans[a], spans[b], a))
-            case 3:
-                for out, x, addend in recorded:
-                    model[out] = 3 * model[x] + scalars * addend
-                driver.replay(recording)
-            case 4:
-                reads.append((driver.download([spans[a], spans[b]]), model[[a, b]]))
-            case 5:
-                driver.synchronize()
-    reads.append((driver.download(spans), model))
-    for position in rng.permutation(len(reads)):
-        np.testing.assert_array_equal(words(reads[position][0]), reads[position][1])
-    driver.discard(recording)
-    driver.free(spans[0].allocation)
+    check_random_commands(driver, seed, scalars, turns=750)
 
 
 @pytest.mark.parametrize("recorded", [False, True])
@@ -308,7 +245,8 @@ def test_the_pipeline_cache_is_saved_when_it_grows_and_ignored_when_corrupt(tmp_
 def test_the_pipeline_cache_is_saved_at_exit(driver, tmp_path, monkeypatch):
     monkeypatch.setenv("ANYGPU_CACHE_DIR", str(tmp_path))
     program = (
-        f"import runpy; tests = runpy.run_path({__file__!r})\n"
+        f"import runpy, sys; sys.path = {sys.path!r}\n"
+        f"tests = runpy.run_path({__file__!r})\n"
         "driver = tests['open_driver']()\n"
         "(x,) = tests['zeroed_spans'](driver, 1)\n"
         "driver.dispatch(tests['load_step'](driver)(x, x, 1))\n"

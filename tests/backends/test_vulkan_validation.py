@@ -20,7 +20,8 @@ SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")
 MESSAGE = re.compile(r"Validation (Error|Warning|Performance)|VUID-|SYNC-HAZARD")
 
 NO_BARRIER = """
-from test_vulkan_driver import load_step, open_driver, zeroed_spans
+from driver_commands import load_step, zeroed_spans
+from test_vulkan_driver import open_driver
 driver = open_driver("descriptors")
 step, (x, y) = load_step(driver), zeroed_spans(driver, 2)
 driver.dispatch(step(x, y, 1))
@@ -46,7 +47,7 @@ def run_python(*arguments, **variables):
         WATCH_DESCRIPTORS: "true",
         "VK_KHRONOS_VALIDATION_REPORT_FLAGS": "error,warn",
         "VK_KHRONOS_VALIDATION_CHECK_SHADERS_CACHING": "false",
-        "PYTHONPATH": os.pathsep.join([str(HERE), str(Path(ag.__file__).parent.parent)]),
+        "PYTHONPATH": os.pathsep.join(map(str, [HERE, HERE.parent, Path(ag.__file__).parents[1]])),
     }
     if "VK_LAYER_PATH" in os.environ:
         # The layer needs its own prefix's C++ library, and NumPy would load the system's first.

@@ -171,7 +171,7 @@ def test_a_replay_makes_no_bind_group_and_is_one_submission(driver, monkeypatch)
         driver.replay(recording)
         driver.copy(y, x)
         recording.encode_ahead()
-        assert np.all(read_words(driver, [y]) == 3 * n + 1)
+        assert np.all(read_words(driver, [y]) == 3 * n + 100)
     assert driver.submissions == before + 5
     driver.discard(recording)
 

@@ -6,7 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from driver_commands import WORDS, find_device, load_step, open_driver, read_words, zeroed_spans
+from driver_commands import (
+    check_random_commands,
+    find_device,
+    load_step,
+    open_driver,
+    read_words,
+    zeroed_spans,
+)
 
 import anygpu as ag
 from anygpu._runtime.backend import Span
@@ -19,40 +26,7 @@ def driver(request):
 
 @pytest.mark.parametrize("scalars", [1, 1100], ids=["inline", "spilled"])
 def test_random_commands_take_effect_in_order(driver, scalars):
-    rng = np.random.default_rng(scalars)
-    step, spans = load_step(driver, scalars), zeroed_spans(driver, 4) + zeroed_spans(driver, 2)
-    model, reads = np.zeros((6, WORDS), "uint32"), []
-    recorded = [(0, 1, 5), (4, 0, 6), (2, 2, 7), (3, 4, 8)]
-    recording = driver.record([step(spans[a], spans[b], addend) for a, b, addend in recorded])
-    for turn in range(1200):
-        a, b = rng.permutation(6)[:2]
-        # Some stretches have no transfer, so that launches alone fill a submission.
-        match 2 if turn % 400 < 150 else rng.choice(6, p=[0.2, 0.2, 0.3, 0.2, 0.08, 0.02]):
-            case 0:
-                model[a] = data = rng.integers(0, 2**32, WORDS, "uint32")
-                driver.upload(spans[a], data.view("uint8"))
-                data[:] = 0
-            case 1:
-                model[a] = model[b]
-                driver.copy(spans[a], spans[b])
-            case 2:
-                model[a] = 3 * model[b] + turn
-                driver.dispatch(step(spans[a], spans[b], turn))
-            case 3:
-                for out, x, addend in recorded:
-                    model[out] = 3 * model[x] + addend
-                driver.replay(recording)
-            case 4:
-                reads.append((driver.download([spans[a], spans[b]]), model[[a, b]]))
-            case 5:
-                driver.synchronize()
-    reads.append((driver.download(spans), model))
-    for position in rng.permutation(len(reads)):
-        wait, expected = reads[position]
-        np.testing.assert_array_equal(np.stack(wait()).view("uint32"), expected)
-    driver.discard(recording)
-    for span in spans[3:5]:
-        driver.free(span.allocation)
+    check_random_commands(driver, scalars, scalars, turns=1200)
 
 
 def test_transfers_larger_than_their_staging(driver):

@@ -227,10 +227,12 @@ def mean(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = 
     return over.shaped(over.total(x, dtype, mean=True))
 
 
-def _extreme(name: str, kind: FoldKind, x: Array, axis: Axes, keepdims: bool) -> Array:
+def _extreme(
+    name: str, kind: FoldKind, x: Array, axis: Axes, keepdims: bool, *, locates: bool = False
+) -> Array:
     over = Over.of(name, x, axis, keepdims)
     check_ordered(name, x)
-    return over.shaped(over.fold(kind, Input(x), locates=name != kind))
+    return over.shaped(over.fold(kind, Input(x), locates=locates))
 
 
 @with_shortcuts
@@ -248,13 +250,13 @@ def min(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
 @with_shortcuts
 def argmax(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The index of the first greatest value, or of the first NaN. Several axes count as one."""
-    return _extreme("argmax", "max", x, axis, keepdims)
+    return _extreme("argmax", "max", x, axis, keepdims, locates=True)
 
 
 @with_shortcuts
 def argmin(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The index of the first least value, or of the first NaN. Several axes count as one."""
-    return _extreme("argmin", "min", x, axis, keepdims)
+    return _extreme("argmin", "min", x, axis, keepdims, locates=True)
 
 
 def _truth(x: Array) -> Term:

@@ -224,7 +224,13 @@ def _multiply_by_pairs(out: Array, x: Array) -> None:
 
 
 def _running(
-    name: str, x: Array, axis: int | None, dtype: Any, include_initial: bool | None = None
+    name: str,
+    x: Array,
+    axis: int | None,
+    dtype: Any,
+    include_initial: bool | None = None,
+    *,
+    multiplies: bool = False,
 ) -> Array:
     """`include_initial` is None for NumPy's functions, which flatten where there is no axis."""
     check_arrays(name, x)
@@ -233,7 +239,7 @@ def _running(
     if axis is None or not x.ndim:
         x, axis = x.reshape(-1), axis or 0
     axis, dtype = axis_index(name, axis, x.ndim), total_dtype(x, dtype)
-    multiplies, before = name.endswith("prod"), (slice(None),) * axis
+    before = (slice(None),) * axis
     shape = (*x.shape[:axis], x.shape[axis] + bool(include_initial), *x.shape[axis + 1 :])
     result = out = allocate(shape, dtype, x.device)
     if include_initial:
@@ -261,7 +267,7 @@ def cumsum(x: Array, /, axis: int | None = None, dtype: Any = None) -> Array:
 @with_shortcuts
 def cumprod(x: Array, /, axis: int | None = None, dtype: Any = None) -> Array:
     """The running product along an axis, or of the flattened array. Its dtype is that of `prod`."""
-    return _running("cumprod", x, axis, dtype)
+    return _running("cumprod", x, axis, dtype, multiplies=True)
 
 
 @with_shortcuts
@@ -277,4 +283,4 @@ def cumulative_prod(
     x: Array, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:
     """As `cumprod`, with a 1 in front if `include_initial`. Only one axis may go unnamed."""
-    return _running("cumulative_prod", x, axis, dtype, bool(include_initial))
+    return _running("cumulative_prod", x, axis, dtype, bool(include_initial), multiplies=True)

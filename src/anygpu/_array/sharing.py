@@ -12,11 +12,10 @@ from anygpu._array.array import Array
 from anygpu._array.layout import Layout
 from anygpu._runtime.backend import Span
 from anygpu._runtime.device import Device
+from anygpu._runtime.discovery import dlpack_code
 from anygpu._runtime.storage import Storage
 
 _HOST = (1, 0)
-_DLPACK_KINDS = {"opencl": 4, "vulkan": 7, "webgpu": 15}
-_DLPACK_OTHER = 12
 _BLOCK = 64  # shared memory is bound in whole blocks, which never cross into another page
 
 
@@ -69,10 +68,7 @@ def host_view(x: Array) -> NDArray[Any] | None:
 
 
 def dlpack_device(x: Array) -> tuple[int, int]:
-    if x.device._host is not None:
-        return _HOST
-    backend, _, index = x.device.name.partition("+")[0].partition(":")
-    return _DLPACK_KINDS.get(backend, _DLPACK_OTHER), int(index or 0)
+    return _HOST if x.device._host is not None else dlpack_code(x.device)
 
 
 def exported(x: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:

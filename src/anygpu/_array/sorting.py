@@ -130,11 +130,13 @@ def _real_keys(key: Array, descending: bool) -> list[Array]:
     return [imaginary, real, elementwise.evaluate("sort", rank, key.shape, key.device)]
 
 
-def _sort(name: str, x: Array, axis: int | None, descending: bool) -> Array:
+def _sort(
+    name: str, x: Array, axis: int | None, descending: bool, *, locates: bool = False
+) -> Array:
     check_arrays(name, x)
     if axis is None:
         x, axis = x.reshape(-1), 0
-    axis, locates = axis_index(name, axis, x.ndim), name == "argsort"
+    axis = axis_index(name, axis, x.ndim)
     if is_complex(x):
         indices = order_by([x], axis, descending)
         return indices if locates else take_along_axis(x, indices, axis)
@@ -159,4 +161,4 @@ def argsort(
     x: Array, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Array:
     """The indices that would `sort` the array. Among equal values the lower index comes first."""
-    return _sort("argsort", x, axis, descending)
+    return _sort("argsort", x, axis, descending, locates=True)

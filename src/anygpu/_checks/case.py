@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -113,12 +113,6 @@ class Case:
     @property
     def seed(self) -> int:
         return zlib.crc32(self.name.encode())
-
-    def enlarged(self) -> Case:
-        """The same case at the size that benchmarks time."""
-        if self.large is None:
-            raise ValueError(f"{self.name} has no large size")
-        return replace(self, inputs=self.large.inputs, launches=None)
 
 
 def all_cases(tier: Tier = Tier.FULL) -> list[Case]:

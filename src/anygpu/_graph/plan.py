@@ -9,9 +9,10 @@ from anygpu._graph.direct import DirectLaunches
 from anygpu._graph.operator import Trace, tracing
 from anygpu._graph.rewrite import rewrite
 from anygpu._runtime.backend import Span
-from anygpu._runtime.device import Device, Recording
+from anygpu._runtime.device import Device
 from anygpu._runtime.hazards import Hazards
 from anygpu._runtime.launcher import Command
+from anygpu._runtime.recording import Recording
 from anygpu._runtime.storage import Storage
 
 _RECORDINGS_KEPT = 8

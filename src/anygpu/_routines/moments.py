@@ -41,24 +41,29 @@ def correction_of(name: str, correction: float, ddof: float) -> float:
 
 
 def dispersion(
-    over: Over, x: Array, centre: Array, freedom: Array | Number, square: Callable[..., Any]
+    over: Over,
+    x: Array,
+    centre: Array,
+    freedom: Array | Number,
+    square: Callable[..., Any],
+    root: bool,
 ) -> Array:
-    """The variance, or for a name that ends in "std" its root. A second pass keeps it accurate."""
+    """The variance, or its root. A second pass keeps it accurate."""
     values = terms.converted(Input(x), centre.dtype)
     squares = Call(square, (values, over.spread(centre)), dtypes.real_of(centre.dtype))
-    finish = _deviation if over.name.endswith("std") else _variance
+    finish = _deviation if root else _variance
     dtype = dtypes.real_of(inexact_dtype(x))
     return over.shaped(
         mapped(over.name, finish, dtype, over.fold("sum", squares, math.nan), freedom)
     )
 
 
-def _about_the_mean(over: Over, x: Array, correction: float, ddof: float) -> Array:
+def _about_the_mean(over: Over, x: Array, correction: float, ddof: float, *, root: bool) -> Array:
     wide = dtypes.widened(inexact_dtype(x))
     freedom = over.count - correction_of(over.name, correction, ddof)
     centre = over.total(x, wide, mean=True)
     return dispersion(
-        over, x, centre, Number(float(freedom), dtypes.real_of(wide)), squared_distance
+        over, x, centre, Number(float(freedom), dtypes.real_of(wide)), squared_distance, root
     )
 
 
@@ -73,7 +78,7 @@ def var(
     keepdims: bool = False,
 ) -> Array:
     """The variance, over the count less `correction` (or `ddof`); NaN if that leaves nothing."""
-    return _about_the_mean(Over.of("var", x, axis, keepdims), x, correction, ddof)
+    return _about_the_mean(Over.of("var", x, axis, keepdims), x, correction, ddof, root=False)
 
 
 @with_shortcuts
@@ -87,4 +92,4 @@ def std(
     keepdims: bool = False,
 ) -> Array:
     """The standard deviation: the root of `var`."""
-    return _about_the_mean(Over.of("std", x, axis, keepdims), x, correction, ddof)
+    return _about_the_mean(Over.of("std", x, axis, keepdims), x, correction, ddof, root=True)

@@ -91,10 +91,10 @@ def _squared_unless_nan(value: Any, centre: Any) -> Any:
     return select(is_nan(value), 0.0, squared_distance(value, centre))
 
 
-def _dispersion(over: Over, x: Array, correction: float, ddof: float) -> Array:
+def _dispersion(over: Over, x: Array, correction: float, ddof: float, *, root: bool) -> Array:
     centre, count = _mean_and_count(over, x)
     freedom = count - correction_of(over.name, correction, ddof)
-    return dispersion(over, x, centre, freedom, _squared_unless_nan)
+    return dispersion(over, x, centre, freedom, _squared_unless_nan, root)
 
 
 def nanvar(
@@ -109,7 +109,7 @@ def nanvar(
     """As `var`, of the values that are not NaN."""
     if not _may_hold_nan("nanvar", x):
         return var(x, axis, correction=correction, ddof=ddof, keepdims=keepdims)
-    return _dispersion(Over.of("nanvar", x, axis, keepdims), x, correction, ddof)
+    return _dispersion(Over.of("nanvar", x, axis, keepdims), x, correction, ddof, root=False)
 
 
 def nanstd(
@@ -124,7 +124,7 @@ def nanstd(
     """As `std`, of the values that are not NaN."""
     if not _may_hold_nan("nanstd", x):
         return std(x, axis, correction=correction, ddof=ddof, keepdims=keepdims)
-    return _dispersion(Over.of("nanstd", x, axis, keepdims), x, correction, ddof)
+    return _dispersion(Over.of("nanstd", x, axis, keepdims), x, correction, ddof, root=True)
 
 
 def _extreme(over: Over, x: Array, kind: FoldKind) -> Array:

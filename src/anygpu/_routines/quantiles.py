@@ -65,7 +65,9 @@ def _clamped(rank: Any, count: Any) -> Any:
     return select(isnan(rank), 0, clamp(i32(rank), 0, i32(count) - 1))
 
 
-def _quantiles(over: Over, x: Array, q: Any, method: Method, scale: int = 1) -> Array:
+def _quantiles(
+    over: Over, x: Array, q: Any, method: Method, scale: int = 1, *, skips_nan: bool = False
+) -> Array:
     name, device = over.name, x.device
     check_ordered(name, x)
     if method not in get_args(Method):
@@ -77,7 +79,7 @@ def _quantiles(over: Over, x: Array, q: Any, method: Method, scale: int = 1) -> 
     if not over.count:
         return full(shape, math.nan, dtype=dtype, device=device)
     rows, flat = sort(over.rows(x).reshape(math.prod(over.kept), over.count)), levels.reshape(1, -1)
-    skips_nan = name.startswith("nan") and dtypes.is_float(x.dtype)
+    skips_nan = skips_nan and dtypes.is_float(x.dtype)
     wide = dtypes.widened(inexact_dtype(x))
     if skips_nan or isinstance(flat, Array):
         count = count_numbers(over, x).reshape(-1, 1) if skips_nan else over.count
@@ -119,18 +121,20 @@ def percentile(
 
 def nanmedian(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """As `median`, of the values that are not NaN."""
-    return _quantiles(Over.of("nanmedian", x, axis, keepdims), x, 0.5, "linear")
+    return _quantiles(Over.of("nanmedian", x, axis, keepdims), x, 0.5, "linear", skips_nan=True)
 
 
 def nanquantile(
     x: Array, q: Any, /, axis: Axes = None, *, method: Method = "linear", keepdims: bool = False
 ) -> Array:
     """As `quantile`, of the values that are not NaN."""
-    return _quantiles(Over.of("nanquantile", x, axis, keepdims), x, q, method)
+    return _quantiles(Over.of("nanquantile", x, axis, keepdims), x, q, method, skips_nan=True)
 
 
 def nanpercentile(
     x: Array, q: Any, /, axis: Axes = None, *, method: Method = "linear", keepdims: bool = False
 ) -> Array:
     """As `percentile`, of the values that are not NaN."""
-    return _quantiles(Over.of("nanpercentile", x, axis, keepdims), x, q, method, 100)
+    return _quantiles(
+        Over.of("nanpercentile", x, axis, keepdims), x, q, method, 100, skips_nan=True
+    )

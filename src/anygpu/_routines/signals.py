@@ -141,18 +141,18 @@ def _slide(signal: Array, taps: Array, before: int, after: int, dtype: DType) ->
     return result.reshape(count)
 
 
-def _sliding(name: str, a: Any, v: Any, mode: Mode) -> Array:
+def _sliding(name: str, a: Any, v: Any, mode: Mode, *, correlates: bool = False) -> Array:
     if mode not in ("full", "same", "valid"):
         raise ValueError(f'{name}: mode is "full", "same" or "valid", not {mode!r}')
     a, v = (x if x.ndim else x[None] for x in arrays_of(name, a, v))
     if a.ndim > 1 or v.ndim > 1 or not a.size or not v.size:
         raise ValueError(f"{name} takes two rows that are not empty, not {a.shape} and {v.shape}")
     dtype, swaps = dtypes.check(dtypes.promote(a.dtype, v.dtype), a.device), v.size > a.size
-    if name == "correlate":
+    if correlates:
         v = (conj(v) if is_complex(v) else v)[::-1]
     signal, taps = (v, a) if swaps else (a, v)
     spare = {"full": 2, "same": 1, "valid": 0}[mode] * (taps.size - 1)
-    before = spare // 2 if swaps and name == "correlate" else -(-spare // 2)
+    before = spare // 2 if swaps and correlates else -(-spare // 2)
     return _slide(signal, taps[::-1].copy(), before, spare - before, dtype)
 
 
@@ -163,4 +163,4 @@ def convolve(a: Any, v: Any, /, mode: Mode = "full") -> Array:
 
 def correlate(a: Any, v: Any, /, mode: Mode = "valid") -> Array:
     """The cross-correlation of two rows: the sums of `a[n + k] * conj(v[n])`."""
-    return _sliding("correlate", a, v, mode)
+    return _sliding("correlate", a, v, mode, correlates=True)

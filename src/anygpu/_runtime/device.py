@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import os
-import pickle
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from anygpu._errors import DeviceError, DeviceLostError
-from anygpu._runtime import cache, profiler
+from anygpu._runtime import profiler
 from anygpu._runtime.backend import (
     Adapter,
     Bytes,
@@ -27,15 +23,15 @@ from anygpu._runtime.backend import (
     Launch,
     Span,
 )
-from anygpu._runtime.fingerprint import fingerprint
+from anygpu._runtime.compiling import compiled
 from anygpu._runtime.hazards import Hazards
 from anygpu._runtime.launcher import Command, Program
 from anygpu._runtime.lowering import SAFE, currently_off, in_safe_mode, lowered
 from anygpu._runtime.pool import Allocator, Pool
+from anygpu._runtime.recording import Recording
 from anygpu._runtime.storage import Storage
 from anygpu.lang._builder import Shape
-from anygpu.lang._finish import as_text
-from anygpu.lang._function import Function, Specialization
+from anygpu.lang._function import Function
 from anygpu.lang._target import Target
 
 CHECKED = "checked"  # tests every memory access of every kernel
@@ -44,38 +40,10 @@ _WORTH_STARTING = 2e8  # operations that take a fast GPU longer than a submissio
 _NO_PLACES: Mapping[Storage, Span] = {}
 
 
-def _emitter_stamp(driver: Driver) -> str:
-    """Of the package that holds the driver's class; of its file, if that is in no package."""
-    file = Path(inspect.getfile(type(driver)))
-    return cache.source_stamp(file.parent if file.with_name("__init__.py").exists() else file)
-
-
 def _by_name(name: str) -> Device:
     from anygpu._runtime.discovery import get_device  # which is built on this module
 
     return get_device(name)
-
-
-class Recording:
-    """Launches that the driver has prepared, in parts that each fit one submission."""
-
-    def __init__(
-        self,
-        commands: Sequence[Command],
-        places: Mapping[Storage, Span],
-        parts: list[Any],
-        launches: list[Launch],
-    ) -> None:
-        self.device = device = commands[0].device
-        self.commands = commands
-        self.places = places
-        self.parts = parts
-        # Held so that no new allocation takes the id of one that this recording names.
-        self._allocations = {id(s.allocation): s.allocation for x in launches for s in x.spans}
-        self.launch_count = len(launches)
-        self.barrier_count = sum(launch.barrier for launch in launches)
-        self.reports_errors = any(command.program.reports_errors for command in commands)
-        weakref.finalize(self, device._discarded.extend, parts).atexit = False
 
 
 class _Held:
@@ -205,33 +173,13 @@ class Device:
             with self._held as driver:  # so that threads do not each compile it
                 program = self._programs.get(key)
                 if program is None:
-                    found, code = self._compile(driver, function, arguments, key, workgroup)
+                    checked = function.checked or CHECKED in self._options
+                    found, code, was_cached = compiled(
+                        driver, function, arguments, key[1:], self.target, workgroup, checked
+                    )
+                    self._compilations += not was_cached
                     program = self._programs[key] = Program(found, driver.load(found.kernel, code))
         return program
-
-    def _compile(
-        self,
-        driver: Driver,
-        function: Function,
-        arguments: tuple[Any, ...],
-        key: tuple[Any, ...],
-        workgroup: Shape,
-    ) -> tuple[Specialization, bytes]:
-        checked = function.checked or CHECKED in self._options
-        emitter = driver.identity, _emitter_stamp(driver)
-        name = fingerprint(function.body, key[1:], self.target, checked, emitter)
-        if name and (known := cache.load("specialization", name)):
-            return cast(tuple[Specialization, bytes], pickle.loads(known))
-        self._compilations += 1
-        found = function.specialize(arguments, self.target, workgroup, checked)
-        entry = ("kernel", *emitter, as_text(found.kernel))
-        code = cache.load(*entry)
-        if code is None:
-            code = driver.translate(found.kernel)
-            cache.store(code, *entry)
-        if name:
-            cache.store(pickle.dumps((found, code)), "specialization", name)
-        return found, code
 
     @property
     def _program_count(self) -> int:

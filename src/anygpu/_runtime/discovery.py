@@ -17,6 +17,8 @@ from anygpu._runtime.lowering import LOWERINGS
 
 # In order of preference where two reach the same kind of device.
 _BUILT_IN = {name: f"anygpu._backends.{name}" for name in ("vulkan", "webgpu", "opencl", "cpu")}
+_DLPACK_KINDS = {"opencl": 4, "vulkan": 7, "webgpu": 15}
+_DLPACK_OTHER = 12
 _ENTRY_POINTS = "anygpu.backends"
 _NAME = re.compile(r"([\w-]+)(?::(\d+))?((?:\+[\w-]+)*)")
 
@@ -117,6 +119,17 @@ def get_device(device: Device | str | None = None) -> Device:
             found = _look_up(name) if name else _best()
             _by_name[name] = _by_name[found.name] = found
     return _by_name[name]
+
+
+def is_host(device: Device) -> bool:
+    """Whether it is the device that takes over what does not fit on the others."""
+    return device.name == "cpu"
+
+
+def dlpack_code(device: Device) -> tuple[int, int]:
+    """DLPack's number for the backend, and the device's index within it."""
+    backend, _, index = device.name.partition("+")[0].partition(":")
+    return _DLPACK_KINDS.get(backend, _DLPACK_OTHER), int(index or 0)
 
 
 def synchronize(device: Device | str | None = None) -> None:

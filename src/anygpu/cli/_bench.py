@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Option
 
 from anygpu.cli import _options as options
+from anygpu.cli._heading import announce
 from anygpu.cli._profiling import check_destination, profiled
-from anygpu.cli._terminal import note, show
+from anygpu.cli._terminal import show
 
 
 def bench(
@@ -52,7 +53,7 @@ def bench(
     if model.context < needed:  # the default is tried first, since it is what `run` would use
         del model
         model = llm.load(source, device, needed, *rest, sequences=sequences)
-    note(f"{model.name} on {model.device} ({model.device.adapter.description})")
+    announce(model)
 
     stopwatch = Stopwatch(model, settings, depth, repeats)
     prefill = stopwatch.prefill(prompt) if prompt else None

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from anygpu.cli import _options as options
+from anygpu.cli._heading import announce
 from anygpu.cli._reading import lines_of
 from anygpu.cli._terminal import note, show
 
@@ -36,7 +37,7 @@ def perplexity(
     rest = quantize, precision, cache_type, gpu_memory
     model = llm.load(source, device, context, *rest, sequences=sequences)
     window = context or min(model.context, _USUAL_WINDOW)
-    note(f"{model.name} on {model.device} ({model.device.adapter.description})")
+    announce(model)
 
     def report(done: int, total: int) -> None:
         if sys.stderr.isatty():

@@ -7,6 +7,7 @@ from typer import Option
 
 from anygpu._errors import install_command
 from anygpu.cli import _options as options
+from anygpu.cli._heading import announce
 from anygpu.cli._terminal import note
 
 _NEEDED = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
@@ -46,7 +47,6 @@ def serve(
             note(f"anygpu: warning: anyone who reaches {host} can use the model; set --api-key")
         rest = quantize, precision, cache_type, gpu_memory
         model = llm.load(source, device, context, *rest, sequences=sequences)
-        place = f"{model.device} ({model.device.adapter.description})"
-        note(f"{model.name} on {place}, context {model.context:,}")
+        announce(model, with_context=True)
         app = create_app(model, access, queue)
         _process.run(app, listener, lambda url: note(f"listening on {url}"))

@@ -3,7 +3,8 @@
 import os
 
 from anygpu.cli import _options as options
-from anygpu.cli._terminal import note, show
+from anygpu.cli._heading import announce
+from anygpu.cli._terminal import show
 
 _STEPS = ((1, 1), (16, 16), (512, 1))  # tokens and sequences: decode, a batch, and prefill
 
@@ -36,7 +37,7 @@ def tune(
     model = llm.load(
         source, device, context, quantize, precision, cache_type, gpu_memory, sequences=sequences
     )
-    note(f"{model.name} on {model.device} ({model.device.adapter.description})")
+    announce(model)
 
     def report(found: Finding) -> None:
         times = f"{found.seconds * 1e6:,.1f} µs (default {found.default_seconds * 1e6:,.1f})"

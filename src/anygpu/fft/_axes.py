@@ -39,6 +39,11 @@ def _along(x: Array, length: int, axis: int, power: float, inverse: bool, real: 
     return result.reshape(shape)
 
 
+def _check_length(name: str, length: int) -> None:
+    if not 1 <= length <= _LONGEST:
+        raise ValueError(f"{name}: a transform has from 1 to 2**28 points, not {length}")
+
+
 def _lengths(
     name: str, x: Array, s: Sequence[int | None] | None, axes: Sequence[int] | None, real: Real
 ) -> list[tuple[int, int]]:
@@ -55,11 +60,9 @@ def _lengths(
         lengths[-1] = 2 * (lengths[-1] - 1)
     for i, given in enumerate(() if s is None else s):
         if given is not None:
-            whole_axis = given == -1 and name[-1] in "2n"
-            lengths[i] = x.shape[chosen[i]] if whole_axis else operator.index(given)
+            lengths[i] = x.shape[chosen[i]] if given == -1 else operator.index(given)
     for length in lengths:
-        if not 1 <= length <= _LONGEST:
-            raise ValueError(f"{name}: a transform has from 1 to 2**28 points, not {length}")
+        _check_length(name, length)
     return list(zip(chosen, lengths, strict=True))
 
 
@@ -90,3 +93,18 @@ def over_axes(
         axis, length = steps[i]
         x = _along(x, length, axis, power, inverse, real if i == len(steps) - 1 else None)
     return x
+
+
+def over_axis(
+    name: str,
+    x: Array,
+    n: int | None,
+    axis: int,
+    norm: Norm,
+    *,
+    inverse: bool = False,
+    real: Real = None,
+) -> Array:
+    if n is not None:
+        _check_length(name, operator.index(n))  # -1 stands for a whole axis only in `s`
+    return over_axes(name, x, [n], [axis], norm, inverse=inverse, real=real)

@@ -6,39 +6,39 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from anygpu._array.array import Array
-from anygpu.fft._axes import Norm, over_axes
+from anygpu.fft._axes import Norm, over_axes, over_axis
 
 _Ints: TypeAlias = Sequence[int] | None
 
 
 def fft(x: Array, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The transform along one axis, which is first cropped or padded with zeros to `n`."""
-    return over_axes("fft", x, [n], [axis], norm)
+    return over_axis("fft", x, n, axis, norm)
 
 
 def ifft(x: Array, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The inverse of `fft`."""
-    return over_axes("ifft", x, [n], [axis], norm, inverse=True)
+    return over_axis("ifft", x, n, axis, norm, inverse=True)
 
 
 def rfft(x: Array, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The `n // 2 + 1` outputs of `fft` that determine those of a real signal."""
-    return over_axes("rfft", x, [n], [axis], norm, real="input")
+    return over_axis("rfft", x, n, axis, norm, real="input")
 
 
 def irfft(x: Array, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The inverse of `rfft`. `n` is the result's length, and even by default."""
-    return over_axes("irfft", x, [n], [axis], norm, inverse=True, real="output")
+    return over_axis("irfft", x, n, axis, norm, inverse=True, real="output")
 
 
 def hfft(x: Array, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The real spectrum of a Hermitian signal of length `n`, given its first half."""
-    return over_axes("hfft", x, [n], [axis], norm, real="output")
+    return over_axis("hfft", x, n, axis, norm, real="output")
 
 
 def ihfft(x: Array, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The inverse of `hfft`."""
-    return over_axes("ihfft", x, [n], [axis], norm, inverse=True, real="input")
+    return over_axis("ihfft", x, n, axis, norm, inverse=True, real="input")
 
 
 def fftn(x: Array, /, s: _Ints = None, axes: _Ints = None, norm: Norm = "backward") -> Array:

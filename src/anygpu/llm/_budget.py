@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anygpu import Device
+from anygpu._runtime.discovery import is_host
 from anygpu._runtime.launcher import binding_limit
 from anygpu._runtime.pool import size_text
 from anygpu.llm._engine.engine import size_for, step_sizes
@@ -118,7 +119,7 @@ class Budget:
         if context is None:
             context = max(longest(most, self._share), longest(min(most, _MODEST_CONTEXT), 1.0))
             if context < min(most, _LEAST_DEFAULT_CONTEXT):
-                on_host = self._device.name == "cpu"  # or else a little more moves there
+                on_host = is_host(self._device)  # or else a little more moves there
                 wanted = _LEAST_DEFAULT_CONTEXT if on_host else _MODEST_CONTEXT
                 context = longest(min(most, wanted), None) or min(most, PAGE_SIZE)
         if not self._fits(needs.room(context, count), None):

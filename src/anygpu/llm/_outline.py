@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from anygpu import Device
+from anygpu._runtime.discovery import is_host
 from anygpu.llm._budget import Needs, check_context
 from anygpu.llm._engine.network import Network, PagedState, Precision
 from anygpu.llm._engine.room import MOST_SEQUENCES
@@ -90,7 +91,7 @@ class Outline:
                     f'cache_type "q8_0" needs heads of a multiple of {GROUP} channels, and those of'
                     f" {checkpoint.name} have {state.head_size}"
                 )
-        self.limit = None if device.name == "cpu" else recipe.gpu_memory
+        self.limit = None if is_host(device) else recipe.gpu_memory
         self.needs = Needs(self.network, self.weights.sizes, recipe.cache_dtype)
 
     def build(self) -> Network:

@@ -19,9 +19,9 @@ from anygpu._array.array import allocate
 from anygpu._graph.operator import Trace, derive_once, tracing
 from anygpu._graph.plan import Plan
 from anygpu._runtime.backend import Span
-from anygpu._runtime.device import Recording
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.pool import ALIGNMENT
+from anygpu._runtime.recording import Recording
 from anygpu._runtime.storage import Storage
 from anygpu.quant import PackedArray
 
