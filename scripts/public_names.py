@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import enum
+import functools
 import inspect
 import re
 import sys
@@ -29,7 +30,7 @@ MODULES = (
 READ_AS_TEXT = (".torch", ".serve.ray")  # importing these takes an extra
 # Users get the other classes from functions, so their constructors are free to change.
 MADE_BY_USERS = {"Adapter", "Capabilities", "Generator", "KVCache", "Span", "Target", "Vector"}
-OPAQUE = {"Matrix"}  # its attributes are the compiler's
+OPAQUE = {"Matrix", "Element"}  # their attributes are the compiler's
 _HOUSEKEEPING = re.compile(r"__(init|post_init|del|repr|reduce|getstate|setstate)__")
 
 
@@ -64,6 +65,7 @@ def is_ours(value):
     return str(getattr(value, "__module__", "")).startswith("anygpu")
 
 
+@functools.cache
 def _tree(cls):
     return ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
 
@@ -172,7 +174,7 @@ def public_names():
     known, results = {id(entry.value) for entry in entries}, []
     for entry in entries:  # which grow meanwhile
         for cls in _classes_given_by(entry):
-            if id(cls) not in known:
+            if id(cls) not in known and cls.__name__ not in OPAQUE:
                 known.add(id(cls))
                 results.append(_described(cls.__name__, cls))
                 entries.append(results[-1])
