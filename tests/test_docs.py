@@ -75,7 +75,11 @@ def test_the_files_that_the_architecture_page_names_exist():
 
 @pytest.mark.parametrize(
     ("script", "page"),
-    [("benchmarks/report.py", "performance.md"), ("scripts/operator_table.py", "operators.md")],
+    [
+        ("benchmarks/report.py", "performance.md"),
+        ("scripts/operator_table.py", "operators.md"),
+        ("scripts/reference.py", "reference.md"),
+    ],
 )
 def test_generated_tables_are_current(script, page):
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
