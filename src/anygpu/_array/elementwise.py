@@ -207,8 +207,9 @@ def inline_producer(graph: Graph, reader: Operator, term: Term, spare: int) -> T
 def _belongs_in_store_hook(graph: Graph, operator: Elementwise) -> bool:
     """Its result is stored anyway, and a second reader of its input would undo that fusion."""
     readers = graph.readers(operator.output.array._storage)
+    sources = (graph.sole_producer(storage, operator) for storage in operator.reads())
     return not all(isinstance(reader, Elementwise) for reader in readers) and any(
-        isinstance(graph.sole_producer(storage, operator), Fusable) for storage in operator.reads()
+        source is not None and not isinstance(source, Elementwise) for source in sources
     )
 
 

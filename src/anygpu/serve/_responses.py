@@ -56,7 +56,9 @@ class _Writer:
         yield self._event("created", response=self.response)
         yield self._event("in_progress", response=self.response)
         for kind, deltas in blocks:
-            yield from self._text(kind, deltas, blocks) if isinstance(kind, str) else self._call(kind)
+            yield from (
+                self._text(kind, deltas, blocks) if isinstance(kind, str) else self._call(kind)
+            )
         self.response |= {"status": "completed", "usage": self._usage(reply)}
         if blocks.finish_reason == "length":
             details = {"reason": "max_output_tokens"}

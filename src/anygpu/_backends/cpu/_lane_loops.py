@@ -70,7 +70,9 @@ def _function(kind: Kind, name: str, step: str, bits: Kind, operands: dict[str, 
         parameters.append(f"{its} %{operand}.all")
         before.append(f"%{operand}.array = alloca {its}, align 16")
         before.append(f"store {its} %{operand}.all, ptr %{operand}.array, align 16")
-        steps.append(f"%{operand}.at = getelementptr {its.element}, ptr %{operand}.array, i64 %lane")
+        steps.append(
+            f"%{operand}.at = getelementptr {its.element}, ptr %{operand}.array, i64 %lane"
+        )
         steps.append(f"%{operand} = load {its.element}, ptr %{operand}.at")
     steps.append(step)
     if kind != VOID:

@@ -183,7 +183,9 @@ class Module:
         while len(self._visible) > entered:
             self._visible.popitem()
 
-    def finish(self, workgroup: int, float_modes: Sequence[tuple[int, int]], reconverges: bool) -> bytes:
+    def finish(
+        self, workgroup: int, float_modes: Sequence[tuple[int, int]], reconverges: bool
+    ) -> bytes:
         void = self.declare(Code.TYPE_VOID)
         signature = self.declare(Code.TYPE_FUNCTION, void)
         main, entry = self.new_id(), self.new_id()

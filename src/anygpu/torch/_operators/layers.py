@@ -180,7 +180,9 @@ def _adaptive_max_pool(x: Array, output_size: Sizes) -> Array:
     for axis, count in enumerate(output_size, x.ndim - len(output_size)):
         length = x.shape[axis]
         if length % count:
-            windows = (slice(i * length // count, -(-(i + 1) * length // count)) for i in range(count))
+            windows = (
+                slice(i * length // count, -(-(i + 1) * length // count)) for i in range(count)
+            )
             x = ag.stack([ag.max(x[along(x, axis, w)], axis=axis) for w in windows], axis=axis)
         else:
             split = *x.shape[:axis], count, length // count, *x.shape[axis + 1 :]
