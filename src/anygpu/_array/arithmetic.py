@@ -155,11 +155,11 @@ def _comparison(name: str, function: Callable[..., Any], takes: str, doc: str) -
         try:
             return within_range(x1, x2, out=out)
         except OverflowError:  # an integer beyond the array's dtype compares as infinity does
-            far = [
+            left, right = (
                 (math.inf if x > 0 else -math.inf) if isinstance(x, Integral) else x
                 for x in (x1, x2)
-            ]
-            return within_range(*far, out=out)
+            )
+            return within_range(left, right, out=out)
 
     return compare
 

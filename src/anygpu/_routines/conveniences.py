@@ -105,4 +105,5 @@ def trapezoid(y: Array, /, x: Any = None, dx: float = 1.0, axis: int = -1) -> Ar
             places = places.reshape([places.size if i == axis else 1 for i in range(y.ndim)])
         places = places[(None,) * (y.ndim - places.ndim)]
         widths = places[upper] - places[lower]
-    return (widths * (y[lower] + y[upper])).sum(axis) / 2
+    doubled: Array = widths * (y[lower] + y[upper])
+    return doubled.sum(axis) / 2
