@@ -63,6 +63,10 @@ SUITES = {
 }
 
 
+def row_of(result):
+    return Row(*(result[field] for field in Row._fields[:-1]), tuple(result["flags"]))
+
+
 def file_of(folder, model, layers=None):
     return folder / f"{model}{f'-{layers}' if layers else ''}.gguf"
 
@@ -114,6 +118,9 @@ def check(rows, folder, peer):
         # The peer's first run on a GPU compiles shaders, and can be several times slower.
         on_gpu = dict.fromkeys(row.model for row in rows if row.device != "cpu")
         first = [pool.submit(run_peer, peer, paths[model], "-n", 16, "-r", 2) for model in on_gpu]
+        # Ours is not slower, but this way our kernels compile side by side.
+        warm = [row for row in rows if row.model in on_gpu and not row.depth]
+        first += [pool.submit(time_ours, row, paths[row.model], 2, 1) for row in warm]
         found = {pair: errors(job.result(), exact[pair[0]].result()) for pair, job in fast.items()}
         for job in whole + first:
             job.result()
@@ -163,23 +170,26 @@ def main():
     parser.add_argument("--peer", default="llama-bench")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "anygpu-models"))
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--match", default="", help="only rows whose model or variant matches")
+    parser.add_argument(
+        "--match", default="", help="renew only rows whose model or variant matches"
+    )
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     rows = [r for r in SUITES[options.suite] if re.search(options.match, f"{r.model} {r.variant}")]
     generate = 128 if options.suite == "gpu" else 64
-    checked, peers, results = check(rows, options.folder, options.peer), {}, []
+    checked, peers = check(rows, options.folder, options.peer), {}
+    if not all(value <= NMSE_LIMIT for nmse in checked.values() for value in nmse.values()):
+        raise SystemExit(f"an NMSE is over {NMSE_LIMIT}, so times would not count")
+    results = {row_of(result): result for result in report.load(options.suite)}
     for row in rows:
         sizes = (file_of(options.folder, row.model), generate, options.repeats)
         ours = time_ours(row, *sizes)
         if (row.model, row.depth) not in peers:
             peers[row.model, row.depth] = time_peer(options.peer, row, *sizes)
         result = {"nmse": checked[row.model, row.device], "peer": peers[row.model, row.depth]}
-        results.append(row._asdict() | {"ours": ours} | result)
-        print(report.line(results[-1]), flush=True)
-        report.save(options.suite, results)
-    if not all(value <= NMSE_LIMIT for nmse in checked.values() for value in nmse.values()):
-        raise SystemExit(f"an NMSE is over {NMSE_LIMIT}, so these times do not count")
+        results[row] = row._asdict() | {"ours": ours} | result
+        print(report.line(results[row]), flush=True)
+        report.save(options.suite, [results[r] for r in SUITES[options.suite] if r in results])
     report.publish()
 
 
