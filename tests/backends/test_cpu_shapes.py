@@ -48,7 +48,7 @@ def test_every_claimed_shape_holds():
             count = rng.choice([0, 1, 2, 4, 5, 6, 31])
             operands[1] = Shape(0, 32, count), [count] * 16
         result = Type.BOOL if op in (Op.LESS, Op.LESS_EQUAL) else source
-        claim = shapes.of_operation(op, result, source, [shape for shape, _ in operands])
+        claim = shapes.of_operation(op, result, source, tuple(shape for shape, _ in operands))
         if claim.stride is None:
             continue
         read = signed if source.is_signed else int

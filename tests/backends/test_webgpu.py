@@ -82,10 +82,10 @@ def test_views_of_one_array_need_few_pipelines(webgpu, dtype, n):
         starts = (rng.permutation(30)[:2] * 100 + rng.integers(0, 50, 2)) * n
         out, b = (slice(start, None) for start in starts)
         command = adding(x[out], x[out], x[b], 50, n, threads=50, workgroup=64)
-        webgpu.run(command)
+        webgpu._run(command)
         expected[out][: 50 * n] += expected[b][: 50 * n]
         fresh = on(webgpu, expected, expected, expected)
-        webgpu.run(adding(*fresh, 50, n, threads=50, workgroup=64))
+        webgpu._run(adding(*fresh, 50, n, threads=50, workgroup=64))
     np.testing.assert_array_equal(x, expected)
     assert set(command.program.handle.variants) == {(0, 0, 0), (0, 1, 2)}
 
@@ -104,7 +104,7 @@ def test_wide_accesses_stay_wide_unless_a_narrow_store_would_race(webgpu):
     values = np.arange(1, 64 * 12 + 1, dtype="float32")
     out, x = on(webgpu, np.zeros(257, "float32"), values)
     command = Kernel(sum_and_mark)(out, x, groups=1, workgroup=64)
-    webgpu.run(command)
+    webgpu._run(command)
     np.testing.assert_array_equal(out, [*(values.reshape(64, 3, 4).sum(1) + 1).ravel(), -1])
     wgsl = command.program.handle._wgsl.decode()
     whole = "whole-vectors" in webgpu._options or "on Vulkan" not in webgpu.adapter.driver

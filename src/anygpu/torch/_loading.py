@@ -85,7 +85,7 @@ def _read(path: Path) -> ExportedProgram:
         file.seek(0)
         try:
             return torch.export.load(file)
-        except (RuntimeError, KeyError, ValueError, AssertionError) as error:
+        except (RuntimeError, LookupError, TypeError, ValueError, AssertionError) as error:
             raise ValueError(
                 f"PyTorch {torch.__version__} cannot read {path}, which may be damaged or from "
                 f"another version: {error}"
