@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from model_files import write_gguf, write_json
 from reference_llama import Reference, nmse, random_ids, tokens_of
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from anygpu import llm
 from anygpu._runtime.discovery import get_device
@@ -93,6 +93,19 @@ def test_suppressed_tokens_are_never_generated(reference, tmp_path):
         model = llm.load(source, "cpu", precision="exact")
         assert tokens_of(model.generate(IDS, 1)) == [order[2]]
         assert tokens_of(model.generate(IDS, 1, logit_bias={order[0]: 100})) == [order[2]]
+
+
+def test_saved_frequencies_and_a_vision_tower_are_skipped_but_no_other_tensor(tmp_path, reference):
+    folder = as_folder(tmp_path, reference)
+    file, junk = folder / "model.safetensors", np.ones(32, np.float32)
+    known = ("model.layers.0.self_attn.rotary_emb.inv_freq", "vision_tower.norm.weight")
+    expected = llm.load(folder, "cpu").logits(IDS).tolist()
+    tensors = load_file(file) | dict.fromkeys(known, junk)
+    save_file(tensors, file)
+    assert llm.load(folder, "cpu").logits(IDS).tolist() == expected
+    save_file(tensors | {"model.layers.0.adapter.weight": junk}, file)
+    with pytest.raises(llm.ModelError, match=r"does not use.*adapter"):
+        llm.load(folder, "cpu")
 
 
 def test_a_folder_must_say_that_its_output_is_tied(reference, tmp_path):
