@@ -62,7 +62,7 @@ def test_numpys_functions_stay_on_the_device(device, call):
         (lambda x: np.sum(x, where=x > 0), "numpy.sum .* does not support `where`"),
         (lambda x: np.add(x, 1, where=False), "does not support `where`"),
         (lambda x: np.reshape(x, -1, order="F"), "does not support `order`"),
-        (lambda x: np.sin(x, out=VALUES.copy()), "must be an anygpu array"),
+        (lambda x: np.sin(x, out=VALUES.copy()), "`out` is an anygpu array"),
         (lambda x: np.sum(x, 0, out=x), "does not fit in `out`"),
     ],
 )

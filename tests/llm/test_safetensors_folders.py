@@ -66,7 +66,8 @@ def test_an_index_cannot_reach_outside_its_folder(tmp_path):
         ("config.json", lambda data: b"[" * 100_000, "not valid JSON"),
         ("config.json", lambda data: b"[]", "JSON object"),
         ("config.json", lambda data: b"{}", "lacks the setting model_type"),
-        ("tokenizer.json", lambda data: data[:-9], "damaged tokenizer"),
+        ("tokenizer.json", lambda data: data[:-9], "not valid JSON"),
+        ("tokenizer.json", lambda data: b"{}", "damaged tokenizer"),
     ],
 )
 def test_damaged_files_are_named(tmp_path, file, change, message):

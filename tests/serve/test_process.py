@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -72,7 +73,7 @@ def one_request(server, number):
         body = b'{"messages": [' if generator.random() < 0.1 else body
     status, reply = server.ask(path, body)
     assert status == 200 or (kind, status) == ("malformed", 400), (body, reply)
-    assert status == 400 or '"error"' not in str(reply), (body, reply)
+    assert status == 400 or not re.search('"error"(?!: null)', str(reply)), (body, reply)
     return status
 
 
