@@ -218,6 +218,15 @@ def test_floats_are_not_reassociated(device):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+def test_a_small_product_survives_beside_a_difference(device, dtype):
+    def distances(a, b, step):
+        return (a - b) - step * step, step * step + (b - a), (a - b * 2.0) + step * step
+
+    a, b, step = np.array([[3, 5, 14], [3, 5, 7], [2.0**-40] * 3], dtype)
+    check_exact(device, distances, a, b, step)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_fma(device, dtype):
     a, b, c = np.random.default_rng(0).integers(-2000, 2000, (3, 99)).astype(dtype) / 4
     check_exact(

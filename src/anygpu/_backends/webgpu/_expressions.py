@@ -106,7 +106,7 @@ class Expressions(SourceWriter, abc.ABC):
     def _must_hide(self, statement: ir.Compute, position: int) -> bool:
         """WGSL lets a driver simplify floats as if they were real numbers, with no way to refuse.
 
-        Sums that could become an FMA are left alone; compensated arithmetic has none of those.
+        NVIDIA's reorders `(a - b) - c * d`. With the inner sum hidden, it can still be an FMA.
         """
         op, operands = statement.op, statement.operands
         operand = operands[position]
@@ -117,12 +117,12 @@ class Expressions(SourceWriter, abc.ABC):
             return is_zero and position == 1 and op in (Op.DIV, Op.REM)
         if position == 1 and operand is operands[0] and op in (Op.SUB, Op.DIV, *_COMPARISONS):
             return True
-        makers = [self._made_by.get(each) for each in operands]
+        maker = self._made_by.get(operand)
         if op in _SUMS:
-            return is_zero or (makers[position] in _SUMS and Op.MUL not in makers)
+            return is_zero or maker in _SUMS
         if op in (Op.MUL, Op.DIV):
-            return is_zero or makers[position] in (Op.MUL, Op.DIV)
-        return op is Op.CONVERT and makers[position] is Op.CONVERT and operand.type is Type.F32
+            return is_zero or maker in (Op.MUL, Op.DIV)
+        return op is Op.CONVERT and maker is Op.CONVERT and operand.type is Type.F32
 
     def compute(self, statement: ir.Compute) -> str:
         op, kind = statement.op, scalar_type(statement.result)
