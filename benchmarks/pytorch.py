@@ -36,8 +36,8 @@ from anygpu._runtime.discovery import get_device
 PEER = "cuda"
 PATHS = ("compile", "load")
 LIMITS = {"float32": 1e-6, "float16": 1e-4}  # NMSE
-WARM_UP_SECONDS = 0.12  # an idle GPU is slow to raise its clocks
-TIMED_SECONDS = 0.08
+WARM_UP_SECONDS = 0.5  # an idle GPU is slow to raise its clocks
+TIMED_SECONDS = 0.2
 FEWEST_CALLS = 5
 
 

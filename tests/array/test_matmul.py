@@ -1,5 +1,7 @@
 """Products of complex arrays, and the choices behind a matrix product."""
 
+import sys
+
 import numpy as np
 import pytest
 from fake_gpu import fake_gpu
@@ -42,6 +44,16 @@ def test_small_products_take_small_tiles_and_deep_ones_are_cut():
     large, small, deep = chosen(8192, 8192, 8192), chosen(200, 200, 200), chosen(49, 512, 4608)
     assert large[0] > small[0]
     assert large[1] == small[1] == 1 < deep[1]
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_each_tile_gives_numpys_product(number, monkeypatch):
+    device, random = fake_gpu(compute_units=132)[0], np.random.default_rng(number)
+    offers = register_offers(device, dtypes.float32)
+    assert len(offers) == 4
+    monkeypatch.setattr(sys.modules[Matmul.__module__], "cheapest", lambda *_: (offers[number], 2))
+    a, b = (random.integers(-4, 5, (n, 70)).astype(np.float32) for n in (133, 141))
+    assert_same(ag.asarray(a, device=device) @ ag.asarray(b, device=device).T, a @ b.T)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

@@ -87,6 +87,7 @@ def register_offers(device: Device, dtype: DType) -> list[Offer]:
     offers = [
         Offer(Tile(128, 64, 16, 16, 8, 2), 128, 44, 53, 3500),
         Offer(Tile(64, 64, 16, 8, 16, 2), 128, 23.5, 32, 1500),
+        Offer(Tile(32, 128, 16, 4, 32, 2), 128, 25, 35, 1500),
         Offer(Tile(32, 32, 32, 16, 8, 2), 128, 11, 12.5, 300),
     ]
     fitting = []

@@ -52,6 +52,7 @@ CASES = [
     _case("few rows", (3, 100), (100, 130), tier=Tier.FULL),
     # Enough tiles for a large GPU to take its widest ones.
     _case("many tiles", (1700, 36), (36, 1540), tier=Tier.FULL),
+    _case("low, wide tiles", (197, 260), (260, 2300), tier=Tier.FULL),
     _case("f16", (37, 52), (52, 68), "f2", limit=1e-6, large=_large(4096, 4096, 4096, "f2")),
     _case("f16, odd sizes", (67, 35), (35, 71), "f2", limit=1e-6, tier=Tier.FULL),
     _case("f16, many tiles", (1700, 36), (36, 1540), "f2", limit=1e-6, tier=Tier.FULL),
