@@ -204,7 +204,7 @@ class Accesses:
         text, distance = self._text, -(-_PREFETCH_BYTES // pace) * pace
         for line in range(0, size, 64):
             ahead = text.advance(address, "i8", distance + line)
-            for_reading, into_every_cache, as_data = literal(I32, 0), literal(I32, 3), _ONE
+            for_reading, into_every_cache, as_data = literal(I32, 0), literal(I32, 2), _ONE
             arguments = [ahead, for_reading, into_every_cache, as_data]
             text.line(text.invocation(VOID, "llvm.prefetch.p0", arguments))
 
