@@ -16,7 +16,22 @@ from anygpu._backends.cpu import _dot, _emit, _llvm, _scheduler
 from anygpu._backends.cpu._driver import TARGET
 from anygpu._backends.cpu._isa import Isa
 from anygpu._runtime.launcher import Kernel
-from anygpu.lang import Buffer, Const, f16, f32, f64, global_id, group_id, i32, local_id, u32
+from anygpu.lang import (
+    Buffer,
+    Const,
+    f16,
+    f32,
+    f64,
+    global_id,
+    group_id,
+    i32,
+    local_id,
+    u32,
+    unroll,
+)
+from anygpu.quant._format import GROUP
+from anygpu.quant._formats import FORMATS
+from anygpu.quant._tiles import Tiles
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = frozenset({"ssse3", "sse4.1", "avx2", "f16c", "fma"})
@@ -128,6 +143,28 @@ def test_only_steady_streams_are_prefetched_and_by_whole_turns():
 
     code = assembly(stream, (*on("cpu", *np.zeros((3, 4), np.float32)), 1), ISAS["avx512"])
     assert re.findall(r"prefetcht0\s+(\d+)", code) == [str(8 * 144 * 4)]
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS"])
+def test_zen_reads_packed_weights_in_rising_order_without_hints(name):
+    def total(tiles: Tiles, out: Buffer[f32]):
+        found = 0.0
+        for chunk in range(tiles.chunks):
+            read = tiles.reader(group_id(), local_id(), chunk)
+            for group in unroll(tiles.format.chunk // GROUP):
+                for segment in tiles.format.group(read, group):
+                    found += sum(sum(quad) for quad in segment.quads())
+        out[global_id()] = found
+
+    format = FORMATS[name]
+    weight = ag.quant.from_bytes(bytes(16 * format.row_bytes(512)), name, (16, 512), "cpu")
+    arguments = weight._tiles(weight._parts[0]), *on("cpu", np.zeros(16, np.float32))
+    code = assembly(total, arguments, Isa(X86, "znver4", AVX512))
+    loads = re.findall(r"\s(-?\d*)\(%r(?!sp|bp|ip)[^)]*\), .*%zmm", code)
+    offsets = [int(at or 0) for at in loads]
+    assert len(offsets) >= format.chunk_words - 1
+    assert "prefetch" not in code
+    assert offsets == sorted(offsets)
 
 
 @levels

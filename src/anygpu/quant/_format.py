@@ -7,8 +7,8 @@ with their fields sorted for alignment.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ from anygpu.lang import (
     u32,
     unpack_halves,
 )
+from anygpu.lang._builder import Builder
+from anygpu.lang._target import Target
 from anygpu.quant._bits import transposed
 
 GROUP = 32
@@ -196,15 +198,24 @@ class Format:
         block, within = divmod(group, self.block // GROUP)
         return self.decode(Block(self, block, fetch), within)
 
-    def words_of(self, groups: Sequence[int]) -> list[int]:
-        """Which of a chunk's words these groups read. Only inside a kernel."""
-        needed: set[int] = set()
+    def words_of(self, groups: Iterable[int]) -> list[int]:
+        """Which of a chunk's words these groups read, in the order of their first use."""
+        needed: dict[int, None] = {}
 
         def note(word: int) -> int:
-            needed.add(word)
+            needed[word] = None
             return u32(0)
 
-        for group in groups:
-            for segment in self.group(note, group):
-                list(segment.words)
-        return sorted(needed)
+        blank = replace(self, read_codebook=lambda at, count: [u32(0)] * count)
+        with Builder(self.name, Target(), (1, 1, 1), False).activate():
+            for group in groups:
+                for segment in blank.group(note, group):
+                    list(segment.words)
+        return list(needed)
+
+    @cached_property
+    def reading_order(self) -> list[int]:
+        """Each word's place, if a chunk lies in the order in which it is decoded."""
+        used = self.words_of(range(self.chunk // GROUP))
+        words = list(dict.fromkeys([*used, *range(self.chunk_words)]))
+        return [words.index(word) for word in range(self.chunk_words)]

@@ -19,7 +19,7 @@ from anygpu._runtime.device import Device
 from anygpu._runtime.launcher import Kernel, device_of
 from anygpu.lang import Buffer, checked_index, f32, global_id, i32, unroll
 from anygpu.quant._format import GROUP, Format
-from anygpu.quant._tiles import TILE_ROWS, Tiles
+from anygpu.quant._tiles import TILE_ROWS, Tiles, slot_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,9 +92,8 @@ class PackedArray:
         order = np.empty((TILE_ROWS, format.chunk_words), np.intp)
         for word in range(format.chunk_words):
             run = unit if word < in_runs else 1
-            order[:, word] = (
-                (word - word % run) * TILE_ROWS + np.arange(TILE_ROWS) * run + word % run
-            )
+            first = slot_of(format, unit, word - word % run)
+            order[:, word] = first * TILE_ROWS + np.arange(TILE_ROWS) * run + word % run
         words = format.flip_planes([tiles[..., lanes].swapaxes(1, 2) for lanes in order.T])
         chunks = np.ascontiguousarray(np.stack(words, axis=-1)).view(np.uint8)
         fields = [

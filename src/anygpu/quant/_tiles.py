@@ -22,6 +22,11 @@ from anygpu.quant._format import Format
 TILE_ROWS = 16
 
 
+def slot_of(format: Format, unit: int, word: int) -> int:
+    """Where a run's first word lies in its chunk. A CPU's prefetcher follows only rising loads."""
+    return format.reading_order[word] if unit == 1 else word
+
+
 class Runs:
     """Rows in tiles, whose chunks are loaded in runs of words."""
 
@@ -66,7 +71,7 @@ class Tiles(Runs):
     def index(self, tile: int, lane: int, chunk: int, first: int, length: int) -> int:
         """Where a run lies in `data`."""
         start = (tile * self.chunks + chunk) * (TILE_ROWS * self.format.chunk_words)
-        return start + lane * length + first * TILE_ROWS
+        return start + lane * length + slot_of(self.described, self.unit, first) * TILE_ROWS
 
     @cached_property
     def format(self) -> Format:

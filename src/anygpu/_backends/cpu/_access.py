@@ -78,10 +78,12 @@ class Accesses:
             ]
         if stride is not None and self._is_dense(memory, stride, count):
             address = self._address(memory, element, index, 0)
-            if pace and memory.space is Space.BUFFER and not memory.written:
+            streams = pace > 0 and memory.space is Space.BUFFER and not memory.written
+            if streams and self._text.isa.needs_prefetches:
                 size = kind.element_bytes
                 self._prefetch(address, LANES * stride * size, pace * size)
-            return self._read_dense(address, element, stride, count, mask)
+            in_order = streams and not self._text.isa.needs_prefetches
+            return self._read_dense(address, element, stride, count, mask, in_order)
 
         def gather() -> list[Reg]:
             return [self._gather(memory, kind, index, k, mask) for k in range(count)]
@@ -194,8 +196,9 @@ class Accesses:
         matches = text.binary("and", text.binary("icmp eq", indices, expected), mask or _ALL)
         return text.all(matches), text.advance(self._base(memory), element, first)
 
-    def _read(self, kind: Kind, address: Reg) -> Reg:
-        return self._text.effect(kind, f"load {kind}, {address}, align {kind.element_bytes}")
+    def _read(self, kind: Kind, address: Reg, in_order: bool = False) -> Reg:
+        load = "load volatile" if in_order else "load"  # LLVM would shuffle plain ones
+        return self._text.effect(kind, f"{load} {kind}, {address}, align {kind.element_bytes}")
 
     def _write(self, value: Reg, address: Reg) -> None:
         self._text.line(f"store {value}, {address}, align {value.kind.element_bytes}")
@@ -204,7 +207,7 @@ class Accesses:
         text, distance = self._text, -(-_PREFETCH_BYTES // pace) * pace
         for line in range(0, size, 64):
             ahead = text.advance(address, "i8", distance + line)
-            for_reading, into_every_cache, as_data = literal(I32, 0), literal(I32, 2), _ONE
+            for_reading, into_every_cache, as_data = literal(I32, 0), literal(I32, 3), _ONE
             arguments = [ahead, for_reading, into_every_cache, as_data]
             text.line(text.invocation(VOID, "llvm.prefetch.p0", arguments))
 
@@ -219,12 +222,18 @@ class Accesses:
         return used if mask is None else self._text.binary("and", mask, used)
 
     def _read_dense(
-        self, address: Reg, element: str, stride: int, count: int, mask: Reg | None
+        self,
+        address: Reg,
+        element: str,
+        stride: int,
+        count: int,
+        mask: Reg | None,
+        in_order: bool = False,
     ) -> list[Reg]:
         text, kind = self._text, Kind(element, LANES * stride)
         wanted = self._spread(mask, stride, count)
         if wanted is None:
-            wide = self._read(kind, address)
+            wide = self._read(kind, address, in_order)
         elif text.isa.has_avx512 or ("avx2" in text.isa.features and kind.element_bytes >= 4):
             name = f"llvm.masked.load.{kind.mangled}.p0"
             arguments = [address, _ONE, wanted, literal(kind, 0)]

@@ -54,6 +54,11 @@ class Isa:
     def rounds_floats(self) -> bool:
         return self.is_arm or "sse4.1" in self.features
 
+    @property
+    def needs_prefetches(self) -> bool:
+        """Zen follows rising loads by itself. Hints, or loads out of order, halve its bandwidth."""
+        return not self.processor.startswith("znver")
+
     def lowered(self, options: frozenset[str]) -> "Isa":
         """This instruction set, cut down to the lowest level that `options` names."""
         if "baseline" in options:
