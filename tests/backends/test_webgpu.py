@@ -160,6 +160,18 @@ def test_constant_expressions_that_wgsl_would_refuse(webgpu):
     assert np.asarray(words).tolist() == [0x3C007C00, 0xFFFFFFFE]
 
 
+def test_a_difference_is_hidden_before_a_product_is_taken_from_it(webgpu):
+    """Software drivers do not reorder these, so only the text shows it."""
+
+    def distance(x: Buffer[f32]):
+        x[0] = (x[0] - x[1]) - x[2] * x[3]
+
+    command = Kernel(distance)(*on(webgpu, np.ones(4, "float32")), threads=1)
+    wgsl = command.program.handle._wgsl.decode()
+    inner = re.search(r"let (v\d+) = \(v\d+ - v\d+\)", wgsl)[1]
+    assert re.search(rf"\({inner}\) \^ u32\(parameters.zero\)\) - v\d+", wgsl)
+
+
 def test_a_replay_makes_no_bind_group_and_is_one_submission(driver, monkeypatch):
     step, (x, y) = load_step(driver, 100), zeroed_spans(driver, 2)
     recording = driver.record([step(x, x, 1)])
