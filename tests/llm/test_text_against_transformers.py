@@ -60,10 +60,17 @@ def test_smollm2(transformers, kind):
 
 
 @pytest.mark.parametrize(
-    "name", ["openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"]
+    "name",
+    [
+        "openai-community/gpt2",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "google-bert/bert-base-cased",  # only its tokenizer.json names the unknown token
+    ],
 )
 def test_other_tokenizers(transformers, name):
-    assert_same_ids(load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name))
+    ours, theirs = load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
+    assert_same_ids(ours, theirs)
+    assert (ours.bos_id, ours.eos_id) == (theirs.bos_token_id, theirs.eos_token_id)
 
 
 def test_both_formats_hold_the_same_tensors():

@@ -13,6 +13,7 @@ from model_files import (
     IM_END,
     damaged_copies,
     write_gguf,
+    write_json,
     write_tokenizer_files,
     write_vocabulary,
 )
@@ -212,6 +213,46 @@ def test_wordpiece(tmp_path):
     tokenizer = load_tokenizer(write_vocabulary(tmp_path / "v.gguf", **settings, **ids))
     assert tokenizer.encode("Playing CAFÉ! ing", add_special=True) == [1, 3, 4, 5, 6, 0, 2]
     assert tokenizer.decode([3, 4, 5, 6]) == "playing cafe!"
+
+
+@pytest.mark.parametrize("kind", ["WordPiece", "Unigram", "BPE"])
+def test_the_unknown_token_needs_no_mention_outside_tokenizer_json(tmp_path, kind):
+    ids = {piece: number for number, piece in enumerate(["a", "<unk>", *"<unk>"])}
+    model = {
+        "WordPiece": lambda: tokenizers.models.WordPiece(ids, unk_token="<unk>"),
+        "Unigram": lambda: tokenizers.models.Unigram([(piece, -1.0) for piece in ids], unk_id=1),
+        "BPE": lambda: tokenizers.models.BPE(ids, [], unk_token="<unk>"),
+    }[kind]()
+    saved = tokenizers.Tokenizer(model)
+    saved.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    saved.decoder = tokenizers.decoders.WordPiece()
+    saved.add_special_tokens(["<unk>"])
+    saved.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).encode("a 🦙 a") == [0, 1, 0]
+
+
+def test_a_user_cannot_type_a_control_token_that_is_only_called_unknown(tmp_path):
+    saved = tokenizers.Tokenizer(
+        tokenizers.models.BPE({"<": 0, ">": 1, "<>": 2}, [("<", ">")], byte_fallback=True)
+    )
+    saved.decoder = tokenizers.decoders.ByteFallback()
+    saved.add_special_tokens(["<>"])
+    saved.save(str(tmp_path / "tokenizer.json"))
+    write_json(tmp_path / "tokenizer_config.json", {"unk_token": "<>", "eos_token": "<>"})
+    assert load_tokenizer(tmp_path).encode("<>") == [0, 1]
+
+
+def test_config_json_gives_bos_and_eos_only_where_the_tokenizer_names_nothing(tmp_path):
+    def ends(named, bos=BOS):
+        write_json(tmp_path / "tokenizer_config.json", named)
+        write_json(tmp_path / "config.json", {"bos_token_id": bos, "eos_token_id": END})
+        tokenizer = load_tokenizer(tmp_path)
+        return tokenizer.bos_id, tokenizer.eos_id
+
+    write_tokenizer_files(tmp_path)
+    assert ends({}) == (BOS, END)
+    assert ends({}, bos=BYTE_TOKENS.index("a")) == (None, END)
+    assert ends({"bos_token": None, "eos_token": "<|im_end|>"}) == (None, IM_END)
 
 
 def test_long_runs_take_linear_time(tmp_path, sentencepiece):

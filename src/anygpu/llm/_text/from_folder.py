@@ -1,6 +1,7 @@
 """A tokenizer from tokenizer.json and the files beside it."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
     config = Settings.from_json(folder / "tokenizer_config.json", optional=True)
     named = _named_tokens(folder, config)
     with blaming(path):
-        backend, merger, size, piece = read_description(path, named.values())
+        backend, merger, size, piece, unknown_id = read_description(path, named.values())
         backend.no_truncation()
         backend.no_padding()
         added = backend.get_added_tokens_decoder()
@@ -55,12 +56,13 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
                 for number, token in added.items()
                 if token.special
             ),
+            unknown_id=unknown_id,
             verbatim={
                 number: gap + token.content
                 for number, token in added.items()
                 if token.special or spelling is not decoding.sentencepiece_bytes
             },
-            named=named,
+            named=named or _tokens_of_the_model(folder, added),
             prefix=sample.ids[: own[0]] if own else [],
             suffix=sample.ids[own[-1] + 1 :] if own else [],
             end_ids=declared_end_ids(folder),
@@ -81,6 +83,17 @@ def _named_tokens(folder: Path, config: Settings) -> dict[str, str]:
         if name.endswith("_token") and isinstance(text, str) and text:
             named[name] = text
     return named
+
+
+def _tokens_of_the_model(folder: Path, added: Mapping[int, Any]) -> dict[str, str]:
+    """For old tokenizer files, which name none and leave them to a class of transformers."""
+    config = Settings.from_json(folder / layout.CONFIG, optional=True)
+    return {
+        name: token.content
+        for name in ("bos_token", "eos_token")
+        for number, token in added.items()
+        if token.special and number == config.get(f"{name}_id")
+    }
 
 
 def _spelling(decoder: Any, path: Path) -> tuple[decoding.Spelling, bool]:

@@ -170,6 +170,7 @@ def tokenizer_from_gguf(
             spelling=built.spelling,
             adds_space=built.adds_space,
             control=control,
+            unknown_id=None if kind == "gpt2" else ids.get("unk_token"),
             verbatim={number: gap + tokens[number] for number in special},
             named={name: tokens[number] for name, number in ids.items()},
             prefix=prefix,

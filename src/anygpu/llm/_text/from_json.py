@@ -19,6 +19,7 @@ class Described(NamedTuple):
     merger: merging.Merger | None
     size: int  # without the added tokens
     piece: Callable[[int], str | None]
+    unknown_id: int | None
 
 
 def read_description(path: Path, named: Iterable[str]) -> Described:
@@ -31,7 +32,9 @@ def read_description(path: Path, named: Iterable[str]) -> Described:
     if not _is_large_and_plain(description):
         backend = Tokenizer.from_str(text)
         size = backend.get_vocab_size(with_added_tokens=False)
-        return Described(backend, None, size, backend.id_to_token)
+        return Described(
+            backend, None, size, backend.id_to_token, _unknown_id(description, backend)
+        )
 
     model = description["model"]
     ids, listed = model["vocab"], model["merges"]
@@ -46,7 +49,15 @@ def read_description(path: Path, named: Iterable[str]) -> Described:
     speller = model | {"vocab": symbols, "merges": [], "ignore_merges": False}
     backend = Tokenizer.from_str(json.dumps(description | {"model": speller}))
     pieces = {number: piece for piece, number in (ids | added).items()}
-    return Described(backend, merger, len(ids), pieces.get)
+    return Described(backend, merger, len(ids), pieces.get, _unknown_id(description, backend))
+
+
+def _unknown_id(description: dict[str, Any], backend: Any) -> int | None:
+    """Unigram models give its number, and the others its text."""
+    model = description["model"]
+    text = model.get("unk_token")
+    found = backend.token_to_id(text) if isinstance(text, str) else model.get("unk_id")
+    return found if isinstance(found, int) else None
 
 
 def _is_large_and_plain(description: dict[str, Any]) -> bool:

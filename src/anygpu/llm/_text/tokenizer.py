@@ -36,6 +36,7 @@ class Vocabulary:
     spelling: Spelling
     adds_space: bool  # before the text, which decoding takes off again
     control: ControlTokens
+    unknown_id: int | None  # what the backend gives for text that it cannot spell
     verbatim: Mapping[int, str]  # added tokens, whose text is not spelt as the others' is
     named: Mapping[str, str]  # "bos_token" and its like, as chat templates know them
     prefix: Sequence[int]  # what `add_special` puts around a text
@@ -51,7 +52,6 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._backend = vocabulary.backend
         self._control = vocabulary.control
-        self._unknown_id = self._named_id("unk_token")
         self._templates: dict[str, ChatTemplate] = {}
         import tokenizers
 
@@ -218,7 +218,7 @@ class Tokenizer:
         for found in encoding.ids:
             if found == self._placeholder_id:
                 ids.append(next(pending))
-            elif found in self._control.ids and found != self._unknown_id:
+            elif found in self._control.ids and found != self._vocabulary.unknown_id:
                 ids.extend(self._spell_out(found))
             else:
                 ids.append(found)
