@@ -146,7 +146,8 @@ def test_only_steady_streams_are_prefetched_and_by_whole_turns():
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS"])
-def test_zen_reads_packed_weights_in_rising_order_without_hints(name):
+@pytest.mark.parametrize(("processor", "hints"), [("znver4", False), ("znver5", True)])
+def test_zen_reads_packed_weights_in_rising_order(name, processor, hints):
     def total(tiles: Tiles, out: Buffer[f32]):
         found = 0.0
         for chunk in range(tiles.chunks):
@@ -159,11 +160,11 @@ def test_zen_reads_packed_weights_in_rising_order_without_hints(name):
     format = FORMATS[name]
     weight = ag.quant.from_bytes(bytes(16 * format.row_bytes(512)), name, (16, 512), "cpu")
     arguments = weight._tiles(weight._parts[0]), *on("cpu", np.zeros(16, np.float32))
-    code = assembly(total, arguments, Isa(X86, "znver4", AVX512))
+    code = assembly(total, arguments, Isa(X86, processor, AVX512))
     loads = re.findall(r"\s(-?\d*)\(%r(?!sp|bp|ip)[^)]*\), .*%zmm", code)
     offsets = [int(at or 0) for at in loads]
     assert len(offsets) >= format.chunk_words - 1
-    assert "prefetch" not in code
+    assert ("prefetch" in code) == hints
     assert offsets == sorted(offsets)
 
 

@@ -82,7 +82,7 @@ class Accesses:
             if streams and self._text.isa.needs_prefetches:
                 size = kind.element_bytes
                 self._prefetch(address, LANES * stride * size, pace * size)
-            in_order = streams and not self._text.isa.needs_prefetches
+            in_order = streams and self._text.isa.needs_rising_loads
             return self._read_dense(address, element, stride, count, mask, in_order)
 
         def gather() -> list[Reg]:

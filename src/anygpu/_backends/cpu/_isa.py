@@ -56,8 +56,13 @@ class Isa:
 
     @property
     def needs_prefetches(self) -> bool:
-        """Zen follows rising loads by itself. Hints, or loads out of order, halve its bandwidth."""
-        return not self.processor.startswith("znver")
+        """Hints halve the bandwidth of Zen 4, and double that of Zen 5."""
+        return self.processor not in ("znver1", "znver2", "znver3", "znver4")
+
+    @property
+    def needs_rising_loads(self) -> bool:
+        """Zen loses a third to a half of its bandwidth if the loads of a stream are shuffled."""
+        return self.processor.startswith("znver")
 
     def lowered(self, options: frozenset[str]) -> "Isa":
         """This instruction set, cut down to the lowest level that `options` names."""
