@@ -153,15 +153,18 @@ def time_peer(peer, row, path, generate, repeats):
         flags += ["-t", get_device("cpu").capabilities.compute_units]
     tests = run_peer(peer, path, *flags)
     runs = {
-        "prefill" if test["n_prompt"] else "decode": test["samples_ts"][PEER_WARM_UPS:]
+        "prefill_runs" if test["n_prompt"] else "decode_runs": test["samples_ts"][PEER_WARM_UPS:]
         for test in tests
     }
-    medians = {f"{name}_tps": statistics.median(speeds) for name, speeds in runs.items()}
-    return {
-        "build": tests[0]["build_commit"],
-        "backend": tests[0]["backends"],
-        "runs": runs,
-    } | medians
+    return {"build": tests[0]["build_commit"], "backend": tests[0]["backends"]} | runs
+
+
+def pooled(timings):
+    result = dict(timings[0])
+    for phase in ("prefill", "decode"):
+        speeds = [speed for timing in timings for speed in timing[f"{phase}_runs"]]
+        result |= {f"{phase}_runs": speeds, f"{phase}_tps": statistics.median(speeds)}
+    return result
 
 
 def main():
@@ -181,13 +184,17 @@ def main():
     if not all(value <= NMSE_LIMIT for nmse in checked.values() for value in nmse.values()):
         raise SystemExit(f"an NMSE is over {NMSE_LIMIT}, so times would not count")
     results = {row_of(result): result for result in report.load(options.suite)}
+    # A CPU shares its memory with neighbours, whose load must fall on both sides alike.
+    turns = options.repeats if options.suite == "cpu" else 1
     for row in rows:
-        sizes = (file_of(options.folder, row.model), generate, options.repeats)
-        ours = time_ours(row, *sizes)
-        if (row.model, row.depth) not in peers:
-            peers[row.model, row.depth] = time_peer(options.peer, row, *sizes)
-        result = {"nmse": checked[row.model, row.device], "peer": peers[row.model, row.depth]}
-        results[row] = row._asdict() | {"ours": ours} | result
+        sizes = (file_of(options.folder, row.model), generate, options.repeats // turns)
+        ours, peer = [], peers.setdefault((row.model, row.depth), [])
+        for _ in range(turns):
+            ours.append(time_ours(row, *sizes))
+            if len(peer) < turns:
+                peer.append(time_peer(options.peer, row, *sizes))
+        result = {"nmse": checked[row.model, row.device], "peer": pooled(peer)}
+        results[row] = row._asdict() | {"ours": pooled(ours)} | result
         print(report.line(results[row]), flush=True)
         report.save(options.suite, [results[r] for r in SUITES[options.suite] if r in results])
     report.publish()
