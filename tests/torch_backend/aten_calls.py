@@ -319,3 +319,11 @@ row(
     VOLUME,
     normal(1, 2, 3, 4, 3),
 )
+row(
+    "empty results",
+    lambda x, y, nowhere, image: [
+        *(x.softmax(1), x.log_softmax(1), x.log_softmax(0), x.sort(1).values, x.sum(1)),
+        *(y.gather(0, nowhere), F.adaptive_avg_pool2d(image, (0, 2))),
+    ],
+    *(normal(3, 0), Y, integers(0, 1, 2, 0), IMAGE),
+)

@@ -60,6 +60,8 @@ def index_put(
 
 @maps("gather")
 def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    if not index.size:  # which may then have any shape
+        return ag.zeros(index.shape, dtype=x.dtype, device=x.device)
     return ag.gather(ag.atleast_1d(x), dim, ag.atleast_1d(index)).reshape(index.shape)
 
 

@@ -171,6 +171,8 @@ def _avg_pool(
 
 
 def _adaptive_avg_pool(x: Array, output_size: Sizes) -> Array:
+    if not all(output_size):
+        return ag.zeros((*x.shape[: -len(output_size)], *output_size), device=x.device)
     images = x if x.ndim == len(output_size) + 2 else x[None]
     result = nn.interpolate(images, tuple(output_size), mode="area")
     return result if images is x else result[0]

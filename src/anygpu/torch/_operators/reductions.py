@@ -129,6 +129,8 @@ def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
 @maps("_log_softmax")
 @_along_axis
 def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
+    if not x.size:
+        return x
     shifted = _wide(x) - x.max(axis=dim, keepdims=True)
     return shifted - ag.log(ag.exp(shifted).sum(axis=dim, keepdims=True))
 
