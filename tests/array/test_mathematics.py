@@ -53,12 +53,15 @@ def test_real_functions_over_the_whole_range(device, name, dtype):
 
 @pytest.mark.many_kernels
 @pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.bfloat16])
-@pytest.mark.parametrize("name", ["exp", "atan2"])
+@pytest.mark.parametrize("name", [n for n in REAL + EXACT if n not in ("nextafter", "nan_to_num")])
 def test_narrow_floats_are_rounded_once(device, name, dtype):
     inputs = inputs_of(name, dtype)
-    got = run(getattr(ag, name), device, *inputs)
-    assert got.dtype == dtype
-    assert_ulps(got, getattr(np, name)(*map(wide, inputs)), 0.501, *inputs)
+    got, wanted = run(getattr(ag, name), device, *inputs), getattr(np, name)(*map(wide, inputs))
+    if wanted.dtype == bool:
+        np.testing.assert_array_equal(got, wanted, strict=True)
+    else:
+        assert got.dtype == dtype
+        assert_ulps(got, wanted, 0.501, *inputs)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -76,6 +76,28 @@ def run(function, *arguments, threads):
     ag.kernel(function, checked=False)(*arguments, threads=threads, workgroup=16)
 
 
+def merge_bits(x: Buffer[u32], y: Buffer[u32], out: Buffer[u32], keeps_x: Const[bool]):
+    i = global_id()
+    a, b = x[i], y[i]
+    out[i] = lang.select(out[i] < 1 << 31, a & 0x12345678 | b & 0xEDCBA987, a if keeps_x else b)
+
+
+@pytest.mark.parametrize("keeps_x", [False, True])
+def test_a_choice_between_merged_bits_and_one_of_their_sources(keeps_x):
+    x, y, z = np.random.default_rng(0).integers(1 << 32, size=(3, 64), dtype=np.uint32)
+    arrays = on("cpu", x, y, z)
+    run(merge_bits, *arrays, keeps_x, threads=64)
+    wanted = np.where(z < 1 << 31, x & 0x12345678 | y & 0xEDCBA987, x if keeps_x else y)
+    np.testing.assert_array_equal(arrays[2], wanted)
+
+
+@pytest.mark.parametrize(("level", "doubted"), [("avx512", True), ("avx2", False)])
+def test_the_instruction_that_llvm_gets_wrong_is_found(level, doubted):
+    arguments, isa = (*on("cpu", *np.zeros((3, 16), np.uint32)), True), ISAS[level]
+    code = _llvm.compile_function(module_text(merge_bits, arguments, isa), _emit.ENTRY, isa)
+    assert _llvm.may_be_miscompiled(code, isa) == doubted
+
+
 @pytest.mark.parametrize("level", ["cpu+avx2", "cpu+baseline"])
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_random_programs_on_older_instruction_sets(level, seed, tmp_path):

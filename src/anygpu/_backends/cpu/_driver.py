@@ -68,8 +68,11 @@ class CpuDriver:
     def translate(self, kernel: ir.Kernel) -> bytes:
         from anygpu._backends.cpu._emit import ENTRY, emit  # a warm cache never needs it
 
-        module = emit(kernel, self.isa)
-        code = llvm.compile_function(module.text, ENTRY, self.isa)
+        for isa in (self.isa, self.isa.lowered(frozenset({"avx2"}))):
+            module = emit(kernel, isa)
+            code = llvm.compile_function(module.text, ENTRY, isa)
+            if not llvm.may_be_miscompiled(code, isa):
+                break
         return _HEADER.pack(module.scratch_bytes, module.cost) + code
 
     def load(self, kernel: ir.Kernel, code: bytes) -> Program:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import threading
 from typing import Any
 
@@ -14,6 +15,8 @@ from anygpu._errors import DeviceError
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 SYMBOL_LENGTH = 33
+# `vpternlog` is an EVEX prefix of four bytes and then this opcode.
+_TERNARY_LOGIC = re.compile(rb"\x62(?=(.)(.)(.)\x25)", re.DOTALL)
 _lock = threading.Lock()
 _addresses: dict[str, int] = {}
 
@@ -74,6 +77,17 @@ def compile_function(text: str, entry: str, isa: Isa) -> bytes:
     with _lock:
         module = _optimised(text.replace(f"@{entry}(", f"@{symbol}("), isa)
         return symbol.encode() + bytes(_machine(isa).emit_object(module))
+
+
+def may_be_miscompiled(code: bytes, isa: Isa) -> bool:
+    """LLVM can give a merge-masked `vpternlog` the wrong truth table (llvm-project#157929).
+
+    It makes that rare instruction of a choice between `x` and `x & C | y & ~C`.
+    """
+    return isa.has_avx512 and any(
+        table[0] & 7 == 3 and prefix[0] & 3 == 1 and masking[0] & 7 and not masking[0] & 0x80
+        for table, prefix, masking in _TERNARY_LOGIC.findall(code)
+    )
 
 
 @functools.cache
