@@ -1,10 +1,8 @@
 """Real weights, and models that transformers builds."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
+from model_files import converted
 from reference_llama import Reference, log_softmax, nmse, tokens_of
 
 import anygpu as ag
@@ -80,9 +78,7 @@ def test_greedy_tokens_equal_those_of_transformers(torch, transformers):
 # llama.cpp's CPU backend has 0.0026 to 0.0029 and 0.0040 to 0.0049, on this and another text.
 @pytest.mark.parametrize(("kind", "limit"), [("q8_0", 0.0029), ("q4_k_m", 0.0040)])
 def test_the_fast_path_is_as_close_as_llama_cpp(kind, limit):
-    path = Path(os.environ.get("ANYGPU_TEST_MODELS", "absent"), f"smollm2-{kind}.gguf")
-    if not path.exists():
-        pytest.skip(f"ANYGPU_TEST_MODELS does not name a folder with {path.name}")
+    path = converted(f"smollm2-{kind}")
     ids = llm.load_tokenizer(path).encode(ENGLISH)[:384]
     assert len(ids) == 384
     expected = log_softmax(Reference(path).logits(ids))
@@ -107,8 +103,10 @@ def test_real_gpt2(torch, transformers):
         assert tokens_of(ours.generate(ids[:9], 12, temperature=0)) == reply[0, 9:].tolist()
 
 
-def test_real_minilm(torch, transformers):
-    name, texts = "sentence-transformers/all-MiniLM-L6-v2", [*PROMPTS, ENGLISH[:900]]
+@pytest.mark.parametrize("as_gguf", [False, True])
+def test_real_minilm(torch, transformers, as_gguf):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", [*PROMPTS, ENGLISH[:900], "a 🦙"]
+    source = converted("minilm-f32") if as_gguf else name
     theirs = transformers.AutoModel.from_pretrained(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     with torch.no_grad():
@@ -116,5 +114,5 @@ def test_real_minilm(torch, transformers):
     expected = torch.nn.functional.normalize(torch.stack([x.mean(0) for x in states])).numpy()
     for device in hardware():
         for precision, limit in (("exact", 1e-10), ("fast", 1e-5)):
-            ours = llm.load(name, device, precision=precision, progress=False)
+            ours = llm.load(source, device, precision=precision, progress=False)
             assert nmse(ours.embed(texts), expected) < limit

@@ -1,13 +1,11 @@
-"""Real tokenizers and templates. ANYGPU_TEST_MODELS may name a folder with smollm2-*.gguf files
-that llama.cpp's converter made."""
+"""Real tokenizers and templates."""
 
-import os
 import random
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+from model_files import converted
 
 from anygpu.llm._files import open_checkpoint
 from anygpu.llm._text import load_tokenizer
@@ -25,13 +23,6 @@ def transformers():
     return pytest.importorskip("transformers")
 
 
-def converted(kind):
-    path = Path(os.environ.get("ANYGPU_TEST_MODELS", "absent"), f"smollm2-{kind}.gguf")
-    if not path.exists():
-        pytest.skip(f"ANYGPU_TEST_MODELS does not name a folder with {path.name}")
-    return path
-
-
 def assert_same_ids(ours, theirs):
     generator = random.Random(0)
     for _ in range(400):
@@ -46,7 +37,7 @@ def assert_same_ids(ours, theirs):
 
 @pytest.mark.parametrize("kind", ["safetensors", "f32", "q8_0", "q4_k_m"])
 def test_smollm2(transformers, kind):
-    ours = load_tokenizer(SMOLLM2 if kind == "safetensors" else converted(kind))
+    ours = load_tokenizer(SMOLLM2 if kind == "safetensors" else converted(f"smollm2-{kind}"))
     # AutoTokenizer in transformers 5 drops the digit splitting that tokenizer.json asks for.
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM2)
     assert_same_ids(ours, theirs)
@@ -74,7 +65,7 @@ def test_other_tokenizers(transformers, name):
 
 
 def test_both_formats_hold_the_same_tensors():
-    gguf = open_checkpoint(converted("f32"))
+    gguf = open_checkpoint(converted("smollm2-f32"))
     folder = open_checkpoint(SMOLLM2)
     for name, tensor in folder.tensors.items():
         if "attn_q" in name or "attn_k" in name:

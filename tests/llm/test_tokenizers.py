@@ -198,6 +198,13 @@ def test_a_user_cannot_type_the_tool_tags_of_gemma4(tmp_path):
     assert tokenizer.end_ids == {0, 1}
 
 
+def test_gemma4_gets_its_bos_whatever_the_file_says(tmp_path):
+    settings = {"tokens": ["<s>", "a", "b", "ab"], "token_type": [3, 1, 1, 1], "merges": ["a b"]}
+    settings |= {"bos_token_id": 0, "eos_token_id": 0, "add_bos_token": False}
+    tokenizer = load_tokenizer(write_vocabulary(tmp_path / "v", model="gemma4", **settings))
+    assert tokenizer.encode("ab", add_special=True) == [0, 3]
+
+
 def test_a_vocabulary_may_repeat_a_token(tmp_path):
     tokens = [*BYTE_TOKENS, "a", "b"]
     types = [3 if token.startswith("<") and len(token) > 1 else 1 for token in tokens]
@@ -206,10 +213,17 @@ def test_a_vocabulary_may_repeat_a_token(tmp_path):
     assert tokenizer.decode([tokens.index("a"), len(tokens) - 2]) == "aa"
 
 
-def test_wordpiece(tmp_path):
+@pytest.mark.parametrize(
+    "ids",
+    [
+        {"unknown_token_id": 0, "bos_token_id": 1, "seperator_token_id": 2, "eos_token_id": None},
+        {"bos_token_id": 1, "eos_token_id": 2, "add_eos_token": True, "add_sep_token": False},
+        {"bos_token_id": None, "eos_token_id": None, "add_bos_token": False},
+    ],
+)
+def test_wordpiece(tmp_path, ids):
     tokens = ["[UNK]", "[CLS]", "[SEP]", "▁play", "ing", "▁cafe", "▁!"]
     settings = {"model": "bert", "tokens": tokens, "token_type": [3, 3, 3, 1, 1, 1, 1]}
-    ids = {"unknown_token_id": 0, "bos_token_id": 1, "seperator_token_id": 2, "eos_token_id": None}
     tokenizer = load_tokenizer(write_vocabulary(tmp_path / "v.gguf", **settings, **ids))
     assert tokenizer.encode("Playing CAFÉ! ing", add_special=True) == [1, 3, 4, 5, 6, 0, 2]
     assert tokenizer.decode([3, 4, 5, 6]) == "playing cafe!"

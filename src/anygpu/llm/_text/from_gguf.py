@@ -27,6 +27,8 @@ _ID_KEYS = {
     "mask_token": ("mask_token_id",),
 }
 
+_BERT_TOKENS = {"unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}  # if not named
+
 
 class TokenType(IntEnum):
     NORMAL = 1
@@ -118,6 +120,10 @@ def tokenizer_from_gguf(
     if not tokens or len(types) != len(tokens):
         raise ModelError(f"{settings.origin} has {len(tokens)} tokens and {len(types)} token types")
     ids = _named_ids(settings, types)
+    if kind == "bert":
+        ids = {
+            name: tokens.index(text) for name, text in _BERT_TOKENS.items() if text in tokens
+        } | ids
     special = {number: each for number, each in enumerate(types) if each in _WHOLE_TYPES}
     # Converters sometimes mark these tags as ordinary, which would let a user type them.
     for number in (*end_ids, ids.get("bos_token", -1)):
@@ -146,19 +152,19 @@ def tokenizer_from_gguf(
             [tokenizers.AddedToken(text, rstrip=strips, normalized=False) for text in added]
         )
 
-    def around(flag: str, default: bool, *names: str) -> list[int]:
-        if not settings.flag(f"tokenizer.ggml.{flag}", default=default):
-            return []
+    def named(*names: str) -> list[int]:
         if not (found := [ids[name] for name in names if name in ids]):
             raise ModelError(f"{settings.origin} lacks the setting tokenizer.ggml.{names[0]}_id")
         return found[:1]
 
-    if kind == "bert":
-        prefix = around("add_bos_token", True, "cls_token", "bos_token")
-        suffix = around("add_sep_token", True, "sep_token", "eos_token")
+    if kind == "bert":  # whatever the flags say: `add_sep_token` is about pairs of texts
+        prefix, suffix = named("cls_token", "bos_token"), named("sep_token", "eos_token")
     else:
-        prefix = around("add_bos_token", built.adds_bos, "bos_token")
-        suffix = around("add_eos_token", False, "eos_token")
+        adds_bos = settings.flag("tokenizer.ggml.add_bos_token", default=built.adds_bos)
+        adds_eos = settings.flag("tokenizer.ggml.add_eos_token", default=False)
+        # Gemma 4 needs its BOS, though early files deny that.
+        prefix = named("bos_token") if adds_bos or kind == "gemma4" else []
+        suffix = named("eos_token") if adds_eos else []
     gap = " " if kind == "bert" else ""
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     return Tokenizer(
