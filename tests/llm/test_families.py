@@ -173,6 +173,12 @@ def test_configs_of_older_transformers_as_saved_on_windows(models, name, tmp_pat
     assert errors(load(folder, name), folder, STEPS).max() < 1e-8
 
 
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_a_window_as_long_as_the_context_keeps_its_own_rotation(models, name, tmp_path):
+    folder = edited(models, name, tmp_path, sliding_window=64, max_position_embeddings=64)
+    assert errors(load(folder, name), folder, [4]).max() < 1e-8  # within the real window
+
+
 def test_long_rope_keeps_to_its_first_context_unless_asked(models):
     for source in files_of(models, "phi3-long"):
         assert llm.load(source, "cpu").context == 64
@@ -200,6 +206,8 @@ def test_layers_that_guess_ahead_are_left_out(models, tmp_path):
         ("phi3", {"intermediate_size": 10**15}, "settings imply"),
         ("gpt-oss", {"num_experts_per_tok": 9}, "9 of 8 experts"),
         ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "quantization 'awq'"),
+        ("gpt-oss", {"rope_parameters": None}, "lacks the setting rope_parameters"),
+        ("gemma4", {"rope_parameters": None}, "lacks the setting rope_parameters"),
         ("bert", {"position_embedding_type": "relative_key"}, "relative_key"),
     ],
     ids=str,

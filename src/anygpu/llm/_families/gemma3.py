@@ -7,7 +7,7 @@ from typing import Any
 
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch
-from anygpu.llm._families.shared.attention import Attention, Heads, window_of
+from anygpu.llm._families.shared.attention import Attention, Heads, is_local, window_of
 from anygpu.llm._families.shared.decoder import Decoder, Layer, Mixer
 from anygpu.llm._families.shared.feed_forward import Gated, gate_of
 from anygpu.llm._families.shared.parts import Module, Parts
@@ -35,7 +35,7 @@ class Gemma3(Decoder):
 
     def layer(self, parts: Parts, index: int) -> Layer:
         norm, window = parts.norm("attn_norm"), window_of(parts, index, WINDOW_PERIOD)
-        rotary = self.rotaries[window is not None]
+        rotary = self.rotaries[is_local(parts, index, WINDOW_PERIOD)]
         attention = Attention(parts, self.heads, rotary, window, head_norms=True, scale=self.scale)
         mixer = ThenNorm(attention, parts.norm("post_attention_norm"))
         mlp, after = Gated(parts, gate=gate_of(parts, ACTIVATION)), parts.norm("post_ffw_norm")

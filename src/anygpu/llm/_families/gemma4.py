@@ -7,7 +7,7 @@ from typing import Any
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch, Cache, PagedState, SharedState, State
 from anygpu.llm._families.gemma3 import ACTIVATION, WINDOW_PERIOD, ThenNorm
-from anygpu.llm._families.shared.attention import Heads, head_count, window_of
+from anygpu.llm._families.shared.attention import Heads, head_count, is_local, window_of
 from anygpu.llm._families.shared.decoder import Decoder, Layer
 from anygpu.llm._families.shared.feed_forward import Experts, Gated, activation_of, gate_of
 from anygpu.llm._families.shared.parts import Parts
@@ -97,8 +97,8 @@ class Gemma4(Decoder):
         integer = parts.settings.integer
         shared = integer("{arch}.attention.shared_kv_layers", "num_kv_shared_layers", default=0)
         self.first_shared = self.depth - shared
-        self.kinds: dict[int | None, tuple[Heads, Rotary]] = {}  # by window, as is the next
-        self.last_owner: dict[int | None, int] = {}
+        self.kinds: dict[bool, tuple[Heads, Rotary]] = {}  # by `is_local`, as is the next
+        self.last_owner: dict[bool, int] = {}
         keys = "{arch}.embedding_length_per_layer_input", "hidden_size_per_layer_input"
         self.extra = integer(*keys, default=0)
         if self.extra:
@@ -108,17 +108,19 @@ class Gemma4(Decoder):
             self.extra_norm = parts.norm("per_layer_proj_norm", self.extra)
 
     def layer(self, parts: Parts, index: int) -> Layer:
-        window, owns_cache = window_of(parts, index, WINDOW_PERIOD), index < self.first_shared
-        if window not in self.kinds:
+        local, owns_cache = is_local(parts, index, WINDOW_PERIOD), index < self.first_shared
+        if local not in self.kinds:
             if not owns_cache:
                 raise parts.refusal(f"a layer {index} with no earlier cache of its kind to share")
-            self.kinds[window] = self._kind(parts, local=window is not None)
-        heads, rotary = self.kinds[window]
-        state: State = PagedState(heads.kv_count, heads.size, window)
+            self.kinds[local] = self._kind(parts, local)
+        heads, rotary = self.kinds[local]
+        state: State = PagedState(
+            heads.kv_count, heads.size, window_of(parts, index, WINDOW_PERIOD)
+        )
         if owns_cache:
-            self.last_owner[window] = index
+            self.last_owner[local] = index
         else:
-            state = SharedState(self.last_owner[window])
+            state = SharedState(self.last_owner[local])
         return Gemma4Layer(parts, rotary, Attention(parts, heads, rotary, state), self.extra)
 
     def _kind(self, parts: Parts, local: bool) -> tuple[Heads, Rotary]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from anygpu.llm._errors import ModelError
 from anygpu.llm._files import layout
 from anygpu.llm._files.settings import Settings
 
@@ -37,9 +38,12 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma4_text": {**_GEMMA, "sliding_window": 512, "hidden_size_per_layer_input": 256},
     "gemma4_unified_text": {**_GEMMA, "sliding_window": 1024},
     "gpt_oss": {"rope_theta": 150_000.0},
-    "deepseek_v3": {"norm_topk_prob": True},
+    "deepseek_v3": {"norm_topk_prob": True, "routed_scaling_factor": 2.5},
     "gpt2": {"tie_word_embeddings": True},
 }
+
+# Where their files lack the rope settings, transformers makes up those of one published model.
+_WITH_SCALED_ROPE = ("ministral3", "gpt_oss", "gemma4_text", "gemma4_unified_text")
 
 
 def read_config(folder: Path) -> Settings:
@@ -52,4 +56,8 @@ def read_config(folder: Path) -> Settings:
         if config.flag("tie_word_embeddings", default=kind == "mistral3"):
             values["tie_word_embeddings"] = True
         kind = Settings(values, config.origin).text("model_type")
+    if kind in _WITH_SCALED_ROPE and not (
+        values.get("rope_parameters") or values.get("rope_scaling")
+    ):
+        raise ModelError(f"{config.origin} lacks the setting rope_parameters")
     return Settings(_DEFAULTS.get(kind, {}) | values, config.origin)

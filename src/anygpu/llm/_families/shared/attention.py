@@ -45,20 +45,26 @@ def head_count(parts: Parts) -> int:
 
 
 def window_of(parts: Parts, layer: int, period: int = 0) -> int | None:
-    """A layer's sliding window. Unless the file says which have one, each `period`th has none."""
+    """A layer's sliding window, unless it spans the longest context."""
+    context = parts.settings.size("{arch}.context_length", "max_position_embeddings")
+    return _window(parts) if _window(parts) < context and is_local(parts, layer, period) else None
+
+
+def _window(parts: Parts) -> int:
+    return parts.settings.integer("{arch}.attention.sliding_window", "sliding_window", default=0)
+
+
+def is_local(parts: Parts, layer: int, period: int = 0) -> bool:
+    """Unless the file says which layers have a window, each `period`th has none."""
     settings = parts.settings
-    window = settings.integer("{arch}.attention.sliding_window", "sliding_window", default=0)
-    context = settings.size("{arch}.context_length", "max_position_embeddings")
-    if not 0 < window < context or not settings.flag("use_sliding_window", default=True):
-        return None
+    if _window(parts) <= 0 or not settings.flag("use_sliding_window", default=True):
+        return False
     pattern = "{arch}.attention.sliding_window_pattern", "layer_types", "sliding_window_pattern"
     if isinstance(settings.get(*pattern), list):
-        slides = settings.entry(layer, *pattern) in (True, "sliding_attention")
-    elif period := settings.integer(*pattern, default=period):
-        slides = (layer + 1) % period != 0
-    else:
-        slides = layer >= settings.integer("max_window_layers", default=0)
-    return window if slides else None
+        return settings.entry(layer, *pattern) in (True, "sliding_attention")
+    if period := settings.integer(*pattern, default=period):
+        return (layer + 1) % period != 0
+    return layer >= settings.integer("max_window_layers", default=0)
 
 
 class Attention:
