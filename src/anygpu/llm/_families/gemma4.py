@@ -114,9 +114,8 @@ class Gemma4(Decoder):
                 raise parts.refusal(f"a layer {index} with no earlier cache of its kind to share")
             self.kinds[local] = self._kind(parts, local)
         heads, rotary = self.kinds[local]
-        state: State = PagedState(
-            heads.kv_count, heads.size, window_of(parts, index, WINDOW_PERIOD)
-        )
+        window = window_of(parts, index, WINDOW_PERIOD)
+        state: State = PagedState(heads.kv_count, heads.size, window)
         if owns_cache:
             self.last_owner[local] = index
         else:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from anygpu.llm._errors import ModelError
 from anygpu.llm._files import layout
 from anygpu.llm._files.settings import Settings
 
@@ -42,9 +41,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "gpt2": {"tie_word_embeddings": True},
 }
 
-# Where their files lack the rope settings, transformers makes up those of one published model.
-_WITH_SCALED_ROPE = ("ministral3", "gpt_oss", "gemma4_text", "gemma4_unified_text")
-
 
 def read_config(folder: Path) -> Settings:
     """config.json, with the text part of a multimodal model brought to the top."""
@@ -56,8 +52,4 @@ def read_config(folder: Path) -> Settings:
         if config.flag("tie_word_embeddings", default=kind == "mistral3"):
             values["tie_word_embeddings"] = True
         kind = Settings(values, config.origin).text("model_type")
-    if kind in _WITH_SCALED_ROPE and not (
-        values.get("rope_parameters") or values.get("rope_scaling")
-    ):
-        raise ModelError(f"{config.origin} lacks the setting rope_parameters")
     return Settings(_DEFAULTS.get(kind, {}) | values, config.origin)

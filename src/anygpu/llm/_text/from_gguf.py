@@ -121,9 +121,8 @@ def tokenizer_from_gguf(
         raise ModelError(f"{settings.origin} has {len(tokens)} tokens and {len(types)} token types")
     ids = _named_ids(settings, types)
     if kind == "bert":
-        ids = {
-            name: tokens.index(text) for name, text in _BERT_TOKENS.items() if text in tokens
-        } | ids
+        usual = {name: tokens.index(text) for name, text in _BERT_TOKENS.items() if text in tokens}
+        ids = usual | ids
     special = {number: each for number, each in enumerate(types) if each in _WHOLE_TYPES}
     # Converters sometimes mark these tags as ordinary, which would let a user type them.
     for number in (*end_ids, ids.get("bos_token", -1)):

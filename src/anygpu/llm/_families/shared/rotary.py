@@ -28,6 +28,8 @@ _IN_GGUF = {
     "attention_factor": ["scaling.yarn_attn_factor"],
 }
 _AT_THE_TOP = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+# Where their files lack the rope settings, transformers makes up those of one published model.
+_NEVER_PLAIN = ("ministral3", "gpt_oss", "gemma4_text", "gemma4_unified_text")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,9 @@ class RotarySettings:
 
     def __init__(self, parts: Parts, local: bool = False) -> None:
         self.parts, self.settings, self.local = parts, parts.settings, local
+        stated = self.settings.get("rope_parameters", "rope_scaling")
+        if not stated and self.settings.get("model_type") in _NEVER_PLAIN:
+            raise ModelError(f"{self.settings.origin} lacks the setting rope_parameters")
         implied = "linear" if parts.is_gguf else "default"
         self.kind = self.settings.text(*self.keys("rope_type"), *self.keys("type"), default=implied)
 
