@@ -179,6 +179,15 @@ def test_a_window_as_long_as_the_context_keeps_its_own_rotation(models, name, tm
     assert errors(load(folder, name), folder, [4]).max() < 1e-8  # within the real window
 
 
+def test_an_absent_scale_of_experts_is_that_of_transformers(models, tmp_path):
+    folder = edited(models, "deepseek", tmp_path, routed_scaling_factor=2.5)
+    stated = np.asarray(load(folder, "deepseek").logits(IDS[:8]))
+    config = json.loads((folder / "config.json").read_text())
+    del config["routed_scaling_factor"]
+    (folder / "config.json").write_text(json.dumps(config))
+    np.testing.assert_array_equal(load(folder, "deepseek").logits(IDS[:8]), stated)
+
+
 def test_long_rope_keeps_to_its_first_context_unless_asked(models):
     for source in files_of(models, "phi3-long"):
         assert llm.load(source, "cpu").context == 64
