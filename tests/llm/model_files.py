@@ -1,12 +1,9 @@
 """Small model files for tests, written by the `gguf`, `safetensors` and `tokenizers` libraries."""
 
 import json
-import os
-from pathlib import Path
 
 import gguf
 import numpy as np
-import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
@@ -18,14 +15,6 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-
-
-def converted(name):
-    """A real model that llama.cpp converted, as `.ci/run` has it do."""
-    path = Path(os.environ.get("ANYGPU_TEST_MODELS", "absent"), f"{name}.gguf")
-    if not path.exists():
-        pytest.skip(f"ANYGPU_TEST_MODELS does not name a folder with {path.name}")
-    return path
 
 
 def write_gguf(path, metadata=None, tensors=None, alignment=None, architecture="llama", **options):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from model_files import converted
+from converted_models import converted
 from reference_llama import Reference, log_softmax, nmse, tokens_of
 
 import anygpu as ag

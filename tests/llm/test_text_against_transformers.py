@@ -5,7 +5,7 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
-from model_files import converted
+from converted_models import converted
 
 from anygpu.llm._files import open_checkpoint
 from anygpu.llm._text import load_tokenizer

@@ -1,13 +1,12 @@
 """The official clients against server processes with real weights."""
 
-import os
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import openai
 import pydantic
 import pytest
+from converted_models import converted
 from serving import in_a_process
 
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -21,9 +20,7 @@ class Place(pydantic.BaseModel, extra="forbid"):
 
 @pytest.fixture(scope="module")
 def server():
-    path = Path(os.environ.get("ANYGPU_TEST_MODELS", "absent"), "smollm2-q8_0.gguf")
-    if not path.exists():
-        pytest.skip(f"ANYGPU_TEST_MODELS does not name a folder with {path.name}")
+    path = converted("smollm2-q8_0")
     flags = "--context", "1024", "--sequences", "4", "--api-key", "secret"
     with in_a_process(path, *flags) as (server, _):
         yield server
