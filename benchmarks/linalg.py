@@ -77,9 +77,9 @@ def jobs(device: str, operations: list[str], shapes: list[tuple[int, ...]]) -> I
 
 
 def milliseconds(call: Callable[[], Any], wait: Callable[[], Any], budget: float) -> float:
-    """The median of the calls that fit the budget, of which there is at least one."""
+    """The median of the calls that fit the budget, or of three, so that one stall cannot set it."""
     times: list[float] = []
-    while sum(times) < budget:
+    while sum(times) < budget or len(times) < 3:
         start = time.perf_counter()
         call()
         wait()
