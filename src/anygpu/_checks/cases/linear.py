@@ -138,7 +138,7 @@ CASES = [
             tier=_tier(type == "Q4_K", precision == "fast", tokens < 100),
         )
         for type, width in (("Q4_K", 512), ("BF16", 96))
-        for tokens in (1, 19, 1100)
+        for tokens in (1, 6, 19, 1100)
         for precision in _LIMITS
     ),
 ]

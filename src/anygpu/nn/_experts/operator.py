@@ -21,7 +21,8 @@ from anygpu.nn._experts.bias import ExpertBias
 from anygpu.nn._experts.dense import DenseStack
 from anygpu.nn._experts.products import BatchedMatVec, ExpertMatMul, ExpertMatVec
 from anygpu.nn._experts.router import MOST_EXPERTS
-from anygpu.nn._linear.operator import FEW_TOKENS, as_halves
+from anygpu.nn._linear.matvec import FEW_TOKENS
+from anygpu.nn._linear.operator import as_halves
 from anygpu.quant._format import Format
 from anygpu.quant._loading import from_bytes
 from anygpu.quant._packed import PackedArray

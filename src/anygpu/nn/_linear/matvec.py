@@ -42,6 +42,7 @@ from anygpu.quant._format import GROUP, Codes, Format
 from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 Sums = list[list[float]]  # by weight, then by token
+FEW_TOKENS = 8  # up to here, reading the weights is all that takes time
 MOST_THREADS = 512
 _LARGE_CODEBOOK = 8192  # bytes
 TOKEN_TILES = 8  # neighbouring workgroups that reuse a tile of weights while it is in cache
@@ -77,16 +78,22 @@ def choose_tiling(
     together = tokens if tokens <= 2 else 4 if tokens <= 4 else most
     if registers:
         return Tiling(together, 1)
+    # Halves need fewer registers, but those of a format that is slow to decode gain nothing.
+    halves_pay = not format.planes and not format.codebook_words
+    if 4 < tokens <= FEW_TOKENS:  # two workgroups of four tokens, which find the weights in cache
+        limit = _most_threads(device, 4) * (halves_pay and tiles * weights <= 16 * units)
+        slices = min(8, _most_threads(device, 4) // TILE_ROWS)
+        return Tiling(4, slices, 2 // weights, pieces_within(format, slices * TILE_ROWS, limit))
     limit, short = _most_threads(device, together), tiles * -(-tokens // together) <= 8 * units
     slices = min(8 if chunks <= 8 or (together > 4 and not short) else 16, limit // TILE_ROWS)
     if together > 1:
         return Tiling(together, slices, tiles=2 // weights if together > 2 else 1)
     if not short and shared_codebook_words(format, device.target):
         return Tiling(1, slices, tiles=2 // weights)  # one copy serves both
-    tiling = Tiling(1, slices, pieces=pieces_within(format, slices * TILE_ROWS, limit * short))
-    if chunks >= 32 and tiles <= units and 2 * tiling.threads <= limit:
-        return tiling._replace(slices=2 * slices)  # one workgroup is all that a compute unit gets
-    return tiling
+    if chunks >= 32 and tiles <= units and 2 * slices * TILE_ROWS <= limit:
+        return Tiling(1, 2 * slices)  # one workgroup is all that a compute unit gets
+    pieces = pieces_within(format, slices * TILE_ROWS, limit * (short or halves_pay))
+    return Tiling(1, slices, pieces=pieces)
 
 
 def other_tilings(device: Device, format: Format, usual: Tiling) -> list[Tiling]:

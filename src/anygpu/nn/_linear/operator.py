@@ -36,7 +36,6 @@ from anygpu.quant._packed import PackedArray
 from anygpu.quant._samples import random_blocks
 from anygpu.quant._tiles import TILE_ROWS, Tiles
 
-FEW_TOKENS = 8  # up to here, reading the weights is all that takes time
 _LARGEST_HALF = 65504.0
 STAGING_ROOM = 512  # words; shared arrays come in multiples, to bound the variants
 MOST_TURNS = 4  # of `Source`; with more, the registers no longer hold two workgroups
@@ -194,7 +193,7 @@ class MatVec(Product):
     def _stage(self, source: staging.Source, words: int, commands: list[Command]) -> matvec.Staged:
         device = self.x.device
         rows: Any = allocate((len(self.x), words), dtypes.uint32, device)
-        threads = min(256, device.target.max_workgroup)
+        threads = min(512 if source.padded > 256 * source.run else 256, device.target.max_workgroup)
         if device.capabilities.simd_registers:
             threads = device.target.subgroup_size or TILE_ROWS
         commands.append(
@@ -279,7 +278,7 @@ def as_halves(x: Array, padded: int) -> Array:
 
 
 def _packed_product(x: Array, weight: PackedArray, result: Array, fast: bool) -> None:
-    format, output, many = weight._format, Output.plain(result), x.shape[0] > FEW_TOKENS
+    format, output, many = weight._format, Output.plain(result), x.shape[0] > matvec.FEW_TOKENS
     with _probe.verified(x.device, format, "many" if many else "few", "fast" if fast else "exact"):
         target = x.device.target
         if fast and target.matrix and many and format.name != "F32":
