@@ -45,6 +45,7 @@ Sums = list[list[float]]  # by weight, then by token
 FEW_TOKENS = 8  # up to here, reading the weights is all that takes time
 MOST_THREADS = 512
 _LARGE_CODEBOOK = 8192  # bytes
+_LIGHT_CHUNK = 20  # words
 TOKEN_TILES = 8  # neighbouring workgroups that reuse a tile of weights while it is in cache
 
 
@@ -70,6 +71,21 @@ def _most_threads(device: Device, tokens: int) -> int:
     return min(MOST_THREADS, device.target.max_workgroup, 1 << room.bit_length() - 1)
 
 
+def _halves_pay(format: Format) -> bool:
+    """In a long launch they only save registers, which counts if memory is what it waits for."""
+    slow_to_decode = format.planes or format.codebook_words
+    return format.chunk_words > _LIGHT_CHUNK and not slow_to_decode
+
+
+def _in_two_fours(device: Device, format: Format, tiles: int, weights: int) -> Tiling:
+    """For five to eight tokens. The second workgroup finds the weights in the cache."""
+    limit = _most_threads(device, 4)
+    slices = min(8, limit // TILE_ROWS)
+    halved = _halves_pay(format) and tiles * weights <= 16 * device.capabilities.compute_units
+    pieces = pieces_within(format, slices * TILE_ROWS, limit) if halved else 1
+    return Tiling(4, slices, 2 // weights, pieces)
+
+
 def choose_tiling(
     device: Device, format: Format, tokens: int, tiles: int, chunks: int, weights: int
 ) -> Tiling:
@@ -78,12 +94,8 @@ def choose_tiling(
     together = tokens if tokens <= 2 else 4 if tokens <= 4 else most
     if registers:
         return Tiling(together, 1)
-    # Halves need fewer registers, but those of a format that is slow to decode gain nothing.
-    halves_pay = not format.planes and not format.codebook_words
-    if 4 < tokens <= FEW_TOKENS:  # two workgroups of four tokens, which find the weights in cache
-        limit = _most_threads(device, 4) * (halves_pay and tiles * weights <= 16 * units)
-        slices = min(8, _most_threads(device, 4) // TILE_ROWS)
-        return Tiling(4, slices, 2 // weights, pieces_within(format, slices * TILE_ROWS, limit))
+    if 4 < tokens <= FEW_TOKENS:
+        return _in_two_fours(device, format, tiles, weights)
     limit, short = _most_threads(device, together), tiles * -(-tokens // together) <= 8 * units
     slices = min(8 if chunks <= 8 or (together > 4 and not short) else 16, limit // TILE_ROWS)
     if together > 1:
@@ -92,8 +104,9 @@ def choose_tiling(
         return Tiling(1, slices, tiles=2 // weights)  # one copy serves both
     if chunks >= 32 and tiles <= units and 2 * slices * TILE_ROWS <= limit:
         return Tiling(1, 2 * slices)  # one workgroup is all that a compute unit gets
-    pieces = pieces_within(format, slices * TILE_ROWS, limit * (short or halves_pay))
-    return Tiling(1, slices, pieces=pieces)
+    if short or _halves_pay(format):
+        return Tiling(1, slices, pieces=pieces_within(format, slices * TILE_ROWS, limit))
+    return Tiling(1, slices)
 
 
 def other_tilings(device: Device, format: Format, usual: Tiling) -> list[Tiling]:
