@@ -21,7 +21,7 @@ import numpy as np
 import report
 
 import anygpu as ag
-from anygpu._array.compare import nmse
+from anygpu._core.compare import nmse
 from anygpu._runtime.discovery import get_device
 
 SQUARE = (8192, 8192)

@@ -42,9 +42,11 @@ def check(model, expected):
 def layers_for_peer(path, device, gpu_memory):
     recipe = Recipe(CONTEXT, None, "fast", None, gpu_memory, None)
     needs = Outline(open_checkpoint(path, False), device, recipe).needs
-    room = needs.room(CONTEXT, 1)
-    held = needs.total(room) - needs.scratch(room) - needs.weights["token_embd.weight"]
-    fitting = (p for p in needs.placements() if held - needs.moved(room, p) <= recipe.gpu_memory)
+    kv_budget = needs.kv_budget(CONTEXT, 1)
+    held = needs.total(kv_budget) - needs.scratch(kv_budget) - needs.weights["token_embd.weight"]
+    fitting = (
+        p for p in needs.placements() if held - needs.moved(kv_budget, p) <= recipe.gpu_memory
+    )
     return len(next(fitting).experts)
 
 

@@ -30,7 +30,7 @@ import numpy as np
 import report
 
 import anygpu as ag
-from anygpu._array.compare import nmse
+from anygpu._core.compare import nmse
 from anygpu._runtime.discovery import get_device
 
 PEER = "cuda"

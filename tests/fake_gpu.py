@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 
 from anygpu._backends.cpu._driver import CpuDriver
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 from anygpu.backend import Adapter, Kind
 
 _numbers = itertools.count()

@@ -1,6 +1,7 @@
 """Rules of the design that import-linter cannot see."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -53,3 +54,27 @@ def test_operators_choose_by_capability_and_never_by_backend():
         for line in ties_to_a_backend(file.read_text(encoding="utf-8"))
     ]
     assert ties == []
+
+
+def run_time_imports(node):
+    """The modules that may be meant by each import, within functions too."""
+    if isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        yield node.module
+    elif not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
+                yield from run_time_imports(child)
+
+
+def test_no_files_import_one_another_in_a_circle():
+    files = {
+        ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): file
+        for file in PACKAGE.rglob("*.py")
+    }
+    imports = {
+        name: files.keys() & run_time_imports(ast.parse(file.read_bytes()))
+        for name, file in files.items()
+    }
+    assert "anygpu._core.layout" in imports["anygpu._core.array"]
+    graphlib.TopologicalSorter(imports).prepare()  # raises CycleError, which names the circle

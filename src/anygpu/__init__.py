@@ -3,13 +3,16 @@
 import typing as _typing
 from importlib import import_module as _import_module
 
-from anygpu._array.absent import absent as _absent
-from anygpu._array.array import Array as Array
-from anygpu._array.constants import *  # noqa: F403
+from anygpu._array import array as _array_pickling  # noqa: F401
+from anygpu._core.array import Array as Array
+from anygpu._core.array import function_finders as _function_finders
+from anygpu._core.unsupported import unsupported as _unsupported
 from anygpu._errors import DeviceError as DeviceError
 from anygpu._errors import DeviceLostError as DeviceLostError
 from anygpu._errors import KernelError as KernelError
-from anygpu._runtime.device import Device as Device
+from anygpu._numpy.constants import *  # noqa: F403
+from anygpu._runtime import device as _device_pickling  # noqa: F401
+from anygpu._runtime.devices import Device as Device
 from anygpu._runtime.discovery import devices as devices
 from anygpu._runtime.discovery import synchronize as synchronize
 from anygpu._runtime.profiler import profile as profile
@@ -23,24 +26,42 @@ _IMPORTED = [name for name in globals() if not name.startswith("_") and name not
 # The rest is these modules' `__all__`, or the names given. Each module is loaded when a name is in
 # none before it.
 _SOURCES = {
-    "_array.creation": (),
-    "_array.views": (),
-    "_array.jit": (),
-    "_array.kernel": (),
-    "_array.arithmetic": (),
-    "_array.logic": (),
-    "_array.ranges": (),
-    "_array.inspection": (),
-    "_array.numeric": (),
-    "_array.elementary": (),
-    "_array.matmul": ("matmul",),
-    "_array.joining": (),
-    "_array.padding": (),
-    "_array.triangles": (),
-    "_routines": (),
-    "_array.aliases": (),
+    "_ops.map.creation": (),
+    "_ops.index.views": (),
+    "_compiler.jit": (),
+    "_core.kernel": (),
+    "_ops.map.arithmetic": (),
+    "_numpy.logic": (),
+    "_numpy.ranges": (),
+    "_numpy.inspection": (),
+    "_numpy.numeric": (),
+    "_numpy.elementary": (),
+    "_ops.gemm.matmul": ("matmul",),
+    "_numpy.joining": (),
+    "_ops.index.padding": (),
+    "_ops.index.triangles": (),
+    "_numpy.routines": (),
+    "_numpy.aliases": (),
     "linalg": ("cross", "matrix_transpose", "tensordot", "vecdot"),
 }
+# What the array's methods call, besides public functions.
+_METHOD_SOURCES = {
+    "_core.sharing": ("host_view", "exported", "dlpack_device"),
+    "_ops.map.creation": ("assign",),
+    "_ops.index.views": ("reinterpreted",),
+    "_ops.index.indexing": ("get_item", "set_item"),
+    "_ops.gemm.matmul": ("matmul",),
+    "_numpy.dispatch": ("call_ufunc", "call_function"),
+    "_numpy.printing": ("as_text",),
+}
+
+
+def _find_function(name: str) -> _typing.Any:
+    source = next((source for source, names in _METHOD_SOURCES.items() if name in names), None)
+    return getattr(_import_module(f"anygpu.{source}" if source else "anygpu"), name)
+
+
+_function_finders.append(_find_function)
 
 if _typing.TYPE_CHECKING:
     from anygpu import backend as backend
@@ -52,22 +73,22 @@ if _typing.TYPE_CHECKING:
     from anygpu import quant as quant
     from anygpu import random as random
     from anygpu import special as special
-    from anygpu._array.aliases import *  # noqa: F403
-    from anygpu._array.arithmetic import *  # noqa: F403
-    from anygpu._array.creation import *  # noqa: F403
-    from anygpu._array.elementary import *  # noqa: F403
-    from anygpu._array.inspection import *  # noqa: F403
-    from anygpu._array.jit import *  # noqa: F403
-    from anygpu._array.joining import *  # noqa: F403
-    from anygpu._array.kernel import *  # noqa: F403
-    from anygpu._array.logic import *  # noqa: F403
-    from anygpu._array.matmul import matmul as matmul
-    from anygpu._array.numeric import *  # noqa: F403
-    from anygpu._array.padding import *  # noqa: F403
-    from anygpu._array.ranges import *  # noqa: F403
-    from anygpu._array.triangles import *  # noqa: F403
-    from anygpu._array.views import *  # noqa: F403
-    from anygpu._routines import *  # noqa: F403
+    from anygpu._compiler.jit import *  # noqa: F403
+    from anygpu._core.kernel import *  # noqa: F403
+    from anygpu._numpy.aliases import *  # noqa: F403
+    from anygpu._numpy.elementary import *  # noqa: F403
+    from anygpu._numpy.inspection import *  # noqa: F403
+    from anygpu._numpy.joining import *  # noqa: F403
+    from anygpu._numpy.logic import *  # noqa: F403
+    from anygpu._numpy.numeric import *  # noqa: F403
+    from anygpu._numpy.ranges import *  # noqa: F403
+    from anygpu._numpy.routines import *  # noqa: F403
+    from anygpu._ops.gemm.matmul import matmul as matmul
+    from anygpu._ops.index.padding import *  # noqa: F403
+    from anygpu._ops.index.triangles import *  # noqa: F403
+    from anygpu._ops.index.views import *  # noqa: F403
+    from anygpu._ops.map.arithmetic import *  # noqa: F403
+    from anygpu._ops.map.creation import *  # noqa: F403
     from anygpu.linalg import cross as cross
     from anygpu.linalg import matrix_transpose as matrix_transpose
     from anygpu.linalg import tensordot as tensordot
@@ -87,11 +108,11 @@ else:
         could_be_ours = not name.startswith("_") or name == "__array_namespace_info__"
         for module, names in _sources() if could_be_ours else ():
             if name in names:
-                from anygpu._array.boundary import public_form
+                from anygpu._numpy.boundary import public_form
 
                 found = public_form(getattr(module, name), __name__, name)
                 return globals().setdefault(name, found)
-        raise _absent(__name__, name)
+        raise _unsupported(__name__, name)
 
     def __dir__() -> list[str]:
         return [*__getattr__("__all__"), *_SUBPACKAGES, "__array_api_version__", "__version__"]

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 import anygpu as ag
-from anygpu._array.compare import nmse
 from anygpu._backends.cpu import _driver, _llvm
 from anygpu._checks import Built, Dense, Draw, all_cases
 from anygpu._checks.runner import reference_error
+from anygpu._core.compare import nmse
 from anygpu._runtime import cache
 from anygpu._runtime.backend import Adapter, Kind
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 
 
 def foreign_device(driver):

@@ -80,6 +80,6 @@ def test_the_scheduler_shares_out_stages_in_order(emulated):
         mirror(b, a, visits, threads=start.size, workgroup=32)
     np.testing.assert_array_equal(np.asarray(a), start + 2 * turns)
     assert visits.tolist() == [2 * turns * start.size]
-    with emulated._held as driver:
+    with emulated._locked as driver:
         scratches = driver._pool.scratch.array.reshape(THREADS, -1)
     assert scratches[1:].any(), "no helper did any work"

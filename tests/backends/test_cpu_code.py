@@ -181,7 +181,7 @@ def test_zen_reads_packed_weights_in_rising_order(name, processor, hints):
 
     format = FORMATS[name]
     weight = ag.quant.from_bytes(bytes(16 * format.row_bytes(512)), name, (16, 512), "cpu")
-    arguments = weight._tiles(weight._parts[0]), *on("cpu", np.zeros(16, np.float32))
+    arguments = weight._tiles(weight._shards[0]), *on("cpu", np.zeros(16, np.float32))
     code = assembly(total, arguments, Isa(X86, processor, AVX512))
     loads = re.findall(r"\s(-?\d*)\(%r(?!sp|bp|ip)[^)]*\), .*%zmm", code)
     offsets = [int(at or 0) for at in loads]
@@ -226,7 +226,7 @@ def test_inactive_lanes_touch_no_memory(level, dtype, element, stride, count):
     for start in (page, 2 * page - size):
         pages[page : 2 * page] = 0
         memory = type("Fenced", (), {"address": pages.ctypes.data})
-        with command.device._held as driver:
+        with command.device._locked as driver:
             driver.dispatch(launch._replace(spans=((memory, start, size),)))
         result = pages[start : start + size].view(dtype)
         np.testing.assert_array_equal(result, expected.ravel()[: result.size])

@@ -58,7 +58,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def test_subgroups_of_64():
-    with get_device("cpu")._held as driver:
+    with get_device("cpu")._locked as driver:
         if driver.isa.register_words < 8:
             pytest.skip("64 lanes take minutes to compile for narrow registers")
     paths = os.pathsep.join(map(str, [Path(__file__).parent, Path(ag.__file__).parents[1]]))

@@ -246,7 +246,7 @@ from anygpu._backends.webgpu._native import lib
 from anygpu._errors import DeviceLostError
 x, fast = ag.ones(100), ag.jit(lambda x: x * x)
 numpy.asarray(fast(fast(x + x)))
-with x.device._held as driver:
+with x.device._locked as driver:
     lib.wgpuDeviceDestroy(driver._device.handle)
 for _ in range(2):
     try:

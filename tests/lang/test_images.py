@@ -5,9 +5,9 @@ import pytest
 
 import anygpu as ag
 from anygpu import lang
-from anygpu._array.image import DeviceImage
+from anygpu._core.image import DeviceImage
 from anygpu._errors import KernelError
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 from anygpu.lang import Buffer, Image, f32, global_id, i32
 
 pytestmark = pytest.mark.smoke

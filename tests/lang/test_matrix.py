@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anygpu as ag
-from anygpu._array.matrix_layout import common_layout
+from anygpu._ops.gemm.matrix_layout import common_layout
 from anygpu.lang import (
     Buffer,
     Const,

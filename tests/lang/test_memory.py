@@ -8,7 +8,7 @@ import pytest
 
 import anygpu as ag
 from anygpu import lang
-from anygpu._array.creation import empty
+from anygpu._ops.map.creation import empty
 from anygpu.lang import (
     Buffer,
     Const,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anygpu as ag
-from anygpu._array import dtypes
+from anygpu._core import dtypes
 
 # Compiling is the cost, so each wider run adds variants.
 FULL = bool(os.environ.get("ANYGPU_TEST_FULL"))

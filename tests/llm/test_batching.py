@@ -16,7 +16,7 @@ import anygpu as ag
 from anygpu import llm
 from anygpu._runtime.discovery import get_device
 from anygpu.llm._engine import scheduler
-from anygpu.llm._engine.room import Room
+from anygpu.llm._engine.kv_budget import KVBudget
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_random_traffic_matches_replies_alone(device, kind, load, judge):
     """In a cache too small for it, with shared beginnings, slow readers and cancellations."""
     model = load(kind, device, context=320, sequences=3)
     pages = model._runner.pages
-    pages.room = Room.of(model._runner.network.states, 320, 3, tokens=384)
+    pages.kv_budget = KVBudget.of(model._runner.network.states, 320, 3, tokens=384)
     random, texts, reading, over = np.random.default_rng(7), [random_ids(200)], [], []
     while len(over) < 12:
         model._runner.queues_work = len(over) % 6 < 3

@@ -12,7 +12,7 @@ from reference_llama import Reference, nmse, random_ids, tokens_of
 from anygpu import Device, llm
 from anygpu._runtime.discovery import get_device
 from anygpu.lang._target import Target
-from anygpu.llm._engine.room import SIZES
+from anygpu.llm._engine.kv_budget import SIZES
 from anygpu.llm._engine.step import Feed
 from anygpu.llm._synthetic import SHAPES, write_model
 
@@ -111,14 +111,14 @@ def test_a_token_takes_one_submit_and_seven_barriers_a_layer(device, tmp_path):
         model = llm.load(path, device)
         assert len(list(model.generate([1], 2))) == 2
         step = engine_of(model).step(engine_of(model).bucket(1, 1))
-        ((*_, recording),) = step.run.legs
+        ((*_, recording),) = step.run.partitions
         assert len(recording.parts) == 1
         barriers.append(recording.barrier_count)
     # A CPU rounds activations in a stage of their own, since its barriers cost next to nothing.
     most = 10 if device.capabilities.simd_registers else 7
     assert 0 < barriers[1] - barriers[0] <= 2 * most
 
-    with device._held as driver:
+    with device._locked as driver:
         before = getattr(driver, "submissions", None)
     assert len(list(model.generate([2], 20, temperature=1, top_k=5))) == 20
     assert before is None or driver.submissions - before == 20

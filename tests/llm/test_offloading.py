@@ -46,14 +46,14 @@ def test_a_layer_runs_on_the_cpu(device, tmp_path):
 
 @pytest.mark.many_kernels
 @pytest.mark.parametrize(
-    ("lacking", "moved", "legs"),
+    ("lacking", "moved", "partitions"),
     [
         (1, "the experts of 1 layer", 3),
         (2_000_000, "the experts of 3 layers", 7),
         (3_300_000, "2 layers and the experts of 1 layer", 5),
     ],
 )
-def test_experts_move_before_layers(device, sparse, whole, lacking, moved, legs):
+def test_experts_move_before_layers(device, sparse, whole, lacking, moved, partitions):
     device, limit = other_than_the_cpu(device), short_of(sparse, lacking)
     with pytest.warns(UserWarning, match=rf"does not fit in .*, so the CPU runs {moved} \("):
         model = llm.load(sparse, device, gpu_memory=limit, **OPTIONS)
@@ -64,7 +64,7 @@ def test_experts_move_before_layers(device, sparse, whole, lacking, moved, legs)
     rounds = itertools.zip_longest(*(model.generate(prompt, 5) for prompt in prompts))
     for prompt, pieces in zip(prompts, zip(*rounds, strict=True), strict=True):
         assert_as_alone(whole, prompt, pieces)
-    assert len(model._runner.steps[Bucket(1, 1, True, True)].run.legs) == legs
+    assert len(model._runner.steps[Bucket(1, 1, True, True)].run.partitions) == partitions
 
 
 def test_the_device_holds_no_more_than_it_may(sparse):

@@ -5,12 +5,12 @@ import pytest
 
 import anygpu as ag
 from anygpu import nn
-from anygpu._array.compare import nmse
 from anygpu._checks.case import Draw
 from anygpu._checks.cases.attention import attention, lightning_indexer
 from anygpu._checks.cases.rope import frequencies, rope
 from anygpu._checks.cases.softmax import random_mask, softmax
-from anygpu._runtime.device import Device
+from anygpu._core.compare import nmse
+from anygpu._runtime.devices import Device
 from anygpu.nn._attention import indexer, staged
 
 
@@ -60,7 +60,7 @@ def test_the_indexer_takes_some_queries_at_a_time(device, monkeypatch):
 
 
 def test_arrays_larger_than_a_binding_are_cut(device, monkeypatch):
-    monkeypatch.setattr("anygpu._array.halving.binding_limit", lambda device: 1000)
+    monkeypatch.setattr("anygpu._compiler.splitting.binding_limit", lambda device: 1000)
     d = Draw(0)
     x, positions = d.normal(3, 7, 3, 24), d.integers(0, 99, 7)
     (own, own_positions), rates = on(device, x, positions), frequencies(12)
@@ -78,7 +78,7 @@ def test_arrays_larger_than_a_binding_are_cut(device, monkeypatch):
 
 @pytest.mark.many_kernels
 def test_a_tiled_mask_keeps_its_place_when_sequences_are_cut(device, monkeypatch):
-    monkeypatch.setattr("anygpu._array.halving.binding_limit", lambda device: 600)
+    monkeypatch.setattr("anygpu._compiler.splitting.binding_limit", lambda device: 600)
     d = Draw(0)
     x, mask = d.normal(6, 4, 2, 8), random_mask(d, 2, 2, 2, 2, dtype=np.float32)
     got = nn.attention(*on(device, x, x, x, mask), tile_mask=True)

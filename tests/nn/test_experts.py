@@ -7,10 +7,10 @@ import pytest
 
 import anygpu as ag
 from anygpu import nn
-from anygpu._array.compare import nmse
 from anygpu._checks.case import Draw
 from anygpu._checks.cases import experts as reference
 from anygpu._checks.weights import packed
+from anygpu._core.compare import nmse
 from anygpu._runtime.discovery import get_device
 from anygpu.nn._experts.grouping import count_experts
 
@@ -72,7 +72,7 @@ def test_experts_spread_over_several_bindings(monkeypatch, tokens, dense):
     monkeypatch.setattr(type(device), "capabilities", small)
     stack, x = packed(draw, "Q8_0", 11, 40, 128), draw.normal(tokens, 128)
     ids, weight = draw.integers(-1, 11, tokens, 3), stack.build(device)
-    assert len(weight._parts) > 1
+    assert len(weight._shards) > 1
     weight = on_cpu(stack.values.astype(np.float32)) if dense else weight
     result = np.asarray(nn.matmul_id(on_cpu(x), weight, on_cpu(ids)))
     assert nmse(result, reference.matmul_id(x, stack.values, ids)) < 1e-12

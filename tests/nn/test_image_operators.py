@@ -5,8 +5,8 @@ import pytest
 
 import anygpu as ag
 from anygpu import nn
-from anygpu._array.compare import nmse
 from anygpu._checks import images
+from anygpu._core.compare import nmse
 from anygpu.nn._dividing import Divisor
 
 
@@ -88,7 +88,7 @@ def test_channels_stay_last(device):
 def test_a_batch_beyond_one_binding_is_cut(device, monkeypatch):
     random = np.random.default_rng(0)
     x, weight = drawn(random, 5, 4, 8, 8), drawn(random, 3, 4, 3, 3)
-    monkeypatch.setattr("anygpu._array.halving.binding_limit", lambda device: x[:2].nbytes)
+    monkeypatch.setattr("anygpu._compiler.splitting.binding_limit", lambda device: x[:2].nbytes)
     check(nn.conv2d, images.conv, device, x, weight)
     check(nn.max_pool2d, images.max_pool, device, x, kernel_size=(2, 2))
     check(nn.interpolate, images.interpolate, device, x, size=(5, 7), mode="bilinear")

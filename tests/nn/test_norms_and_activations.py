@@ -5,9 +5,9 @@ import pytest
 
 import anygpu as ag
 from anygpu import nn
-from anygpu._array.jit import Jitted
 from anygpu._checks.cases import norms
 from anygpu._checks.cases.activations import UNARY
+from anygpu._compiler.jit import Jitted
 
 SIZES = np.geomspace(1e-12, 150, 2000)
 POINTS = np.concatenate([-SIZES, SIZES]).astype(np.float32)
@@ -58,7 +58,7 @@ def test_layer_norm_of_random_sizes(device):
 
 def test_rows_beyond_one_binding_are_cut(device, monkeypatch):
     x = np.random.default_rng(0).standard_normal((1, 7, 40)).astype(np.float32)
-    monkeypatch.setattr("anygpu._array.halving.binding_limit", lambda device: 400)
+    monkeypatch.setattr("anygpu._compiler.splitting.binding_limit", lambda device: 400)
     got = nn.rms_norm(ag.asarray(x, device=device))
     np.testing.assert_allclose(got, norms.rms_norm(x.astype(float)), atol=1e-5)
 

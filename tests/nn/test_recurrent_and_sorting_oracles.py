@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from anygpu._array.compare import nmse
 from anygpu._checks.case import Draw
 from anygpu._checks.cases import mixing, movement, recurrent, sorting
+from anygpu._core.compare import nmse
 
 pytestmark = pytest.mark.oracle
 

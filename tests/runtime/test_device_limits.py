@@ -8,7 +8,7 @@ import pytest
 from fake_gpu import fake_gpu
 
 import anygpu as ag
-from anygpu._array import dtypes
+from anygpu._core import dtypes
 from anygpu._runtime.launcher import fit_workgroup
 from anygpu.backend import Capabilities
 from anygpu.lang import Buffer, atomic_add, group_count, group_id, i32, local_id
@@ -72,7 +72,7 @@ def test_short_work_shares_one_submission():
 
 def test_long_work_starts_at_once_and_then_in_growing_batches(monkeypatch):
     device, driver = fake_gpu()
-    monkeypatch.setattr("anygpu._runtime.device._WORTH_STARTING", 1000)
+    monkeypatch.setattr("anygpu._runtime.devices._WORTH_STARTING", 1000)
     x = ag.ones(1000, device=device)
     for _ in range(2):
         ag.synchronize(device)

@@ -1,1 +1,1 @@
-"""The array, and the operators that every other one builds on."""
+"""Pickles of arrays name this package."""

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygpu._checks import cases
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 
 # Fields of Target.
 Feature = Literal["float64", "images", "int64", "int8_dot", "matrix", "subgroup_size"]

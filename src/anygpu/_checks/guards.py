@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from anygpu._integers import ceil_div
 from anygpu._runtime.backend import Bytes, Span
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 from anygpu._runtime.pool import ALIGNMENT, Pool
 
 _GUARD = 2 * ALIGNMENT
@@ -16,7 +17,7 @@ _GUARD = 2 * ALIGNMENT
 
 def poison(size: int, salt: int) -> Bytes:
     """NaN in every float format. Salts differ, so that poison copied elsewhere is noticed."""
-    return np.full(-(-size // 2), 0x7FF8 + salt % 8, np.uint16).view(np.uint8)[:size]
+    return np.full(ceil_div(size, 2), 0x7FF8 + salt % 8, np.uint16).view(np.uint8)[:size]
 
 
 class Guards:
@@ -49,7 +50,7 @@ class Guards:
             for block, size in self._blocks
             for start in (0, _GUARD + size)
         ]
-        with self._device._held as driver:
+        with self._device._locked as driver:
             found = driver.download(spans)() if spans else []
         for index, data in enumerate(found):
             number, after = divmod(index, 2)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu._array.array import Array, upload
-from anygpu._array.layout import Layout, Shape
 from anygpu._checks.guards import poison
-from anygpu._runtime.device import Device
+from anygpu._core.array import Array, upload
+from anygpu._core.layout import Layout, Shape
+from anygpu._runtime.devices import Device
 
 VIEWS = ("offset", "stepped", "transposed")
 

@@ -10,14 +10,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu._array import dtypes
-from anygpu._array.compare import nmse
-from anygpu._array.jit import Jitted
 from anygpu._checks.case import Built, Case, Dense, Draw
 from anygpu._checks.guards import guarded
 from anygpu._checks.placing import VIEWS, Placed
+from anygpu._compiler.jit import Jitted
+from anygpu._core import dtypes
+from anygpu._core.compare import nmse
 from anygpu._errors import DeviceLostError
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 from anygpu._checks.case import Case, all_cases
 from anygpu._checks.runner import Outcome, run_case
 from anygpu._errors import DeviceError, DeviceLostError
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 from anygpu._runtime.discovery import get_device
 
 _NEIGHBOURS = 4  # cases that go to one process together, since they tend to share kernels

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 from anygpu._errors import DeviceError
 from anygpu._runtime.backend import Kind
-from anygpu._runtime.device import CHECKED, Device
-from anygpu._runtime.lowering import LOWERINGS
+from anygpu._runtime.devices import CHECKED, Device
+from anygpu._runtime.masking import MASKS
 
 # In order of preference where two reach the same kind of device.
 _BUILT_IN = {name: f"anygpu._backends.{name}" for name in ("vulkan", "webgpu", "opencl", "cpu")}
@@ -98,7 +98,7 @@ def _look_up(name: str) -> Device:
             stacklevel=4,
         )
     options = frozenset(match[3].split("+")[1:])
-    known = {*LOWERINGS, CHECKED, *device.adapter.options}
+    known = {*MASKS, CHECKED, *device.adapter.options}
     if unknown := sorted(options - known):
         raise DeviceError(f"{device} has no option {unknown[0]!r}, only {', '.join(sorted(known))}")
     if not options:

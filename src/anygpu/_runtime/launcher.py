@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from anygpu._errors import DeviceError
+from anygpu._integers import ceil_div
 from anygpu._runtime.backend import Capabilities, Launch, Span
 from anygpu._runtime.hazards import Access, Hazards
 from anygpu._runtime.pool import size_text
@@ -20,7 +21,7 @@ from anygpu.lang._function import Function, Specialization
 from anygpu.lang._ir import Space
 
 if TYPE_CHECKING:
-    from anygpu._runtime.device import Device
+    from anygpu._runtime.devices import Device
 
 Extent = int | Sequence[int]
 MAX_ELEMENTS = 2**31 - 1
@@ -199,7 +200,7 @@ class Kernel:
         if threads is not None and groups is None:
             x, y, z = _shape(threads, "threads")
             shape = shape or fit_workgroup((x or 1, y, z), device.capabilities)
-            grid = (-(-x // shape[0]), -(-y // shape[1]), -(-z // shape[2]))
+            grid = (ceil_div(x, shape[0]), ceil_div(y, shape[1]), ceil_div(z, shape[2]))
         elif groups is not None and shape is not None and threads is None:
             grid = _shape(groups, "groups")
         else:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from anygpu._runtime.backend import Span
 
 if TYPE_CHECKING:
-    from anygpu._runtime.device import Device
+    from anygpu._runtime.devices import Device
     from anygpu._runtime.pool import Allocator
 
 NO_VALUES = (
@@ -50,7 +50,7 @@ class Storage:
     def span(self) -> Span:
         if self._span is not None:
             return self._span
-        with self.device._held:
+        with self.device._locked:
             return self._span or self.place()
 
     def place(self) -> Span:

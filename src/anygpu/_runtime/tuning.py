@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
 from anygpu._runtime import cache
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 
 T = TypeVar("T")
 

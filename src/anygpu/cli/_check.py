@@ -17,7 +17,7 @@ from anygpu.cli._terminal import show
 
 if TYPE_CHECKING:
     from anygpu._checks import Outcome
-    from anygpu._runtime.device import Device
+    from anygpu._runtime.devices import Device
 
 
 def check(

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from anygpu._array import dtypes
+from anygpu._core import dtypes
 from anygpu._errors import DeviceError
 from anygpu._runtime import discovery
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 from anygpu._runtime.pool import size_text
 from anygpu.cli import _options as options
 from anygpu.cli._terminal import show

@@ -45,5 +45,5 @@ def tune(
 
     with searching(report), model._requests.alone() as engine:
         for tokens, rows in _STEPS:
-            if rows <= engine.room.sequences:
+            if rows <= engine.kv_budget.sequences:
                 engine.step(engine.bucket(min(tokens, engine.sizes[-1]), rows))

@@ -2,8 +2,8 @@
 
 import typing as _typing
 
-from anygpu._array.absent import absent as _absent
-from anygpu._array.boundary import publish as _publish
+from anygpu._core.unsupported import unsupported as _unsupported
+from anygpu._numpy.boundary import publish as _publish
 from anygpu.fft._frequencies import fftfreq, fftshift, ifftshift, rfftfreq
 from anygpu.fft._functions import (
     fft,
@@ -48,4 +48,4 @@ _publish(globals())
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> _typing.NoReturn:
-        raise _absent(__name__, name)
+        raise _unsupported(__name__, name)

@@ -7,10 +7,10 @@ import operator
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, allocate, check_arrays
-from anygpu._array.creation import zeros
-from anygpu._array.layout import axis_index
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate, check_arrays
+from anygpu._core.layout import axis_index
+from anygpu._ops.map.creation import zeros
 from anygpu.fft._passes import End
 from anygpu.fft._transform import transform
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from anygpu._array.complexes import Complex
+from anygpu._core.complexes import Complex
 from anygpu.lang import f32, i32, rint
 from anygpu.lang._angles import sin_cos_in_quadrant
 

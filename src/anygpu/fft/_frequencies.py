@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, check_arrays
-from anygpu._array.creation import DeviceLike, asarray
-from anygpu._array.layout import axis_index
-from anygpu._array.padding import roll
+from anygpu._core import dtypes
+from anygpu._core.array import Array, check_arrays
+from anygpu._core.layout import axis_index
+from anygpu._ops.index.padding import roll
+from anygpu._ops.map.creation import DeviceLike, asarray
 
 
 def _frequencies(name: str, n: int, d: float, dtype: Any, device: DeviceLike) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from anygpu._array.array import Array
+from anygpu._core.array import Array
 from anygpu.fft._axes import Norm, over_axes, over_axis
 
 _Ints: TypeAlias = Sequence[int] | None

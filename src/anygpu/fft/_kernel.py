@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anygpu._array.complexes import Complex
+from anygpu._core.complexes import Complex
 from anygpu._runtime.launcher import Kernel
 from anygpu.fft._butterflies import butterfly, twiddled, unfolded
 from anygpu.fft._plan import Tile

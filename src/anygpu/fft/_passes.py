@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, allocate
-from anygpu._graph.operator import Operator, apply
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.operator import Operator, apply
+from anygpu._integers import ceil_div
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
 from anygpu.fft import _plan
@@ -75,7 +76,7 @@ class FourierPass(_Between):
             self.source.as_source(),
             Pass(transforms, self.later, self.earlier, inner, quarter),
             tile._replace(unfolds=self.sink.halved),
-            groups=-(-transforms // tile.transforms),
+            groups=ceil_div(transforms, tile.transforms),
             workgroup=tile.workgroup,
             work=10 * transforms * size * size.bit_length(),
         )

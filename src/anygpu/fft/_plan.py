@@ -7,8 +7,9 @@ import itertools
 import math
 from typing import NamedTuple
 
-from anygpu._array.sizing import full_workgroup, power_of_two, simd_lanes
-from anygpu._runtime.device import Device
+from anygpu._integers import ceil_div
+from anygpu._ops.sizing import full_workgroup, power_of_two, simd_lanes
+from anygpu._runtime.devices import Device
 
 _PRIMES = (13, 11, 7, 5, 3, 2)  # that butterflies exist for
 _RADIX = 16
@@ -52,7 +53,7 @@ def small_factors(length: int) -> tuple[int, ...] | None:
 
 
 def convolution_length(least: int) -> int:
-    return min(odd * power_of_two(-(-least // odd)) for odd in (1, 3, 5))
+    return min(odd * power_of_two(ceil_div(least, odd)) for odd in (1, 3, 5))
 
 
 @functools.lru_cache(1024)
@@ -118,7 +119,7 @@ def tile_for(
     wanted = max(_TILE_ELEMENTS // size, _BEST_NEIGHBOURS if loads_across or stores_across else 1)
     transforms = 1 << min(wanted, _shared_elements(itemsize, device) // pitch).bit_length() - 1
     butterflies = transforms * size // radices[-1]
-    workgroup = min(_WORKGROUP, device.target.max_workgroup, -(-butterflies // 32) * 32)
+    workgroup = min(_WORKGROUP, device.target.max_workgroup, ceil_div(butterflies, 32) * 32)
     return Tile(
         radices, tuple(pitches), pitch, transforms, workgroup, loads_across, stores_across, False
     )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array
-from anygpu._array.complexes import Complex, ComplexElement
-from anygpu._array.dtypes import DType
-from anygpu._array.hooks import Strided, as_buffer
+from anygpu._compiler.fused_io import Strided, as_buffer
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.complexes import Complex, ComplexElement
+from anygpu._core.dtypes import DType
 from anygpu.fft._butterflies import times_root, twiddled
 from anygpu.lang import f32, f64, helper, i32, select, struct
 from anygpu.lang._floats import lesser, like
@@ -97,7 +97,7 @@ class Source:
         held = place < signals.count
         if self.period is not None:
             held &= position < self.period
-        # Loading outside any branch lets all of a butterfly's loads travel together.
+        # Loading outside any branch lets all of a butterfly's loads be in flight together.
         (value,) = signals.elements.load(signals.index(line, select(held, place, 0)), 1)
         real, imag = value if signals.is_complex else (value, 0.0)
         real = select(held, real, 0.0)

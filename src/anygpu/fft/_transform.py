@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, upload
-from anygpu._array.dtypes import DType
-from anygpu._array.halving import batches
-from anygpu._array.views import from_pairs
-from anygpu._graph.operator import tracing
-from anygpu._runtime.device import Device
+from anygpu._compiler.splitting import batches
+from anygpu._core import dtypes
+from anygpu._core.array import Array, upload
+from anygpu._core.dtypes import DType
+from anygpu._core.operator import tracing
+from anygpu._ops.index.views import from_pairs
+from anygpu._runtime.devices import Device
 from anygpu.fft import _plan
 from anygpu.fft._passes import End, in_passes, scratch
 

@@ -39,7 +39,7 @@ def pack_halves(low: float, high: float) -> int:
     return packed_halves(coerce(low, Type.F32), coerce(high, Type.F32))  # type: ignore[return-value]
 
 
-def as_halves(values: Vector[float]) -> Vector[int]:
+def as_float16(values: Vector[float]) -> Vector[int]:
     return Vector(pack_halves(values[i], values[i + 1]) for i in range(0, len(values), 2))
 
 

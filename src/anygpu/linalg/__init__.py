@@ -4,9 +4,9 @@ import typing as _typing
 
 from numpy.linalg import LinAlgError
 
-from anygpu._array.absent import absent as _absent
-from anygpu._array.boundary import publish as _publish
-from anygpu._array.matmul import matmul
+from anygpu._core.unsupported import unsupported as _unsupported
+from anygpu._numpy.boundary import publish as _publish
+from anygpu._ops.gemm.matmul import matmul
 from anygpu.linalg._decompositions import (
     eig,
     eigh,
@@ -85,4 +85,4 @@ _publish(globals())
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> _typing.NoReturn:
-        raise _absent(__name__, name)
+        raise _unsupported(__name__, name)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from anygpu._array.array import Array
-from anygpu._array.dtypes import real_of
-from anygpu._array.kernel import launch
-from anygpu._array.sizing import full_workgroup
+from anygpu._core.array import Array
+from anygpu._core.dtypes import real_of
+from anygpu._core.kernel import launch
+from anygpu._integers import ceil_div
+from anygpu._ops.sizing import full_workgroup
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import Const, barrier, group_id, i32, local_id, unroll, workgroup_size
 from anygpu.linalg._numbers import Number, Reflector, workgroup_totals
@@ -94,7 +95,7 @@ def bidiagonalise(a: Array) -> tuple[Array, tuple[Array, Array], tuple[Array, Ar
     for step in range(2 * n - 1):
         left = n - step // 2
         arguments = views[step % 2], *others, step, step % 2 == 0
-        grid = (max(1, -(-(left - 1) // _ROWS)), count)
+        grid = (max(1, ceil_div(left - 1, _ROWS)), count)
         workgroup = threads if left > threads // 2 else min(threads, 32)
         launch(_reduce_row(*arguments, groups=grid, workgroup=workgroup, work=16 * count * left**2))
     lefts, rights = vectors[:, 1::2], vectors[:, 2::2]

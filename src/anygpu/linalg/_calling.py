@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, check_arrays, upload
-from anygpu._array.dtypes import DType
-from anygpu._array.jit import Jitted
-from anygpu._array.joining import concat
-from anygpu._array.layout import Shape
-from anygpu._array.views import broadcast_to
-from anygpu._graph.operator import is_tracing
+from anygpu._compiler.jit import Jitted
+from anygpu._core import dtypes
+from anygpu._core.array import Array, check_arrays, upload
+from anygpu._core.dtypes import DType
+from anygpu._core.layout import Shape
+from anygpu._core.operator import is_tracing
+from anygpu._numpy.joining import concat
+from anygpu._ops.index.views import broadcast_to
 from anygpu._runtime.launcher import MAX_ELEMENTS, binding_limit, device_of
-from anygpu._runtime.lowering import currently_off
+from anygpu._runtime.masking import currently_off
 
 Stage = Callable[..., Sequence[Array]]
 

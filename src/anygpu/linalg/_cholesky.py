@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from anygpu._array.array import Array
-from anygpu._array.kernel import launch
+from anygpu._core.array import Array
+from anygpu._core.kernel import launch
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import Const, barrier, local_id, select, sqrt, unroll, workgroup_size
 from anygpu.linalg._stack import (

@@ -8,11 +8,12 @@ from typing import Any, Literal, NamedTuple, overload
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from anygpu._array import dtypes, reduction
-from anygpu._array.arithmetic import where
-from anygpu._array.array import Array
-from anygpu._array.creation import zeros
-from anygpu._graph.operator import is_tracing
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.operator import is_tracing
+from anygpu._ops.map.arithmetic import where
+from anygpu._ops.map.creation import zeros
+from anygpu._ops.reduce import reduction
 from anygpu.lang import isnan
 from anygpu.linalg import _qr, _spectral
 from anygpu.linalg._calling import check_matrices, float_dtype, narrowed, on_host, refuse, run

@@ -11,10 +11,11 @@ import math
 import operator
 from typing import Any
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array
-from anygpu._array.kernel import launch
-from anygpu._array.sizing import full_workgroup, simd_lanes
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.kernel import launch
+from anygpu._integers import ceil_div
+from anygpu._ops.sizing import full_workgroup, simd_lanes
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     global_id,
@@ -270,7 +271,7 @@ def solve(bands: Array, vectors: Array | None) -> Array:
     count, n, _ = bands.shape
     largest = min(_LARGEST_LEAF, _jacobi.largest_side(bands, hermitian=True))
     leaves = 1 << ((n - 1) // largest).bit_length()
-    size, peak = -(-n // leaves), peaks(bands, (1, 2))
+    size, peak = ceil_div(n, leaves), peaks(bands, (1, 2))
     scaled = fill(like(bands), shrunk, bands, peak)
     padded = fill(like(bands, (count, leaves * size, 2)), _padded, scaled)
     couplings = padded[:, size - 1 :: size, 1]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, TypeAlias
 
-from anygpu._array.array import Array
-from anygpu._array.dtypes import real_of
-from anygpu._array.kernel import launch
+from anygpu._core.array import Array
+from anygpu._core.dtypes import real_of
+from anygpu._core.kernel import launch
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Const,

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array
-from anygpu._array.dtypes import real_of
-from anygpu._array.kernel import launch
-from anygpu._array.sizing import full_workgroup
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.dtypes import real_of
+from anygpu._core.kernel import launch
+from anygpu._integers import ceil_div
+from anygpu._ops.sizing import full_workgroup
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     barrier,
@@ -58,7 +59,7 @@ def _swap_rows(a: Stack, pivots: Stack, first: i32) -> None:
 def _exchange(lu: Array, pivots: Array, first: int) -> None:
     count, others = lu.shape[0], lu.shape[2] - pivots.shape[1]
     groups, shape = (
-        (-(-others // _SWAPPED), count),
+        (ceil_div(others, _SWAPPED), count),
         (_SWAPPED, full_workgroup(lu.device) // _SWAPPED),
     )
     if others:

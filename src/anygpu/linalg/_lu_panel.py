@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from anygpu._array.array import Array
-from anygpu._array.kernel import launch
-from anygpu._array.sizing import power_of_two, simd_lanes
+from anygpu._core.array import Array
+from anygpu._core.kernel import launch
+from anygpu._integers import ceil_div
+from anygpu._ops.sizing import power_of_two, simd_lanes
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Const,
@@ -158,5 +159,5 @@ def factor_panel(out: Array, pivots: Array, a: Array, first: int) -> None:
     size, held = _team(a)
     teams = max(1, (simd_lanes(a.device) or 128) // size)
     arguments = stack(out), stack(pivots), stack(a), first, bucket(columns), held
-    grid: dict[str, Any] = {"groups": -(-count // teams), "workgroup": (size, 1, teams)}
+    grid: dict[str, Any] = {"groups": ceil_div(count, teams), "workgroup": (size, 1, teams)}
     launch(_lu_in_registers(*arguments, work=4 * a.size * columns, **grid))

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 
 from numpy.linalg import LinAlgError
 
-from anygpu._array import arithmetic, dtypes, elementary, reduction
-from anygpu._array.array import Array
-from anygpu._array.layout import axis_index
-from anygpu._array.numeric import isnan
-from anygpu._array.views import permute_dims
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.layout import axis_index
+from anygpu._numpy import elementary
+from anygpu._numpy.numeric import isnan
+from anygpu._ops.index.views import permute_dims
+from anygpu._ops.map import arithmetic
+from anygpu._ops.reduce import reduction
 from anygpu.linalg._calling import check_matrices, float_dtype, narrowed
 from anygpu.linalg._decompositions import svdvals
 from anygpu.linalg._products import squared

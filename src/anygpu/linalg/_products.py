@@ -8,16 +8,17 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from anygpu._array import dtypes, reduction
-from anygpu._array.applying import compute
-from anygpu._array.arithmetic import conj
-from anygpu._array.array import Array, check_arrays
-from anygpu._array.complexes import by_kind
-from anygpu._array.joining import stack
-from anygpu._array.layout import Layout, axis_index
-from anygpu._array.matmul import matmul
-from anygpu._array.operands import arrays_of
-from anygpu._array.views import moveaxis, permute_dims
+from anygpu._core import dtypes
+from anygpu._core.array import Array, check_arrays
+from anygpu._core.complexes import by_kind
+from anygpu._core.layout import Layout, axis_index
+from anygpu._numpy.joining import stack
+from anygpu._ops.gemm.matmul import matmul
+from anygpu._ops.index.views import moveaxis, permute_dims
+from anygpu._ops.map.applying import compute
+from anygpu._ops.map.arithmetic import conj
+from anygpu._ops.operands import arrays_of
+from anygpu._ops.reduce import reduction
 from anygpu.linalg._calling import check_matrices
 
 _square = by_kind(lambda x: x * x, lambda z: z.real * z.real + z.imag * z.imag)

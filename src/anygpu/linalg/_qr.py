@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from anygpu._array import reduction
-from anygpu._array.array import Array
-from anygpu._array.kernel import launch
+from anygpu._core.array import Array
+from anygpu._core.kernel import launch
+from anygpu._integers import ceil_div
+from anygpu._ops.reduce import reduction
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import Const, barrier, helper, local_id, workgroup_size
 from anygpu.linalg._numbers import Number, Reflector, restoring, shrinking
@@ -114,7 +115,7 @@ def _gram(x: Array) -> Array:
     count, rows, columns = x.shape
     if rows <= _SUMMED_ROWS:
         return adjoint(x) @ x
-    parts = -(-rows // _SUMMED_ROWS)
+    parts = ceil_div(rows, _SUMMED_ROWS)
     cut = fill(like(x, (count, parts * _SUMMED_ROWS, columns)), padded, x)
     cut = cut.reshape(count * parts, _SUMMED_ROWS, columns)
     return reduction.sum((adjoint(cut) @ cut).reshape(count, parts, columns, columns), axis=1)
@@ -182,7 +183,7 @@ def _scaled_qr(a: Array, columns: int) -> tuple[Array, Array]:
     height = max(_SHORTEST_PART, 4 * n)
     if m <= 2 * height or columns > n:
         return _blocked(a, columns)
-    parts = -(-m // height)
+    parts = ceil_div(m, height)
     # Rows of padding stay zero in Q, as they lie below the first n rows of the stacked triangles.
     if m % height:
         a = fill(like(a, (count, parts * height, n)), padded, a)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from anygpu._array.array import Array
+from anygpu._core.array import Array
 from anygpu.lang import helper, select
 from anygpu.linalg import _divide_and_conquer, _jacobi, _qr
 from anygpu.linalg._bidiagonal import bidiagonalise

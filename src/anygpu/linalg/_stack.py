@@ -11,15 +11,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from anygpu._array import reduction
-from anygpu._array.array import Array, allocate
-from anygpu._array.dtypes import DType, int32, is_complex, real_of
-from anygpu._array.kernel import launch
-from anygpu._array.layout import Layout, Shape
-from anygpu._array.matmul import Matmul
-from anygpu._array.terms import Call, Input, Output, Result
+from anygpu._compiler.terms import Call, Input, Output, Result
+from anygpu._core.array import Array, allocate
+from anygpu._core.dtypes import DType, int32, is_complex, real_of
+from anygpu._core.kernel import launch
+from anygpu._core.layout import Layout, Shape
+from anygpu._core.operator import apply
 from anygpu._errors import DeviceError
-from anygpu._graph.operator import apply
+from anygpu._ops.gemm.matmul import Matmul
+from anygpu._ops.reduce import reduction
 from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel
 from anygpu.lang import Buffer, Const, global_id, i32, shared, struct
 from anygpu.linalg._numbers import Number, restoring, shrinking

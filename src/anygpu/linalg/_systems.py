@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, check_arrays
-from anygpu._array.layout import Shape, broadcast_shapes
-from anygpu._array.views import broadcast_to
+from anygpu._core import dtypes
+from anygpu._core.array import Array, check_arrays
+from anygpu._core.layout import Shape, broadcast_shapes
+from anygpu._ops.index.views import broadcast_to
 from anygpu.lang import isnan
 from anygpu.linalg import _cholesky, _lu
 from anygpu.linalg._calling import check_matrices, float_dtype, refuse, run

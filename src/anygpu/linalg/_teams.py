@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from anygpu._array.array import Array
-from anygpu._array.sizing import power_of_two, simd_lanes
+from anygpu._core.array import Array
+from anygpu._integers import ceil_div
+from anygpu._ops.sizing import power_of_two, simd_lanes
 from anygpu.lang import barrier, group_id, helper, local_id, unroll, workgroup_size
 from anygpu.linalg._numbers import Number
 from anygpu.linalg._stack import Stack
@@ -38,7 +39,7 @@ def team_grid(x: Array, across: int, down: int, numbers: int) -> dict[str, Any]:
     teams = max(1, (lanes or 128) // (across * down))
     while teams > 1 and teams * numbers * x.dtype.itemsize > target.shared_bytes * 3 // 4:
         teams //= 2
-    return {"groups": -(-x.shape[0] // teams), "workgroup": (across, down, teams)}
+    return {"groups": ceil_div(x.shape[0], teams), "workgroup": (across, down, teams)}
 
 
 class Panel(NamedTuple):

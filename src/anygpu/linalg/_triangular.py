@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from anygpu._array.array import Array
-from anygpu._array.kernel import launch
-from anygpu._array.sizing import simd_lanes
+from anygpu._core.array import Array
+from anygpu._core.kernel import launch
+from anygpu._integers import ceil_div
+from anygpu._ops.sizing import simd_lanes
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import Const, barrier, group_id, local_id, unroll, workgroup_size
 from anygpu.linalg._stack import Stack, stack, subtract_product
@@ -57,7 +58,7 @@ def solve_lower(a: Array, x: Array, unit: bool = False, inverses: Array | None =
     """
     (_, n, columns), block = x.shape, block_of(x)
     if n > block:
-        half = -(-n // (2 * block)) * block
+        half = ceil_div(n, 2 * block) * block
         first, second = (
             (None, None) if inverses is None else (inverses[:, :half], inverses[:, half:])
         )
@@ -68,7 +69,7 @@ def solve_lower(a: Array, x: Array, unit: bool = False, inverses: Array | None =
     block = bucket(n)
     across = block if columns <= block else simd_lanes(x.device) or _COLUMNS
     grid = team_grid(x, across, 1, block * (block + 1))
-    grid["groups"] = grid["groups"], -(-columns // across)
+    grid["groups"] = grid["groups"], ceil_div(columns, across)
     diagonal = None if inverses is None else stack(inverses)
     launch(_substitute(stack(x), stack(a), diagonal, block, unit, work=8 * x.size * n, **grid))
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from anygpu._array.array import Array
-from anygpu._array.dtypes import real_of
-from anygpu._array.kernel import launch
-from anygpu._array.sizing import full_workgroup
+from anygpu._core.array import Array
+from anygpu._core.dtypes import real_of
+from anygpu._core.kernel import launch
+from anygpu._integers import ceil_div
+from anygpu._ops.sizing import full_workgroup
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     barrier,
@@ -94,7 +95,7 @@ def tridiagonalise(a: Array) -> tuple[Array, Array, Array]:
     stacks, threads = [stack(x) for x in (a, vectors, products, bands)], full_workgroup(a.device)
     for k in range(n):
         left = n - k
-        grid = (max(1, -(-(left - 1) // _ROWS)), count)
+        grid = (max(1, ceil_div(left - 1, _ROWS)), count)
         workgroup = threads if left > threads else min(threads, 32)
         launch(
             _reduce_column(*stacks, k, groups=grid, workgroup=workgroup, work=16 * count * left**2)

@@ -13,8 +13,8 @@ from anygpu._runtime.discovery import is_host
 from anygpu._runtime.launcher import binding_limit
 from anygpu._runtime.pool import size_text
 from anygpu.llm._engine.engine import size_for, step_sizes
+from anygpu.llm._engine.kv_budget import SIZES, KVBudget, pages_for
 from anygpu.llm._engine.network import PAGE_SIZE, Network, SharedState
-from anygpu.llm._engine.room import SIZES, Room, pages_for
 from anygpu.llm._errors import ModelError
 
 LONGEST_DEFAULT_CONTEXT = 16384
@@ -53,27 +53,31 @@ class Needs:
     weights: Mapping[str, int]
     cache_dtype: Any
 
-    def room(self, context: int, sequences: int, tokens: int | None = None) -> Room:
-        return Room.of(self.network.states, context, sequences, tokens)
+    def kv_budget(self, context: int, sequences: int, tokens: int | None = None) -> KVBudget:
+        return KVBudget.of(self.network.states, context, sequences, tokens)
 
-    def arrays(self, room: Room) -> list[list[int]]:
+    def arrays(self, kv_budget: KVBudget) -> list[list[int]]:
         """The bytes of each layer's state."""
-        return [room.array_bytes(state, self.cache_dtype) for state in self.network.states]
+        return [kv_budget.array_bytes(state, self.cache_dtype) for state in self.network.states]
 
-    def cache(self, room: Room) -> int:
-        return sum(map(sum, self.arrays(room)))
+    def cache(self, kv_budget: KVBudget) -> int:
+        return sum(map(sum, self.arrays(kv_budget)))
 
-    def scratch(self, room: Room) -> int:
+    def scratch(self, kv_budget: KVBudget) -> int:
         """The step of each size keeps its own, and there is a second for shared prompts."""
-        activations = _LIVE_ROWS * self.network.widest_row * sum(SIZES) * min(room.sequences, 2)
-        logits = 2 * self.network.vocabulary * size_for(room.sequences)  # and log-probabilities
+        activations = (
+            _LIVE_ROWS * self.network.widest_row * sum(SIZES) * min(kv_budget.sequences, 2)
+        )
+        logits = (
+            2 * self.network.vocabulary * size_for(kv_budget.sequences)
+        )  # and log-probabilities
         return 4 * (activations + logits)
 
-    def total(self, room: Room) -> int:
-        return sum(self.weights.values()) + self.cache(room) + self.scratch(room)
+    def total(self, kv_budget: KVBudget) -> int:
+        return sum(self.weights.values()) + self.cache(kv_budget) + self.scratch(kv_budget)
 
-    def moved(self, room: Room, placement: Placement) -> int:
-        arrays = self.arrays(room)
+    def moved(self, kv_budget: KVBudget, placement: Placement) -> int:
+        arrays = self.arrays(kv_budget)
         weights = sum(size for name, size in self.weights.items() if placement.moves(name))
         return weights + sum(sum(arrays[layer]) for layer in placement.layers)
 
@@ -106,7 +110,7 @@ class Budget:
         # Unless told how much to take, leave half of the spare memory to others.
         self._share = 1.0 if limit else 0.5
 
-    def room(self, context: int | None, sequences: int | None) -> Room:
+    def kv_budget(self, context: int | None, sequences: int | None) -> KVBudget:
         """With a given number of `sequences`, the cache grows towards a context for each."""
         needs, trained = self._needs, self._needs.network.trained_context
         most = context or min(trained, LONGEST_DEFAULT_CONTEXT)
@@ -114,7 +118,7 @@ class Budget:
         count = min(count, step_sizes(needs.network.widest_row, self._device)[-1])
 
         def longest(most: int, share: float | None) -> int:
-            return _longest(most, lambda tokens: self._fits(needs.room(tokens, count), share))
+            return _longest(most, lambda tokens: self._fits(needs.kv_budget(tokens, count), share))
 
         if context is None:
             context = max(longest(most, self._share), longest(min(most, _MODEST_CONTEXT), 1.0))
@@ -122,7 +126,7 @@ class Budget:
                 on_host = is_host(self._device)  # or else a little more moves there
                 wanted = _LEAST_DEFAULT_CONTEXT if on_host else _MODEST_CONTEXT
                 context = longest(min(most, wanted), None) or min(most, PAGE_SIZE)
-        if not self._fits(needs.room(context, count), None):
+        if not self._fits(needs.kv_budget(context, count), None):
             raise MemoryError(
                 f"a context of {context:,} for {count} sequences makes a layer's cache larger than"
                 f" the {size_text(binding_limit(self._device))} that {self._device} takes at once;"
@@ -130,53 +134,63 @@ class Budget:
             )
         tokens = _longest(
             context * (sequences or 1),
-            lambda tokens: self._fits(needs.room(context, count, tokens), self._share),
+            lambda tokens: self._fits(needs.kv_budget(context, count, tokens), self._share),
         )
-        return needs.room(context, count, max(tokens, context))
+        return needs.kv_budget(context, count, max(tokens, context))
 
-    def holds(self, room: Room) -> bool:
-        return self._needs.total(room) <= self._free
+    def holds(self, kv_budget: KVBudget) -> bool:
+        return self._needs.total(kv_budget) <= self._free
 
-    def placement(self, room: Room, host: Device | None) -> Placement | None:
+    def placement(self, kv_budget: KVBudget, host: Device | None) -> Placement | None:
         """The least that must move to `host`; None if that is everything."""
-        needs, total = self._needs, self._needs.total(room)
-        if self.holds(room):
+        needs, total = self._needs, self._needs.total(kv_budget)
+        if self.holds(kv_budget):
             return Placement()
         where = f"{self._device} has {size_text(self._free)} free"
         if host is not None:
-            enough = (p for p in needs.placements() if total - needs.moved(room, p) <= self._free)
+            enough = (
+                p for p in needs.placements() if total - needs.moved(kv_budget, p) <= self._free
+            )
             placement = next(enough, None)
-            if (total if placement is None else needs.moved(room, placement)) <= free_memory(host):
+            if (total if placement is None else needs.moved(kv_budget, placement)) <= free_memory(
+                host
+            ):
                 return placement
             where += f" and {host} {size_text(free_memory(host))}"
         raise MemoryError(
             f"{self._name} needs {size_text(total)} ({size_text(sum(needs.weights.values()))} of"
-            f" weights, {size_text(needs.cache(room))} for a context of {room.context:,}), but"
-            f" {where}; {self._advice(room.context, room.sequences)}"
+            f" weights, {size_text(needs.cache(kv_budget))} for a context of"
+            f" {kv_budget.context:,}), but {where};"
+            f" {self._advice(kv_budget.context, kv_budget.sequences)}"
         )
 
-    def _fits(self, room: Room, share: float | None) -> bool:
+    def _fits(self, kv_budget: KVBudget, share: float | None) -> bool:
         """Whether each array fits a binding, and all of them that share of the spare memory."""
-        arrays = [size for layer in self._needs.arrays(room) for size in layer]
+        arrays = [size for layer in self._needs.arrays(kv_budget) for size in layer]
         if max(arrays, default=0) > binding_limit(self._device):
             return False
-        return share is None or sum(arrays) <= share * (self._spare - self._needs.scratch(room))
+        return share is None or sum(arrays) <= share * (
+            self._spare - self._needs.scratch(kv_budget)
+        )
 
     def _default_sequences(self, context: int) -> int:
         needs = self._needs
         counts = _SEQUENCES_WITH_OWN_STATE
-        for count in counts if needs.room(context, 1).forgets else (_DEFAULT_SEQUENCES, *counts):
-            room = needs.room(context, count)
-            bindable = not room.slots or self._fits(needs.room(PAGE_SIZE, count), None)
+        for count in (
+            counts if needs.kv_budget(context, 1).forgets else (_DEFAULT_SEQUENCES, *counts)
+        ):
+            kv_budget = needs.kv_budget(context, count)
+            bindable = not kv_budget.slots or self._fits(needs.kv_budget(PAGE_SIZE, count), None)
             if (
                 bindable
-                and needs.total(room) - needs.total(needs.room(context, 2)) <= self._free / 32
+                and needs.total(kv_budget) - needs.total(needs.kv_budget(context, 2))
+                <= self._free / 32
             ):
                 return count
         return 2
 
     def _advice(self, context: int, sequences: int) -> str:
-        fitting = _longest(context, lambda n: self._fits(self._needs.room(n, sequences), 1.0))
+        fitting = _longest(context, lambda n: self._fits(self._needs.kv_budget(n, sequences), 1.0))
         if fitting:
             return f"a context of {fitting:,} would fit"
         return "use a smaller model, a smaller quantization or another device"

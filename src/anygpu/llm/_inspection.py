@@ -51,8 +51,14 @@ def inspect_model(
     needs, trained = outline.needs, outline.network.trained_context
     cache = scratch = 0
     if not outline.is_encoder:
-        room = Budget(checkpoint.name, needs, place, outline.limit).room(context, sequences)
-        context, cache, scratch = room.context, needs.cache(room), needs.scratch(room)
+        kv_budget = Budget(checkpoint.name, needs, place, outline.limit).kv_budget(
+            context, sequences
+        )
+        context, cache, scratch = (
+            kv_budget.context,
+            needs.cache(kv_budget),
+            needs.scratch(kv_budget),
+        )
     types: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         types[tensor.type] += tensor.nbytes

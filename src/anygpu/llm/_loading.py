@@ -72,19 +72,19 @@ def _load_decoder(outline: Outline, progress: Progress | bool) -> Model:
     checkpoint, device = outline.checkpoint, outline.device
     recipe, needs = outline.recipe, outline.needs
     budget = Budget(checkpoint.name, needs, device, outline.limit)
-    room = budget.room(recipe.context, recipe.sequences)
-    host = None if budget.holds(room) else _host_of(device)
-    placement = budget.placement(room, host)
+    kv_budget = budget.kv_budget(recipe.context, recipe.sequences)
+    host = None if budget.holds(kv_budget) else _host_of(device)
+    placement = budget.placement(kv_budget, host)
     if placement is None:
         return _load_decoder(_on_the_host(outline), progress)
     tensors, layers = {}, {}
     if host is not None:
         tensors = {name: host for name in needs.weights if placement.moves(name)}
         layers = dict.fromkeys(placement.layers, host)
-        _warn(outline, f"{_described(placement)} ({size_text(needs.moved(room, placement))})")
+        _warn(outline, f"{_described(placement)} ({size_text(needs.moved(kv_budget, placement))})")
     tokenizer = _read(outline, tensors, progress)
-    engine = Engine(outline.build(), device, room, recipe.cache_dtype, layers, bool(tensors))
-    return Model(checkpoint, engine, room.context, tokenizer)
+    engine = Engine(outline.build(), device, kv_budget, recipe.cache_dtype, layers, bool(tensors))
+    return Model(checkpoint, engine, kv_budget.context, tokenizer)
 
 
 def _load_encoder(outline: Outline, progress: Progress | bool) -> Model:

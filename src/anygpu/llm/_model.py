@@ -189,7 +189,7 @@ class Model:
         if self._tokenizer.exception() is None and self.tokenizer is not None:
             self.tokenizer._warm_up()
         if self._shared is not None:
-            self._shared.warm_up(self._shared.engine.room.sequences)
+            self._shared.warm_up(self._shared.engine.kv_budget.sequences)
 
     def _needed_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -12,8 +12,8 @@ import numpy as np
 from anygpu import Device
 from anygpu._runtime.discovery import is_host
 from anygpu.llm._budget import Needs, check_context
+from anygpu.llm._engine.kv_budget import MOST_SEQUENCES
 from anygpu.llm._engine.network import Network, PagedState, Precision
-from anygpu.llm._engine.room import MOST_SEQUENCES
 from anygpu.llm._errors import ModelError
 from anygpu.llm._families import family_of
 from anygpu.llm._files import Checkpoint

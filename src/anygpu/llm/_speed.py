@@ -52,7 +52,7 @@ class Stopwatch:
         return ids
 
     def _submissions(self) -> int | None:
-        with self._model.device._held as driver:
+        with self._model.device._locked as driver:
             return getattr(driver, "submissions", None)
 
     def run_once(self, fed: int, generated: int) -> None:

@@ -29,7 +29,7 @@ from anygpu.nn._experts.router import topk_moe
 from anygpu.nn._grid_sample import grid_sample
 from anygpu.nn._hadamard import fwht
 from anygpu.nn._hyper import hc_comb, hc_post, hc_pre
-from anygpu.nn._linear.operator import linear
+from anygpu.nn._linear.layer import linear
 from anygpu.nn._norm import group_norm, layer_norm, normalize, rms_norm
 from anygpu.nn._recurrent.convolution import ssm_conv
 from anygpu.nn._recurrent.layers import gated_delta_net, gated_linear_attn, ssm_scan, wkv6, wkv7

@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from anygpu._array import dtypes, elementwise
-from anygpu._array.array import Array
-from anygpu._array.creation import as_term
-from anygpu._array.layout import axis_index, broadcast_shapes
-from anygpu._array.terms import Call
+from anygpu._compiler.terms import Call
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.layout import axis_index, broadcast_shapes
+from anygpu._ops.map import elementwise
+from anygpu._ops.map.creation import as_term
 from anygpu.nn import _activation_formulas as formulas
 from anygpu.nn._checking import check_choice, check_floats
 

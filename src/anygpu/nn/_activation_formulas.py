@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from anygpu._array.arithmetic import lesser_of
-from anygpu._array.numeric import bounded
+from anygpu._numpy.numeric import bounded
+from anygpu._ops.map.arithmetic import lesser_of
 from anygpu.lang import exp, expm1, isnan, log1p, polynomial, select, sin
 
 _LAST_TAIL = 14.0  # standard deviations; beyond it the normal tail is no float32

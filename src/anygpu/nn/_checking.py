@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Literal
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array
+from anygpu._core import dtypes
+from anygpu._core.array import Array
 
 Precision = Literal["fast", "exact"]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from anygpu._integers import ceil_div
 from anygpu.lang import Const, i32, mul_high, struct, u32
 
 
@@ -36,7 +37,7 @@ class Padded:
 
     @staticmethod
     def of(extent: int, unit: int) -> Padded:
-        return Padded(Divisor.of(-(-extent // unit)), extent, unit)
+        return Padded(Divisor.of(ceil_div(extent, unit)), extent, unit)
 
     @property
     def length(self) -> int:

@@ -1,8 +1,8 @@
 """Row lookup."""
 
-from anygpu._array.array import Array
-from anygpu._array.indexing import take
-from anygpu.quant._packed import PackedArray, decode_rows
+from anygpu._core.array import Array
+from anygpu._ops.index.indexing import take
+from anygpu.quant._packed_array import PackedArray, decode_rows
 
 
 def embedding(indices: Array, weight: Array | PackedArray) -> Array:

@@ -6,9 +6,9 @@ import itertools
 import math
 from typing import Any, Literal, get_args
 
-from anygpu._array import hooks
-from anygpu._array.array import Array
-from anygpu._array.hooks import Strided
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided
+from anygpu._core.array import Array
 from anygpu._runtime.launcher import device_of
 from anygpu.lang import Const, Vector, clamp, f32, floor, helper, i32, isnan, rint, select, struct
 from anygpu.nn._checking import check_choice, check_floats
@@ -109,6 +109,6 @@ def grid_sample(
     out = new_image((*x.shape[:2], *grid.shape[1:-1]), x.dtype, device, last)
     if out.size:
         options = mode, padding_mode, bool(align_corners)
-        source = Sampling(Pixels.of(x, last), hooks.strided(grid), *options)
+        source = Sampling(Pixels.of(x, last), fused_io.strided(grid), *options)
         gather(out, last, source, 4 ** (x.ndim - 2), x, grid)
     return out

@@ -11,17 +11,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from anygpu._array import dtypes, hooks, terms
-from anygpu._array.array import Array, allocate
-from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.fusion import Loading
-from anygpu._array.halving import batches
-from anygpu._array.hooks import Reader, Writer
-from anygpu._array.rows import row_reader, row_writer
-from anygpu._array.sizing import full_workgroup, simd_lanes
-from anygpu._array.terms import Input, Output
-from anygpu._graph.operator import apply
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io, terms
+from anygpu._compiler.fused_io import Reader, Writer
+from anygpu._compiler.splitting import batches
+from anygpu._compiler.terms import Input, Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.operator import apply
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._ops.map.fusion import Loading
+from anygpu._ops.rows import row_reader, row_writer
+from anygpu._ops.sizing import full_workgroup, simd_lanes
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu._runtime.storage import Storage
 from anygpu.lang import (
@@ -44,7 +45,7 @@ from anygpu.lang import (
 )
 from anygpu.nn._checking import check_floats
 
-_MOST_HELD = 32  # values in one invocation
+_MOST_IN_REGISTERS = 32  # values in one invocation
 _EXCHANGED_AT_ONCE = 8
 
 
@@ -127,11 +128,14 @@ class Hadamard(Loading):
     def commands(self) -> Iterable[Command]:
         device, n, rows = self.output.array.device, self.shape[-1], self.rows
         lanes, workgroup, work = simd_lanes(device), full_workgroup(device), 64 * rows * n
-        block, width = min(n, workgroup * _MOST_HELD), 1 if lanes else min(n, hooks.WIDEST)
-        team = min(block, lanes) or max(min(32, block // width), block // _MOST_HELD)
+        block, width = (
+            min(n, workgroup * _MOST_IN_REGISTERS),
+            1 if lanes else min(n, fused_io.WIDEST),
+        )
+        team = min(block, lanes) or max(min(32, block // width), block // _MOST_IN_REGISTERS)
         scratch = allocate((rows, n), dtypes.float32, device) if block < n else None
         partial = self.writer() if scratch is None else row_writer(scratch)
-        x, count = hooks.reader(self.x, self.shape, len(self.shape) - 1), rows * n // block
+        x, count = fused_io.reader(self.x, self.shape, len(self.shape) - 1), rows * n // block
         yield _transform_blocks(
             *(partial, x, n**-0.5, count, n // block, team, width, block // (team * width)),
             groups=-(-count * team // workgroup),
@@ -139,7 +143,7 @@ class Hadamard(Loading):
             work=work,
         )
         while scratch is not None and block < n:
-            radix = min(n // block, _MOST_HELD // 2)
+            radix = min(n // block, _MOST_IN_REGISTERS // 2)
             per_row = n // (block * radix)
             arrays = self.writer() if per_row == 1 else partial, row_reader(scratch)
             count = rows * per_row

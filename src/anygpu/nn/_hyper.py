@@ -7,19 +7,20 @@ import math
 import operator
 from typing import Any
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.creation import as_term, assign
-from anygpu._array.halving import batches
-from anygpu._array.hooks import Reader, Strided, Writer
-from anygpu._array.kernel import launch
-from anygpu._array.producing import Operand, Produced, Run, Source
-from anygpu._array.reducing import fold_of
-from anygpu._array.reduction import reduce_into
-from anygpu._array.rows import row_reader, row_writer
-from anygpu._array.sizing import simd_lanes
-from anygpu._array.terms import Call, Output
-from anygpu._graph.operator import apply
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Reader, Strided, Writer
+from anygpu._compiler.splitting import batches
+from anygpu._compiler.terms import Call, Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.kernel import launch
+from anygpu._core.operator import apply
+from anygpu._ops.index.producing import Operand, Produced, Run, Source
+from anygpu._ops.map.creation import as_term, assign
+from anygpu._ops.reduce.reducing import fold_of
+from anygpu._ops.reduce.reduction import reduce_into
+from anygpu._ops.rows import row_reader, row_writer
+from anygpu._ops.sizing import simd_lanes
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import Const, Vector, exp, f32, global_id, i32, struct, unroll
 from anygpu.nn._shapes import match_shapes
@@ -87,7 +88,7 @@ def _sinkhorn(
         rows = columns_divided([softmax((2 + i) * n) + eps for i in range(n)])
         for _ in range(1, iterations):
             rows = columns_divided([row * (1.0 / (sum(row) + eps)) for row in rows])
-        flat, run = [value for row in rows for value in row], math.gcd(n * n, hooks.WIDEST)
+        flat, run = [value for row in rows for value in row], math.gcd(n * n, fused_io.WIDEST)
         for start in unroll(0, n * n, run):
             out.store(token, start, Vector(flat[start : start + run]))
 
@@ -114,7 +115,7 @@ def hc_comb(
         )
     result = allocate((tokens, n * n), mix.dtype, mix.device)
     for out, part in batches([result, mix], [1]) if tokens else ():
-        arrays = row_writer(out), row_reader(part), hooks.strided(scale), hooks.strided(base)
+        arrays = row_writer(out), row_reader(part), fused_io.strided(scale), fused_io.strided(base)
         grid = {"threads": len(out), "workgroup": simd_lanes(mix.device) or 64}
         launch(
             _sinkhorn(*arrays, eps, iterations, len(out), n, **grid, work=8 * out.size * iterations)

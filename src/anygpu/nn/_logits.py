@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu._array.array import Array, upload
-from anygpu._array.kernel import launch
+from anygpu._core.array import Array, upload
+from anygpu._core.kernel import launch
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import Buffer, bitcast, f32, global_id, i32, select, u32
 

@@ -8,20 +8,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
-from anygpu._array import dtypes, hooks, terms
-from anygpu._array.array import Array, allocate
-from anygpu._array.elementwise import Elementwise
-from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.fusion import Loading
-from anygpu._array.halving import bindable, widest_axis
-from anygpu._array.layout import Shape, axis_index
-from anygpu._array.shortcuts import with_shortcuts
-from anygpu._array.sizing import power_of_two, run_width, simd_lanes
-from anygpu._array.terms import Input, Output
-from anygpu._array.views import moveaxis
-from anygpu._graph.operator import Operator, apply
-from anygpu._graph.rewrite import Graph, Stage, rule
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io, terms
+from anygpu._compiler.rewrite import Graph, Stage, rule
+from anygpu._compiler.splitting import bindable, widest_axis
+from anygpu._compiler.terms import Input, Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.layout import Shape, axis_index
+from anygpu._core.operator import Operator, apply
+from anygpu._integers import ceil_div
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._ops.index.views import moveaxis
+from anygpu._ops.launch_cache import launch_cached
+from anygpu._ops.map.elementwise import Elementwise
+from anygpu._ops.map.fusion import Loading
+from anygpu._ops.sizing import power_of_two, run_width, simd_lanes
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, device_of
 from anygpu._runtime.storage import Storage
 from anygpu.lang._target import MAX_BUFFERS
@@ -29,7 +31,7 @@ from anygpu.nn._checking import check_floats
 from anygpu.nn._dividing import Divisor, Padded
 from anygpu.nn._norm_kernels import MOMENTS, Groups, NormKind, Rows, measure_parts, normalise
 
-_MOST_HELD = 8  # vectors in the registers of one invocation
+_MOST_IN_REGISTERS = 8  # vectors in the registers of one invocation
 _MOST_PARTS = 256  # every part of a row reads the moments of them all
 _CACHED_ON_CPU = 1 << 15  # values that a core passes over several times without leaving its cache
 _LONGEST_ROW = 1 << 30
@@ -45,18 +47,18 @@ class _Plan(NamedTuple):
 def _plan(device: Device, runs: int) -> _Plan:
     """How to cover a row of this many loads."""
     if lanes := simd_lanes(device):
-        parts = min(-(-runs // _CACHED_ON_CPU), _MOST_PARTS)
-        return _Plan((lanes, 1), parts, -(-runs // (parts * lanes)), 0)
-    total, usual = min(256, device.target.max_workgroup), _MOST_HELD // 2
+        parts = min(ceil_div(runs, _CACHED_ON_CPU), _MOST_PARTS)
+        return _Plan((lanes, 1), parts, ceil_div(runs, parts * lanes), 0)
+    total, usual = min(256, device.target.max_workgroup), _MOST_IN_REGISTERS // 2
     widest = min(512, device.target.max_workgroup)
-    if runs <= widest * _MOST_HELD:
+    if runs <= widest * _MOST_IN_REGISTERS:
         across = next(
             (n for n in (8, 32, 64, 128, 256) if n * usual >= runs and n < widest), widest
         )
-        held = power_of_two(-(-runs // across))
+        held = power_of_two(ceil_div(runs, across))
         return _Plan((across, max(1, total // across)), 1, held, held)
-    turns = max(usual, -(-runs // (total * _MOST_PARTS)))
-    return _Plan((total, 1), -(-runs // (total * turns)), turns, usual if turns == usual else 0)
+    turns = max(usual, ceil_div(runs, total * _MOST_PARTS))
+    return _Plan((total, 1), ceil_div(runs, total * turns), turns, usual if turns == usual else 0)
 
 
 @dataclass(eq=False)
@@ -96,19 +98,19 @@ class Norm(Loading):
         width, groups = run_width(device, columns), None
         if self.group is not None:
             samples, channels = self.shape[:2]
-            in_sample, plane = -(-channels // self.group), Padded.of(columns, lanes or width)
+            in_sample, plane = ceil_div(channels, self.group), Padded.of(columns, lanes or width)
             groups = Groups(Divisor.of(in_sample), self.group, channels, plane)
             count, columns = samples * in_sample, self.group * plane.length
         if columns > _LONGEST_ROW:
             raise ValueError(f"a norm covers at most 2**30 values, not {columns:,}")
-        plan, x = _plan(device, columns // width), hooks.reader(self.x, self.shape, self._split)
+        plan, x = _plan(device, columns // width), fused_io.reader(self.x, self.shape, self._split)
         return Rows(x, groups, count, columns, plan.turns, plan.held, width, self.kind), plan
 
     def commands(self, kept: Array | None = None) -> Iterable[Command]:
         """`kept` receives the input."""
         rows, plan = self._arranged()
         grid: dict[str, Any] = {
-            "groups": (plan.parts, -(-rows.count // plan.workgroup[1])),
+            "groups": (plan.parts, ceil_div(rows.count, plan.workgroup[1])),
             "workgroup": plan.workgroup,
             "work": 8 * rows.count * rows.columns,
         }
@@ -117,8 +119,8 @@ class Norm(Loading):
             shape = (rows.count, plan.parts, MOMENTS)
             parts = allocate(shape, dtypes.float32, self.output.array.device)
             yield measure_parts(parts, rows, **grid)
-        learned = [None if a is None else hooks.strided(a) for a in (self.weight, self.bias)]
-        copy = None if kept is None else hooks.writer(Output.plain(kept), self._split)
+        learned = [None if a is None else fused_io.strided(a) for a in (self.weight, self.bias)]
+        copy = None if kept is None else fused_io.writer(Output.plain(kept), self._split)
         yield normalise(self.writer(), copy, rows, parts, *learned, self.eps, **grid)
 
 
@@ -215,14 +217,14 @@ def _run(
     return result
 
 
-@with_shortcuts
+@launch_cached
 def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-5) -> Array:
     """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis."""
     check_floats("rms_norm", x=x, weight=weight)
     return _run("rms_norm", RmsNorm, x, weight, None, eps)
 
 
-@with_shortcuts
+@launch_cached
 def layer_norm(
     x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
 ) -> Array:
@@ -235,7 +237,7 @@ def layer_norm(
     return _run("layer_norm", CentredNorm, x, weight, bias, eps, axes)
 
 
-@with_shortcuts
+@launch_cached
 def group_norm(
     x: Array,
     num_groups: int,
@@ -253,7 +255,7 @@ def group_norm(
         raise ValueError(
             f"group_norm: x of shape {x.shape} has no axis 1 to cut into {num_groups} groups"
         )
-    group = -(-x.shape[1] // num_groups)
+    group = ceil_div(x.shape[1], num_groups)
     return _run("group_norm", CentredNorm, x, weight, bias, eps, x.ndim - 2, group)
 
 

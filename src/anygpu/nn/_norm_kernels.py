@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from anygpu._array.arithmetic import greater_of
-from anygpu._array.hooks import Reader, Strided, Writer
+from anygpu._compiler.fused_io import Reader, Strided, Writer
+from anygpu._ops.map.arithmetic import greater_of
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -34,7 +34,7 @@ MOMENTS = 4  # floats for each part of a row: count, mean, squares about the mea
 
 
 class Place(NamedTuple):
-    """Where some values lie for the hooks, and in the weight."""
+    """Where some values lie for the reader and writer, and in the weight."""
 
     row: int
     column: int
@@ -44,7 +44,7 @@ class Place(NamedTuple):
 
 @struct
 class Groups:
-    """For a group norm: a row is a run of channels, and the hooks see one row for each channel."""
+    """For a group norm: a row is a run of channels, each a row to the reader and the writer."""
 
     in_sample: Divisor
     size: i32

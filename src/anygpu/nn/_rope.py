@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate, upload
-from anygpu._array.halving import bindable
-from anygpu._array.hooks import Strided
-from anygpu._array.kernel import launch
-from anygpu._array.terms import Input, Output
-from anygpu._graph.operator import apply
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided
+from anygpu._compiler.splitting import bindable
+from anygpu._compiler.terms import Input, Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate, upload
+from anygpu._core.kernel import launch
+from anygpu._core.operator import apply
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Kernel, device_of
 from anygpu.lang import Buffer, Const, f32, global_id, i32, mul_high, select, u32
 from anygpu.lang._angles import sin_cos_of_phase
@@ -155,7 +156,7 @@ def rotary(
         streams = _streams(sections, alternate, pairs, len(positions) if positions.ndim else 0)
     shape = positions.shape[streamed:]
     count, table = math.prod(shape), allocate((2, *shape, 2 * pairs), dtypes.float32, device)
-    flat = hooks.strided(positions.reshape(*positions.shape[:streamed], count))
+    flat = fused_io.strided(positions.reshape(*positions.shape[:streamed], count))
     turns = _turns(tuple(rates.tolist()), streams, device)
     launch(
         _angles(

@@ -6,16 +6,17 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from anygpu._array import dtypes, hooks, terms
-from anygpu._array.array import Array
-from anygpu._array.creation import as_term
-from anygpu._array.elementwise import Elementwise
-from anygpu._array.fusion import Fusable, Loading
-from anygpu._array.hooks import Formula, Reader, Strided, Writer
-from anygpu._array.layout import Shape
-from anygpu._array.terms import Call, Input
-from anygpu._graph.operator import Operator
-from anygpu._graph.rewrite import Graph, Stage, rule
+from anygpu._compiler import fused_io, terms
+from anygpu._compiler.fused_io import Formula, Reader, Strided, Writer
+from anygpu._compiler.rewrite import Graph, Stage, rule
+from anygpu._compiler.terms import Call, Input
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.layout import Shape
+from anygpu._core.operator import Operator
+from anygpu._ops.map.creation import as_term
+from anygpu._ops.map.elementwise import Elementwise
+from anygpu._ops.map.fusion import Fusable, Loading
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu._runtime.storage import Storage
 from anygpu.lang import (
@@ -49,7 +50,7 @@ def _rotated_back(x: float, cosine: float, partner: float, sine: float) -> float
 
 @struct
 class _Norm:
-    """An RMS norm of each head, and the store hook that it had."""
+    """An RMS norm of each head, and the epilogue that it had."""
 
     eps: f32
     weight: Strided | None
@@ -151,10 +152,12 @@ class Rope(Loading):
 
     def commands(self) -> Iterable[Command]:
         device, (heads, size), pairs = self.table.device, self.shape[-2:], self.table.shape[-1] // 2
-        width = math.gcd(hooks.WIDEST, size, self.offset, 2 * pairs if self.interleaved else pairs)
+        width = math.gcd(
+            fused_io.WIDEST, size, self.offset, 2 * pairs if self.interleaved else pairs
+        )
         norm = None
         if self.norm is not None:
-            weight = None if self.norm.weight is None else hooks.strided(self.norm.weight)
+            weight = None if self.norm.weight is None else fused_io.strided(self.norm.weight)
             norm = _Norm(self.norm.eps, weight, self.norm.writer().formula)
             width = math.gcd(width, norm.finish.width)
         if device.capabilities.simd_registers:
@@ -162,7 +165,7 @@ class Rope(Loading):
         else:
             across = 16 if size <= 16 * width else 32
             workgroup = (across, 128 // across)
-        rows, x = self.rows * heads, hooks.reader(self.x, self.shape, len(self.shape) - 1)
+        rows, x = self.rows * heads, fused_io.reader(self.x, self.shape, len(self.shape) - 1)
         yield _rope(
             *(self.writer(), _Heads(x, norm, rows, size, width), self.table, heads),
             *(math.prod(self.table.shape[1:-1]), self.first_token, self.offset, pairs),
@@ -187,7 +190,7 @@ def _follows_product(graph: Graph, reader: Operator) -> bool:
 
 
 @rule(Rope, Stage.INLINE)
-def _leave_to_store_hook(graph: Graph, rope: Rope) -> bool:
+def _leave_to_epilogue(graph: Graph, rope: Rope) -> bool:
     """Where partners are neighbours, the kernel that computes them can also rotate them."""
     made, table = rope.output.array, rope.table
     whole = rope.output.fills_storage and table.shape[-1] == made.shape[-1]

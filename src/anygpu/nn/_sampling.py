@@ -15,9 +15,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from anygpu._array.array import Array, allocate
-from anygpu._array.dtypes import float32, int32
-from anygpu._array.kernel import launch
+from anygpu._core.array import Array, allocate
+from anygpu._core.dtypes import float32, int32
+from anygpu._core.kernel import launch
+from anygpu._integers import ceil_div
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -246,13 +247,13 @@ def sample(logits: Array, settings: Array, out: Array | None = None) -> Array:
         if array.shape != shape or array.dtype != int32 or not array._layout.is_dense:
             raise ValueError(f"sample: {name} must be a contiguous int32 array of shape {shape}")
     # An odd number of cache lines: loads stay aligned, and a strip's do not evict one another.
-    strips = (-(-length // (_STRIP * _LINE)) | 1) * _LINE
+    strips = (ceil_div(length, _STRIP * _LINE) | 1) * _LINE
     dense = logits if logits._layout.is_dense else logits.copy()
     rows = _Rows(dense, allocate((count, strips), float32, device), length, strips)  # type: ignore[arg-type]
     if device.capabilities.simd_registers:
         narrow = wide = device.target.subgroup_size or 16
     else:
         narrow, wide = 64, min(1024, device.target.max_workgroup)
-    launch(_strip_peaks(rows, groups=(-(-strips // narrow), count), workgroup=narrow))
+    launch(_strip_peaks(rows, groups=(ceil_div(strips, narrow), count), workgroup=narrow))
     launch(_choose_token(out, rows, settings, groups=(1, count), workgroup=wide))
     return out

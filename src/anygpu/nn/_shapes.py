@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anygpu._array.array import Array
+from anygpu._core.array import Array
 from anygpu._runtime.launcher import device_of
 from anygpu.nn._checking import check_floats
 

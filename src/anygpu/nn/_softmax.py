@@ -7,18 +7,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anygpu._array import dtypes, hooks, terms
-from anygpu._array.array import Array, allocate
-from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.fusion import Loading
-from anygpu._array.halving import halves, widest_axis
-from anygpu._array.layout import Shape, axis_index
-from anygpu._array.shortcuts import with_shortcuts
-from anygpu._array.sizing import power_of_two, run_width, simd_lanes
-from anygpu._array.terms import Call, Input, Number, Output, Term
-from anygpu._array.views import moveaxis
-from anygpu._graph.operator import apply
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io, terms
+from anygpu._compiler.splitting import bisected, widest_axis
+from anygpu._compiler.terms import Call, Input, Number, Output, Term
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.layout import Shape, axis_index
+from anygpu._core.operator import apply
+from anygpu._integers import ceil_div
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._ops.index.views import moveaxis
+from anygpu._ops.launch_cache import launch_cached
+from anygpu._ops.map.fusion import Loading
+from anygpu._ops.sizing import power_of_two, run_width, simd_lanes
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
 from anygpu.nn._attention.options import (
@@ -34,7 +36,7 @@ from anygpu.nn._attention.options import (
 from anygpu.nn._checking import check_floats
 from anygpu.nn._softmax_kernels import Lines, Places, Plan, measure_parts, softmax_lines
 
-_MOST_HELD = 8  # loads in the registers of one invocation
+_MOST_IN_REGISTERS = 8  # loads in the registers of one invocation
 _MOST_TURNS = 1024  # of an invocation; drivers cut long loops short
 _FEW_COLUMNS = 16  # with fewer after the axis, invocations lie along the axis
 
@@ -51,9 +53,9 @@ def _arrange(device: Device, length: int, columns: int) -> tuple[Plan, tuple[int
     runs, widest = length // width, min(1024, device.target.max_workgroup)
     choices = [simd] if simd else [n for n in (8, 32, 128, 256, 512, 1024) if n <= widest]
     lanes = next((n for n in choices if n * 4 >= runs), choices[-1])
-    if runs > lanes * _MOST_HELD:
+    if runs > lanes * _MOST_IN_REGISTERS:
         return Plan(total, width, 4, False), (total, 1)
-    held = power_of_two(-(-runs // lanes))
+    held = power_of_two(ceil_div(runs, lanes))
     return Plan(lanes, width, held, True), (lanes, max(1, total // lanes))
 
 
@@ -95,22 +97,22 @@ class Softmax(Loading):
         if self.positions is None:
             return None
         (causal, offset, alibi, sinks, heads, _), queries = self.positions, (1, *self.shape)[-2]
-        bound = None if sinks is None else hooks.strided(sinks)
+        bound = None if sinks is None else fused_io.strided(sinks)
         return Places(heads, queries, offset, causal, Alibi.of(alibi, heads), bound)
 
     def commands(self) -> Iterable[Command]:
         device, columns, length = self.output.array.device, self._columns, self.shape[self.axis]
         rows = math.prod(self.shape[: self.axis])
         plan, workgroup = _arrange(device, length, columns)
-        groups = (-(-columns // workgroup[0]), -(-rows // workgroup[1]))
-        turns = -(-length // plan.turn)
+        groups = (ceil_div(columns, workgroup[0]), ceil_div(rows, workgroup[1]))
+        turns = ceil_div(length, plan.turn)
         wanted = 8 * device.capabilities.compute_units // math.prod(groups)
         # Every part reads the states of all, so those must stay few beside its own values.
         most = math.isqrt(length) // 2 if columns > 1 else turns
-        part_turns = min(_MOST_TURNS, -(-turns // max(1, min(wanted, most))))
-        parts = -(-turns // part_turns)
+        part_turns = min(_MOST_TURNS, ceil_div(turns, max(1, min(wanted, most))))
+        parts = ceil_div(turns, part_turns)
         lines = Lines(
-            hooks.reader(self.x, self.shape, self._split),
+            fused_io.reader(self.x, self.shape, self._split),
             rows,
             length,
             columns if columns > 1 else None,
@@ -143,11 +145,11 @@ def _apply(out: Array, x: Term, axis: int, positions: _Positions | None) -> None
     if cut is None or widest_axis([out, *(leaf.array for leaf in terms.inputs(x))]) is None:
         apply(Softmax(Output.plain(out), x, out.shape, axis, positions))
         return
-    for key in halves(out.shape, cut):
+    for key in bisected(out.shape, cut):
         _apply(out[key], terms.indexed(x, key), axis, positions)
 
 
-@with_shortcuts
+@launch_cached
 def softmax(
     x: Array,
     axis: int = -1,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygpu._array.hooks import Reader, Strided, Writer
+from anygpu._compiler.fused_io import Reader, Strided, Writer
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -105,14 +105,14 @@ class Lines:
         lanes, width, held, _ = self.plan
         return [start + (i * lanes + self.lane()) * width for i in range(held)]
 
-    def hook_place(self, index: int) -> tuple[int, int]:
+    def io_place(self, index: int) -> tuple[int, int]:
         row, column = self.own()
         return (row, index) if self.columns is None else (row * self.length + index, column)
 
     @helper
     def load(self, index: int) -> Vector[float]:
         width = self.plan.width
-        values = self.x.load(*self.hook_place(min(index, self.length - width)), width)
+        values = self.x.load(*self.io_place(min(index, self.length - width)), width)
         if self.places is not None:
             values = self.places.adjusted(values, self.own()[0], index)
         return select(index < self.length, values, Vector([-math.inf] * width))
@@ -124,7 +124,7 @@ class Lines:
     def store(self, out: Writer, start: int, results: list[Vector[float]]) -> None:
         for index, result in zip(self.indices(start), results, strict=True):
             if self.is_inside() and index < self.length:
-                out.store(*self.hook_place(index), result)
+                out.store(*self.io_place(index), result)
 
     @helper
     def part(self) -> tuple[int, int]:

@@ -6,10 +6,11 @@ import operator
 
 import numpy as np
 
-from anygpu._array import dtypes, elementwise
-from anygpu._array.array import Array, upload
-from anygpu._array.creation import as_term
-from anygpu._array.terms import Call
+from anygpu._compiler.terms import Call
+from anygpu._core import dtypes
+from anygpu._core.array import Array, upload
+from anygpu._ops.map import elementwise
+from anygpu._ops.map.creation import as_term
 from anygpu.lang import cos, select, sin
 
 

@@ -11,21 +11,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate, upload
-from anygpu._array.creation import DeviceLike
-from anygpu._array.hooks import Strided
-from anygpu._array.indexing import check_indices
-from anygpu._array.kernel import launch
-from anygpu._array.layout import Shape, as_shape
-from anygpu._graph.operator import tracing
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate, upload
+from anygpu._core.kernel import launch
+from anygpu._core.layout import Shape, as_shape
+from anygpu._core.operator import tracing
+from anygpu._integers import ceil_div
+from anygpu._ops.index.indexing import check_indices
+from anygpu._ops.map.creation import DeviceLike
+from anygpu._runtime.devices import Device
 from anygpu._runtime.discovery import get_device
 from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, binding_limit, device_of
 from anygpu.lang import Buffer, Const, checked_index, clamp, f32, global_id, i32, select, u32
 from anygpu.quant._format import Format
 from anygpu.quant._formats import FORMATS
-from anygpu.quant._packed import PackedArray, Part, decode_rows, pieces
+from anygpu.quant._packed_array import PackedArray, Shard, decode_rows, pieces
 from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 _PIECE_BYTES = 16 << 20
@@ -49,8 +51,8 @@ def _assemble(format: Format, origin: Callable[[int, str, int], _Origin]) -> lis
         return word if mask == 0xFFFFFFFF else word & mask
 
     return [
-        reduce(or_, (moved(word, key[1], mask) for key, (word, mask) in parts.items()))
-        for parts in moves
+        reduce(or_, (moved(word, key[1], mask) for key, (word, mask) in shards.items()))
+        for shards in moves
     ]
 
 
@@ -144,27 +146,27 @@ def _check_encodes(format: Format) -> None:
 
 
 def _empty(format: Format, shape: Shape, device: Device) -> PackedArray:
-    rows, row_words = math.prod(shape[:-1]), -(-shape[-1] // format.chunk) * format.chunk_words
+    rows, row_words = math.prod(shape[:-1]), ceil_div(shape[-1], format.chunk) * format.chunk_words
     limit = min(binding_limit(device), device.capabilities.max_allocation, MAX_ELEMENTS)
     most = (limit // 4 - format.codebook_words) // row_words
     # A part holds whole matrices of a stack if it can, and else a multiple of every kernel's tile.
     whole = math.lcm(shape[-2], TILE_ROWS) if len(shape) > 2 else 256
     whole = whole if whole <= most else 256
     step = rows if rows + -rows % TILE_ROWS <= most else max(1, most // whole) * whole
-    parts = []
+    shards = []
     for first in range(0, rows, step):
         count = min(step, rows - first)
         words = (count + -count % TILE_ROWS) * row_words
         data = allocate((words + format.codebook_words,), dtypes.uint32, device)
         if format.codebook is not None:
             data[words:] = upload(format.codebook(), device)
-        parts.append(Part(first, count, data))
-    return PackedArray(format, shape, parts)
+        shards.append(Shard(first, count, data))
+    return PackedArray(format, shape, shards)
 
 
 def _grid(tiles: Tiles) -> dict[str, Any]:
     across = 1 if tiles.unit == 1 else 8
-    groups = (-(-tiles.rows // TILE_ROWS), -(-tiles.chunks // across))
+    groups = (ceil_div(tiles.rows, TILE_ROWS), ceil_div(tiles.chunks, across))
     return {"groups": groups, "workgroup": (TILE_ROWS, across)}
 
 
@@ -245,12 +247,12 @@ def set_rows(weight: PackedArray, indices: Array, rows: Array) -> None:
             f"set_rows: rows of shape {rows.shape} do not go with indices of shape "
             f"{indices.shape} and weights of {weight.shape}"
         )
-    device_of("set_rows", [a._storage for a in (weight._parts[0].data, indices, rows)])
+    device_of("set_rows", [a._storage for a in (weight._shards[0].data, indices, rows)])
     if rows.size:
-        inputs = _as_aligned_floats(rows), width, hooks.strided(indices.reshape(-1))
-        for part in weight._parts:
+        inputs = _as_aligned_floats(rows), width, fused_io.strided(indices.reshape(-1))
+        for shard in weight._shards:
             grid = weight._chunks, indices.size
-            launch(_encode_at(weight._tiles(part), *inputs, part.first_row, count, threads=grid))
+            launch(_encode_at(weight._tiles(shard), *inputs, shard.first_row, count, threads=grid))
 
 
 def _decoded(format: Format, raw: NDArray[np.uint8], shape: Shape, device: Device) -> Array:

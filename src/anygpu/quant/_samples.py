@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu._array import dtypes
+from anygpu._core import dtypes
 from anygpu.quant._format import Format
 
 _FLOATS = {"F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}

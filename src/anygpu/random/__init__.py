@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from anygpu._array.absent import absent as _absent
+from anygpu._core.unsupported import unsupported as _unsupported
 from anygpu.random._generator import Generator, default_rng
 from anygpu.random._sequences import halton, sobol
 
@@ -11,4 +11,4 @@ __all__ = ["Generator", "default_rng", "halton", "sobol"]
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> _typing.NoReturn:
-        raise _absent(__name__, name, "here, draws are methods of `default_rng(seed)`")
+        raise _unsupported(__name__, name, "here, draws are methods of `default_rng(seed)`")

@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from anygpu._array import dtypes
-from anygpu._array.along_axis import take_along_axis
-from anygpu._array.arithmetic import where
-from anygpu._array.array import Array
-from anygpu._array.dtypes import float32, int32
-from anygpu._array.indexing import take
-from anygpu._array.joining import concat, stack
-from anygpu._array.layout import Shape
-from anygpu._array.padding import pad
-from anygpu._array.ranges import arange
-from anygpu._array.selection import topk
-from anygpu._array.sorting import argsort, sort
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.dtypes import float32, int32
+from anygpu._core.layout import Shape
+from anygpu._integers import ceil_div
+from anygpu._numpy.joining import concat, stack
+from anygpu._numpy.ranges import arange
+from anygpu._ops.index.along_axis import take_along_axis
+from anygpu._ops.index.indexing import take
+from anygpu._ops.index.padding import pad
+from anygpu._ops.map.arithmetic import where
+from anygpu._ops.sort.selection import topk
+from anygpu._ops.sort.sorting import argsort, sort
 from anygpu.lang import Buffer, f32, helper, log, select, unroll
 from anygpu.random import _discrete
 from anygpu.random._counter import Counter
@@ -57,7 +58,7 @@ def _grouped(weights: Array, fanout: int) -> Array:
     *outer, length = weights.shape
     if length % fanout:
         weights = pad(weights, [(0, 0)] * len(outer) + [(0, -length % fanout)])
-    return weights.reshape(*outer, -(-length // fanout), fanout)
+    return weights.reshape(*outer, ceil_div(length, fanout), fanout)
 
 
 def _sum_tree(weights: Array, fanout: int) -> list[Array]:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, allocate
-from anygpu._array.creation import asarray
-from anygpu._graph.operator import Operator, apply, derive_once
-from anygpu._runtime.device import Device
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.operator import Operator, apply, derive_once
+from anygpu._ops.map.creation import asarray
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu._runtime.storage import Storage
 from anygpu.lang import Buffer, global_id, u32

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from anygpu._array import hooks, terms
-from anygpu._array.array import Array, allocate
-from anygpu._array.creation import as_term
-from anygpu._array.dtypes import ELEMENT, DType, float64
-from anygpu._array.fusion import Fusable
-from anygpu._array.halving import halves, widest_axis
-from anygpu._array.hooks import Reader, Writer, as_buffer
-from anygpu._array.layout import Shape, merge_axes
-from anygpu._array.shortcuts import shortened
-from anygpu._array.terms import Output, Term
-from anygpu._graph.operator import apply
+from anygpu._compiler import fused_io, terms
+from anygpu._compiler.fused_io import Reader, Writer, as_buffer
+from anygpu._compiler.splitting import bisected, widest_axis
+from anygpu._compiler.terms import Output, Term
+from anygpu._core.array import Array, allocate
+from anygpu._core.dtypes import ELEMENT, DType, float64
+from anygpu._core.layout import Shape, merge_axes
+from anygpu._core.operator import apply
+from anygpu._integers import ceil_div
+from anygpu._ops.launch_cache import cached_call
+from anygpu._ops.map.creation import as_term
+from anygpu._ops.map.fusion import Fusable
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu._runtime.storage import Storage
 from anygpu.lang import (
@@ -127,7 +128,7 @@ class Drawn(NamedTuple):
 
     def source(self, split: int) -> _Source:
         key, before, offset = self.ticket
-        readers = tuple(hooks.reader(term, self.shape, split) for term in self.parameters)
+        readers = tuple(fused_io.reader(term, self.shape, split) for term in self.parameters)
         what = self.sampler.function, self.words, ELEMENT[self.dtype]
         return _Source(*what, key, as_buffer(before), offset, as_buffer(self.table), readers)
 
@@ -160,7 +161,7 @@ class Draw(Fusable):
     def _halves(self) -> Iterator[Draw]:
         first, output = self.first, self.output
         axis = next(axis for axis, extent in enumerate(output.shape) if extent > 1)
-        for key in halves(output.shape, axis):
+        for key in bisected(output.shape, axis):
             half = Output(output.array[key], terms.indexed(output.term, key))
             parts = tuple(part.indexed(key, half.shape) for part in self.parts)
             yield replace(self, output=half, parts=parts, first=first)
@@ -173,7 +174,7 @@ class Draw(Fusable):
         size, split = math.prod(shape), 0
         if arrays:
             extents, _ = merge_axes(shape, [array._layout.strides for array in arrays])
-            split = hooks.row_axes(shape, math.prod(extents[:-1])) or 0
+            split = fused_io.row_axes(shape, math.prod(extents[:-1])) or 0
         columns = math.prod(shape[split:])
         width = math.gcd(self.first, *(part.width for part in self.parts))
         if columns % width == 0:
@@ -195,7 +196,7 @@ class Draw(Fusable):
         sources = tuple(part.source(split) for part in self.parts)
         cost = sum(1000 if part.sampler.loops else 200 for part in self.parts)
         grid = self.first, rows, columns, start, runs, turns, width
-        writer, threads = hooks.writer(self.output, split), (-(-runs // turns), rows)
+        writer, threads = fused_io.writer(self.output, split), (ceil_div(runs, turns), rows)
         return _draw(writer, sources, *grid, threads=threads, work=rows * runs * cost)
 
 
@@ -231,4 +232,4 @@ def draw(
         known += [value if is_number else None, seen]
         arrays.append(None if is_number else value)
     call = counter, sampler, shape, dtype, parameters, table
-    return shortened(tuple(known), arrays, _new_draw, *call)
+    return cached_call(tuple(known), arrays, _new_draw, *call)

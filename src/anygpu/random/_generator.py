@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, saved_device
-from anygpu._array.creation import DeviceLike, asarray
-from anygpu._array.dtypes import float32, int32
-from anygpu._array.indexing import take
-from anygpu._array.layout import axis_index
-from anygpu._array.views import broadcast_to
-from anygpu._graph.operator import is_tracing
-from anygpu._runtime.device import Device
+from anygpu._core import dtypes
+from anygpu._core.array import Array, saved_device
+from anygpu._core.dtypes import float32, int32
+from anygpu._core.layout import axis_index
+from anygpu._core.operator import is_tracing
+from anygpu._ops.index.indexing import take
+from anygpu._ops.index.views import broadcast_to
+from anygpu._ops.map.creation import DeviceLike, asarray
+from anygpu._runtime.devices import Device
 from anygpu._runtime.discovery import get_device
 from anygpu.random import _choosing, _continuous, _discrete
 from anygpu.random._counter import Counter

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array
-from anygpu._array.dtypes import DType
-from anygpu._array.kernel import Prepared
-from anygpu._array.layout import Shape, broadcast_shapes
-from anygpu._graph.operator import apply, is_tracing
-from anygpu._runtime.device import Device
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.dtypes import DType
+from anygpu._core.kernel import Prepared
+from anygpu._core.layout import Shape, broadcast_shapes
+from anygpu._core.operator import apply, is_tracing
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel
 from anygpu._runtime.storage import Storage
 from anygpu.lang import Buffer, boolean, global_id

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu._array.array import Array, allocate, upload
-from anygpu._array.creation import DeviceLike
-from anygpu._array.dtypes import ELEMENT
-from anygpu._array.hooks import Reader
-from anygpu._array.producing import Operand, Produced, Run, Source
-from anygpu._array.terms import Output
-from anygpu._graph.operator import apply
-from anygpu._runtime.device import Device
+from anygpu._compiler.fused_io import Reader
+from anygpu._compiler.terms import Output
+from anygpu._core.array import Array, allocate, upload
+from anygpu._core.dtypes import ELEMENT
+from anygpu._core.operator import apply
+from anygpu._ops.index.producing import Operand, Produced, Run, Source
+from anygpu._ops.map.creation import DeviceLike
+from anygpu._runtime.devices import Device
 from anygpu._runtime.discovery import get_device
 from anygpu._runtime.launcher import binding_limit
 from anygpu.lang import Const, Vector, helper, i32, leading_zeros, select, struct, u32

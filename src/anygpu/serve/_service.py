@@ -31,7 +31,7 @@ Output = Response | str | None  # a whole response, an event, or the end
 class Service:
     def __init__(self, model: Model, queue: int) -> None:
         self.model = model
-        running = 1 if model._shared is None else model._shared.engine.room.sequences
+        running = 1 if model._shared is None else model._shared.engine.kv_budget.sequences
         self.capacity = running + queue
         self.in_flight = 0
         self.threads = ThreadPoolExecutor(self.capacity, "anygpu-request")

@@ -1,7 +1,7 @@
 """Special functions of each element, under SciPy's names. Integers give float32."""
 
-from anygpu._array.applying import binary as _binary
-from anygpu._array.applying import unary as _unary
+from anygpu._ops.map.applying import binary as _binary
+from anygpu._ops.map.applying import unary as _unary
 from anygpu.special import _gamma, _logistic, _normal
 
 __all__ = [

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from anygpu._array.array import Array, upload
-from anygpu._runtime.device import Device
+from anygpu._core.array import Array, upload
+from anygpu._runtime.devices import Device
 from anygpu.torch._tensors import to_device
 
 # By content, so that graphs for other shapes share their weights, and so do old and new weights.

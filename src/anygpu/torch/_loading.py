@@ -14,8 +14,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from anygpu._array.array import Array
-from anygpu._runtime.device import Device
+from anygpu._core.array import Array
+from anygpu._runtime.devices import Device
 from anygpu.nn._checking import Precision
 from anygpu.torch._decompositions import decompositions, without_onednn
 from anygpu.torch._program import Program

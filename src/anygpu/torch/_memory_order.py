@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anygpu._array.array import Array
-from anygpu._array.dtypes import DType
-from anygpu._graph.operator import derive_once
+from anygpu._core.array import Array
+from anygpu._core.dtypes import DType
+from anygpu._core.operator import derive_once
 
 Order = tuple[int, ...]  # axes, outermost first
 

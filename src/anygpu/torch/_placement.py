@@ -9,7 +9,7 @@ from collections.abc import Collection
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 from anygpu.torch._nodes import example, example_tensors, is_pure, is_view, operator_name
 from anygpu.torch._operators import OPERATORS
 from anygpu.torch._tensors import dtype_on

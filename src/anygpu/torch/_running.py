@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from anygpu._array.array import Array, upload
-from anygpu._array.jit import jit
+from anygpu._compiler.jit import jit
+from anygpu._core.array import Array, upload
 from anygpu.torch._constants import Constants
 from anygpu.torch._nodes import example
 from anygpu.torch._program import Program

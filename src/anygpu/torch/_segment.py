@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array
-from anygpu._array.dtypes import DType
-from anygpu._array.layout import broadcast_shapes
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.dtypes import DType
+from anygpu._core.layout import broadcast_shapes
 from anygpu.torch._constants import Constants
 from anygpu.torch._masks import without_plain_mask
 from anygpu.torch._memory_order import arranged, cast, inverse, memory_order, permuted
@@ -110,7 +110,7 @@ class _Run:
     def on_device(self, node: Node) -> Any:
         mapping = OPERATORS[node.target]
         wanted = [held_as(self._settings.device, t.dtype) for t in example_tensors(node)]
-        source = self.array if mapping.keeps_halves else self._widened
+        source = self.array if mapping.keeps_float16 else self._widened
         if mapping.elementwise:
             result = self._combined(node, mapping)
             halves = all(self._is_rounded(x) for x in node.all_input_nodes if example_tensors(x))
@@ -124,7 +124,7 @@ class _Run:
             result = mapping.function(*arguments, **keywords)
             first = result if isinstance(result, Array) else result[0]
             halves = bool(rounds) or first.dtype == dtypes.float16
-        if halves and mapping.keeps_halves and wanted[0] == dtypes.float32:
+        if halves and mapping.keeps_float16 and wanted[0] == dtypes.float32:
             wanted = [dtypes.float16] * len(wanted)
         if not isinstance(result, Array):
             return [cast(x, dtype) for x, dtype in zip(result, wanted, strict=True)]

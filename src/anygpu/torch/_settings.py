@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 from anygpu._runtime.discovery import get_device
 from anygpu.nn._checking import is_fast
 

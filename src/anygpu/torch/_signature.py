@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from anygpu._array.array import Array
-from anygpu._runtime.device import Device
+from anygpu._core.array import Array
+from anygpu._runtime.devices import Device
 from anygpu.torch._nodes import example
 from anygpu.torch._tensors import held_as
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, upload
-from anygpu._array.dtypes import DType
-from anygpu._runtime.device import Device
+from anygpu._core import dtypes
+from anygpu._core.array import Array, upload
+from anygpu._core.dtypes import DType
+from anygpu._runtime.devices import Device
 from anygpu.torch._memory_order import inverse, memory_order, order_of, permuted
 
 _OURS = {getattr(torch, dtype.name): dtype for dtype in dtypes.ELEMENT}

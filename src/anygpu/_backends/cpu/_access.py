@@ -23,6 +23,7 @@ from anygpu._backends.cpu._text import (
     literal,
 )
 from anygpu._backends.cpu._values import Values, ramp
+from anygpu._integers import ceil_div
 from anygpu.lang import _ir as ir
 from anygpu.lang._ir import AtomicOp, Space, Type
 
@@ -35,7 +36,7 @@ _PREFETCH_BYTES = 4096  # a page ahead, because the hardware's own prefetcher st
 
 
 def aligned(size: int) -> int:
-    return -(-size // 64) * 64
+    return ceil_div(size, 64) * 64
 
 
 class Accesses:
@@ -204,7 +205,7 @@ class Accesses:
         self._text.line(f"store {value}, {address}, align {value.kind.element_bytes}")
 
     def _prefetch(self, address: Reg, size: int, pace: int) -> None:
-        text, distance = self._text, -(-_PREFETCH_BYTES // pace) * pace
+        text, distance = self._text, ceil_div(_PREFETCH_BYTES, pace) * pace
         for line in range(0, size, 64):
             ahead = text.advance(address, "i8", distance + line)
             for_reading, into_every_cache, as_data = literal(I32, 0), literal(I32, 3), _ONE

@@ -124,7 +124,7 @@ def _round_by_adding(text: Text, op: Op, value: Reg) -> Reg:
 
 
 def from_half(text: Text, bits: Reg) -> Reg:
-    if text.isa.converts_halves:
+    if text.isa.converts_float16:
         return text.cast("fpext", text.cast("bitcast", bits, "half"), "float")
     word = text.cast("zext", bits, "i32")
     size = text.binary("and", word, 0x7FFF)
@@ -140,7 +140,7 @@ def from_half(text: Text, bits: Reg) -> Reg:
 
 
 def to_half(text: Text, value: Reg) -> Reg:
-    if text.isa.converts_halves:
+    if text.isa.converts_float16:
         return text.cast("bitcast", text.cast("fptrunc", value, "half"), "i16")
     word = text.cast("bitcast", value, "i32")
     size = text.binary("and", word, 0x7FFFFFFF)

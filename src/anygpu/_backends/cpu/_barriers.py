@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 from anygpu._backends.cpu._text import BasicBlock, Text
+from anygpu._integers import ceil_div
 
 _NAME = re.compile(r"%[tc]\d+")
 _TARGET = re.compile(r"label %(\w+)")
@@ -23,7 +24,7 @@ def split(text: Text, resumes: Sequence[str], frame_bytes: int) -> int:
     for name in sorted(set().union(*(live[label] for label in resumes))):
         kind = text.kinds[name]
         size = kind.element_bytes * max(kind.lanes, 1)
-        offsets[name] = -(-frame_bytes // size) * size
+        offsets[name] = ceil_div(frame_bytes, size) * size
         frame_bytes = offsets[name] + size
 
     def slot(name: str, lines: list[str]) -> str:

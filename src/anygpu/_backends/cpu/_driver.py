@@ -51,7 +51,7 @@ def _job(launch: Launch) -> Job:
 
 class CpuDriver:
     def __init__(self, options: frozenset[str]) -> None:
-        self.isa = llvm.host().lowered(options)
+        self.isa = llvm.host().masked(options)
         self.identity = f"LLVM {llvm.VERSION} {self.isa}"
         threads, memory = host.thread_count(), host.available_memory()
         self.capabilities = Capabilities(
@@ -68,7 +68,7 @@ class CpuDriver:
     def translate(self, kernel: ir.Kernel) -> bytes:
         from anygpu._backends.cpu._emit import ENTRY, emit  # a warm cache never needs it
 
-        for isa in (self.isa, self.isa.lowered(frozenset({"avx2"}))):
+        for isa in (self.isa, self.isa.masked(frozenset({"avx2"}))):
             module = emit(kernel, isa)
             code = llvm.compile_function(module.text, ENTRY, isa)
             if not llvm.may_be_miscompiled(code, isa):

@@ -15,6 +15,7 @@ from anygpu._backends.cpu._flow import Body
 from anygpu._backends.cpu._isa import Isa
 from anygpu._backends.cpu._shapes import LANES
 from anygpu._backends.cpu._text import Text
+from anygpu._integers import ceil_div
 from anygpu.lang import _ir as ir
 
 ENTRY = "kernel"
@@ -31,7 +32,7 @@ class Module(NamedTuple):
 def emit(kernel: ir.Kernel, isa: Isa) -> Module:
     text = Text(isa)
     body = Body(text, kernel)
-    subgroups = -(-kernel.workgroup // LANES)
+    subgroups = ceil_div(kernel.workgroup, LANES)
     shared_bytes, frame_bytes = body.accesses.shared_bytes, body.accesses.private_bytes
     if body.resumes:
         state_offset = aligned(barriers.split(text, body.resumes, frame_bytes))

@@ -47,7 +47,7 @@ class Isa:
         return 32 if self.has_avx512 else 8 if self.is_arm or "avx2" in self.features else 4
 
     @property
-    def converts_halves(self) -> bool:
+    def converts_float16(self) -> bool:
         return self.is_arm or "f16c" in self.features
 
     @property
@@ -64,7 +64,7 @@ class Isa:
         """Zen loses a third to a half of its bandwidth if the loads of a stream are shuffled."""
         return self.processor.startswith("znver")
 
-    def lowered(self, options: frozenset[str]) -> "Isa":
+    def masked(self, options: frozenset[str]) -> "Isa":
         """This instruction set, cut down to the lowest level that `options` names."""
         if "baseline" in options:
             if self.is_x86:

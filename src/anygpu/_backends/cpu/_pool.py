@@ -14,6 +14,7 @@ from anygpu._backends.cpu import _llvm as llvm
 from anygpu._backends.cpu import _scheduler as scheduler
 from anygpu._backends.cpu._memory import Allocation
 from anygpu._backends.cpu._scheduler import AWAKE, BUSY, JOB, STAGE
+from anygpu._integers import ceil_div
 
 # In statements executed, of which a core does a few each nanosecond.
 WORTH_SHARING = 8_000
@@ -120,7 +121,7 @@ class Pool:
         """Give each thread at least this much; `scratch.address` is the caller's."""
         state = self._crew.state
         if size > state[scheduler.SCRATCH_STRIDE]:
-            stride = -(-size // 4096) * 4096
+            stride = ceil_div(size, 4096) * 4096
             self.scratch = Allocation(stride * self._threads)
             state[scheduler.SCRATCH] = self.scratch.address
             state[scheduler.SCRATCH_STRIDE] = stride
@@ -132,8 +133,8 @@ class Pool:
         for stage in stages:
             jobs, stage_items, stage_cost = [], 0, 0
             for function, arguments, groups, cost in stage:
-                per_item = -(-groups // most_items)
-                items = -(-groups // per_item)
+                per_item = ceil_div(groups, most_items)
+                items = ceil_div(groups, per_item)
                 arguments += bytes(-len(arguments) % 8)
                 size = JOB.size + len(arguments)
                 jobs.append(JOB.pack(size, items, per_item, groups, function) + arguments)

@@ -140,7 +140,7 @@ class Plan:
         ]
         # Halves must round to nearest and keep subnormals, which quantised weights' scales often
         # are. The same modes on 32 bits can be slow, so go without where all widths must agree.
-        widths_with_halves = {
+        widths_with_float16 = {
             vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL: (16,),
             vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY: (16, 64),
         }
@@ -148,7 +148,7 @@ class Plan:
             (Mode.ROUNDING_MODE_RTE, "RoundingModeRTE", controls.roundingModeIndependence),
             (Mode.DENORM_PRESERVE, "DenormPreserve", controls.denormBehaviorIndependence),
         ):
-            widths = widths_with_halves.get(independence, ())
+            widths = widths_with_float16.get(independence, ())
             if all(getattr(controls, f"shader{name}Float{width}") for width in widths):
                 modes += [(mode, width) for width in widths]
         if modes:

@@ -8,10 +8,11 @@ import gguf
 import numpy as np
 
 from anygpu import nn, quant
-from anygpu._array.views import moveaxis
 from anygpu._checks.case import Built, Case, Draw, Inputs, Large, Tier
 from anygpu._checks.cases.softmax import masked, random_mask, softmax
 from anygpu._checks.weights import random_bytes
+from anygpu._integers import ceil_div
+from anygpu._ops.index.views import moveaxis
 
 _ROUNDED = 2e-6  # where inputs and weights may be rounded to float16
 
@@ -69,7 +70,7 @@ def _qkv(
 
 def _blocks(d: Draw, count: int, length: int) -> Any:
     """Wide stretches that are all hidden, all shown or mixed, and differ between sequences."""
-    kinds = d.integers(0, 3, 2, 1, -(-count // 24), -(-length // 80))
+    kinds = d.integers(0, 3, 2, 1, ceil_div(count, 24), ceil_div(length, 80))
     kinds = kinds.repeat(24, 2).repeat(80, 3)[..., :count, :length]
     mask = np.choose(kinds, [-np.inf, 0, random_mask(d, count, length, dtype=np.float32)])
     mask[0, :, :32] = -np.inf

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from anygpu import random
 from anygpu._checks.case import Case, Draw, Tier
+from anygpu._integers import ceil_div
 
 SEED = 2011
 _SAMPLES = 1 << 16
@@ -28,7 +29,9 @@ def host_words(count: int, draw: int = 0, seed: int = SEED, start: int = 0) -> N
     """The words of a generator's draw, from block `start` on."""
     *key, low, high = np.random.SeedSequence(seed).generate_state(4).tolist()
     high, low = divmod((low + (high << 32) + draw) % 2**64, 2**32)
-    return host_philox([start + np.arange(-(-count // 4)), 0, low, high], key).reshape(-1)[:count]
+    return host_philox([start + np.arange(ceil_div(count, 4)), 0, low, high], key).reshape(-1)[
+        :count
+    ]
 
 
 def host_normals(count: int, draw: int = 0, seed: int = SEED, start: int = 0) -> NDArray[Any]:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import anygpu as ag
-from anygpu._array import dtypes
 from anygpu._checks.case import Case, Draw, Inputs, Large, Tier
+from anygpu._core import dtypes
 
 _SIDE = 8192
 _SPECIAL = (np.nan, np.inf, -np.inf, 0.0)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import anygpu as ag
-from anygpu._array import dtypes
-from anygpu._array.views import as_pairs, from_pairs
 from anygpu._checks.case import Case, Large, Tier
+from anygpu._core import dtypes
+from anygpu._ops.index.views import as_pairs, from_pairs
 
 Shape = tuple[int, ...]
 

@@ -7,6 +7,7 @@ import numpy as np
 from anygpu import nn
 from anygpu._checks.case import Case, Inputs, Large, Tier
 from anygpu._checks.cases.activations import silu
+from anygpu._integers import ceil_div
 
 _SIDE = 8192
 
@@ -22,7 +23,7 @@ def layer_norm(x: Any, weight: Any = 1.0, bias: Any = 0.0, eps: float = 1e-5) ->
 
 
 def group_norm(x: Any, groups: int, weight: Any = 1.0, bias: Any = 0.0) -> Any:
-    size = -(-x.shape[1] // groups)
+    size = ceil_div(x.shape[1], groups)
     parts = np.split(x, range(size, x.shape[1], size), axis=1)
     whole = np.concatenate([layer_norm(p.reshape(len(p), -1)).reshape(p.shape) for p in parts], 1)
     return np.moveaxis(np.moveaxis(whole, 1, -1) * weight + bias, -1, 1)

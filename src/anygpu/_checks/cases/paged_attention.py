@@ -12,6 +12,7 @@ from anygpu._checks.cases.attention import attention as dense_attention
 from anygpu._checks.cases.norms import rms_norm
 from anygpu._checks.cases.rope import frequencies, rope
 from anygpu._checks.weights import packed
+from anygpu._integers import ceil_div
 
 _PAGE = 64
 
@@ -26,7 +27,7 @@ def _batch(
 ) -> tuple[Any, ...]:
     """Sequences of (cached, new) tokens on shuffled pages. Every unused slot holds NaN."""
     query_heads, kv_heads, size = heads
-    width = -(-max(map(sum, lengths)) // _PAGE) + 1
+    width = ceil_div(max(map(sum, lengths)), _PAGE) + 1
     table = d.random.permutation(len(lengths) * width).reshape(-1, width).astype(np.int32)
     k, v = np.full((2, table.size * _PAGE, kv_heads, size), np.nan, dtype)
     for pages, (cached, new) in zip(table, lengths, strict=True):

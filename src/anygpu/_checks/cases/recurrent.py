@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from anygpu import nn
-from anygpu._array import dtypes
 from anygpu._checks.case import Case, Draw, Inputs, Large, Tier
+from anygpu._core import dtypes
 
 
 def _outer(a: Any, b: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygpu._errors import install_command
+from anygpu._integers import ceil_div
 from anygpu.llm._chat.calls import Parameters
 from anygpu.llm._chat.syntax import TAGGED_JSON, Thinking
 from anygpu.llm._errors import ModelError
@@ -119,7 +120,7 @@ class Guided:
         self._reasoning: bytes | None = b"" if reasons or self._forced else None  # its last bytes
 
     def allowed(self) -> NDArray[np.uint32]:
-        flags = np.zeros(-(-len(self._tokenizer) // 32) * 32, np.uint8)
+        flags = np.zeros(ceil_div(len(self._tokenizer), 32) * 32, np.uint8)
         if self._forced:
             flags[self._forced[0]] = 1
         elif self._reasoning is not None:

@@ -15,7 +15,7 @@ State = Literal["start", "reasoning", "answer", "call"]
 
 
 @dataclass
-class Parts:
+class Builder:
     text: str = ""
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
@@ -34,7 +34,7 @@ class Parser:
         self._space = ""  # dropped if a marker comes next
         self._after_marker = reasons
         self._call: list[str] = []
-        self._parts = Parts()
+        self._shards = Builder()
 
     @property
     def spelling(self) -> str:
@@ -45,7 +45,7 @@ class Parser:
             markers += [calling.opening, calling.closing, *calling.inner, *calling.around]
         return " ".join(markers)
 
-    def push(self, text: str, last: bool = False) -> Parts:
+    def push(self, text: str, last: bool = False) -> Builder:
         text = self._unread + text
         while text:
             markers = self._markers()
@@ -61,7 +61,7 @@ class Parser:
         self._unread = text
         if last:
             self._finish()
-        parts, self._parts = self._parts, Parts()
+        parts, self._shards = self._shards, Builder()
         return parts
 
     def _markers(self) -> Sequence[str]:
@@ -106,9 +106,9 @@ class Parser:
         self._space = text[len(shown) :]
         self._after_marker &= not shown
         if self._state == "reasoning":
-            self._parts.reasoning += shown
+            self._shards.reasoning += shown
         else:
-            self._parts.text += shown
+            self._shards.text += shown
 
     def _read_call(self) -> bool:
         if self._calling is None:
@@ -117,15 +117,15 @@ class Parser:
             found = self._calling.read("".join(self._call), self._tools)
         except (ValueError, RecursionError):
             return False
-        self._parts.calls += [ToolCall(new_id(), name, arguments) for name, arguments in found]
+        self._shards.calls += [ToolCall(new_id(), name, arguments) for name, arguments in found]
         self._call, self._space = [], ""
         return True
 
     def _finish(self) -> None:
         if self._state == "call" and not self._read_call():
-            self._parts.text += self._space + self._unreadable_call()
+            self._shards.text += self._space + self._unreadable_call()
         elif self._state != "reasoning":
-            self._parts.text += self._space
+            self._shards.text += self._space
 
     def _unreadable_call(self) -> str:
         return (self._calling.opening if self._calling else "") + "".join(self._call)
@@ -167,7 +167,7 @@ class HarmonyParser(Parser):
         if self._header is None:
             super()._finish()
         elif "<|" not in self._header:  # the model wrote no header at all
-            self._parts.text += self._header
+            self._shards.text += self._header
 
     def _unreadable_call(self) -> str:
         return "".join(self._call[1:])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anygpu.llm._chat.parsing import Parser, Parts
+from anygpu.llm._chat.parsing import Builder, Parser
 from anygpu.llm._engine.choosing import Choice
 from anygpu.llm._engine.requests import Requests
 from anygpu.llm._engine.scheduler import Request
@@ -22,7 +22,7 @@ class _AnswerStream(TextStream):
             drop_first_space=tokenizer._vocabulary.adds_space,
         )
         self._parser = parser
-        self.parts: list[Parts] = []
+        self.parts: list[Builder] = []
 
     def push(self, token: int) -> str:
         self.parts.append(self._parser.push(super().push(token)))

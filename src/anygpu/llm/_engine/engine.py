@@ -10,10 +10,10 @@ import anygpu as ag
 from anygpu import Array, Device
 from anygpu._runtime.backend import Kind
 from anygpu._runtime.launcher import binding_limit
-from anygpu.llm._engine.crossing import Elsewhere
+from anygpu.llm._engine.kv_budget import SIZES, KVBudget, States
 from anygpu.llm._engine.network import Network
 from anygpu.llm._engine.pages import Pages
-from anygpu.llm._engine.room import SIZES, Room, States
+from anygpu.llm._engine.partitions import Elsewhere
 from anygpu.llm._engine.step import Bucket, Feed, Step
 
 # A further step reads every weight again, which takes as long as about so many more tokens do.
@@ -43,20 +43,20 @@ class Engine:
         self,
         network: Network,
         device: Device,
-        room: Room,
+        kv_budget: KVBudget,
         cache_dtype: Any,
         elsewhere: Mapping[int, Device],
         is_split: bool,
     ) -> None:
-        self.network, self.device, self.room = network, device, room
+        self.network, self.device, self.kv_budget = network, device, kv_budget
         devices = [elsewhere.get(layer, device) for layer in range(len(network.states))]
         for layer, other in elsewhere.items():
             network.layers[layer] = Elsewhere(network.layers[layer], other, device)
-        self.states = States(network.states, room, cache_dtype, devices)
-        self.pages = Pages(room, self.states.copy_page)
+        self.states = States(network.states, kv_budget, cache_dtype, devices)
+        self.pages = Pages(kv_budget, self.states.copy_page)
         self.steps: dict[Bucket, Step] = {}
         self.sizes = step_sizes(network.widest_row, device)
-        self._last_logits = self._rows_of_logits(size_for(room.sequences))
+        self._last_logits = self._rows_of_logits(size_for(kv_budget.sequences))
         # If so, `sample` returns before the device has done the work.
         self.queues_work = not (device.capabilities.simd_registers or is_split)
 
@@ -106,7 +106,7 @@ class Engine:
         found = []
         for size in self.sizes:
             most = min(size, sequences)
-            found += [self.bucket(most, most), self.bucket(min(size, self.room.context), 1)]
+            found += [self.bucket(most, most), self.bucket(min(size, self.kv_budget.context), 1)]
             found += [self.bucket(size, 2)] if most > 1 else []
         return list(dict.fromkeys(found))
 
@@ -125,7 +125,7 @@ class Engine:
             return Bucket(size_for(tokens), size_for(tokens), samples=True, one_token_each=True)
         size = self._prompt_size(tokens)
         # Prompts that share a step are not worth a trace for each number of them.
-        rows = 1 if sequences == 1 else min(size, size_for(self.room.sequences))
+        rows = 1 if sequences == 1 else min(size, size_for(self.kv_budget.sequences))
         return Bucket(size, rows, samples=True)
 
     def step(self, bucket: Bucket) -> Step:
@@ -133,7 +133,7 @@ class Engine:
         if bucket not in self.steps:
             logits = self._last_logits[: bucket.sequences]
             logits = logits if bucket.samples else self._rows_of_logits(bucket.tokens)
-            self.steps[bucket] = Step(self.network, self.states, bucket, self.room, logits)
+            self.steps[bucket] = Step(self.network, self.states, bucket, self.kv_budget, logits)
         return self.steps[bucket]
 
     def _run(self, bucket: Bucket, feeds: list[Feed], keep_ids: bool = False) -> Step:

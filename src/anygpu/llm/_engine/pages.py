@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection
 import numpy as np
 from numpy.typing import NDArray
 
+from anygpu.llm._engine.kv_budget import KVBudget, Window, pages_for
 from anygpu.llm._engine.network import FRESH_SLOT, PAGE_SIZE, SPARE_SLOT
-from anygpu.llm._engine.room import Room, Window, pages_for
 
 SPARE_PAGE = 0  # padding tokens write here; in a table, it stands for no page
 UNKNOWN = -1  # a token that the device has, and the host not yet
@@ -26,10 +26,12 @@ class Sequence:
 
     __slots__ = ("in_use", "next_slot", "slot", "step_starts", "tables", "tokens")
 
-    def __init__(self, room: Room) -> None:
+    def __init__(self, kv_budget: KVBudget) -> None:
         self.tokens: list[int] = []
         self.step_starts: list[int] = []
-        self.tables = {group: np.zeros(pages_for(room.context), np.int32) for group in room.pages}
+        self.tables = {
+            group: np.zeros(pages_for(kv_budget.context), np.int32) for group in kv_budget.pages
+        }
         self.slot = FRESH_SLOT  # holds the recurrent state after the last token
         self.next_slot = FRESH_SLOT  # its own, for the next step to write; FRESH_SLOT if none yet
         self.in_use = True
@@ -62,10 +64,10 @@ def _first_page(position: int, window: Window) -> int:
 class Pages:
     """A finished sequence keeps its memory until that is needed, so that a prompt can reuse it."""
 
-    def __init__(self, room: Room, copy_page: Callable[[Window, int, int], None]) -> None:
-        self.room = room
+    def __init__(self, kv_budget: KVBudget, copy_page: Callable[[Window, int, int], None]) -> None:
+        self.kv_budget = kv_budget
         self._copy_page = copy_page
-        self._free: dict[Window, list[int]] = {group: [] for group in room.pages}
+        self._free: dict[Window, list[int]] = {group: [] for group in kv_budget.pages}
         self._free_slots: list[int] = []
         self._sequences: list[Sequence] = []  # the least recently used first
 
@@ -77,12 +79,12 @@ class Pages:
         """A sequence that holds as much of `prompt` as can be reused, but never all of it."""
         source, length = self._best_source(prompt)
         if source is None:
-            self._sequences.append(sequence := Sequence(self.room))
+            self._sequences.append(sequence := Sequence(self.kv_budget))
             return sequence
         self._sequences.append(sequence := self._copy_of(source, length))
         if not source.in_use:
             self._sequences.remove(source)
-            if self.room.forgets or length < len(source.tokens):
+            if self.kv_budget.forgets or length < len(source.tokens):
                 self._sequences.append(source)
         if length % PAGE_SIZE and not self._unshare(sequence, length // PAGE_SIZE):
             sequence.truncate(0)
@@ -110,7 +112,7 @@ class Pages:
     def close_all(self) -> None:
         """After a step was cut short, which may have advanced recurrent states unrecorded."""
         for sequence in [sequence for sequence in self._sequences if sequence.in_use]:
-            self.close(sequence, keep=not self.room.slots)
+            self.close(sequence, keep=not self.kv_budget.slots)
 
     def forget_idle(self, but_for: list[int]) -> None:
         self._sequences = [s for s in self._sequences if s.in_use or s.tokens == but_for]
@@ -124,7 +126,7 @@ class Pages:
         if not beside:
             return True
         source, length = self._best_source(prompt)
-        for group, count in self.room.pages.items():
+        for group, count in self.kv_budget.pages.items():
             held = self._held(group, beside)
             needed = pages_for(min(len(prompt), group or len(prompt)) + 1)
             if source is not None and group is None:
@@ -144,7 +146,7 @@ class Pages:
                     if not self._find_page(group):
                         return False
                     table[index] = self._free[group].pop()
-        if self.room.slots and sequence.next_slot == FRESH_SLOT:
+        if self.kv_budget.slots and sequence.next_slot == FRESH_SLOT:
             if not self._find_slot():
                 return False
             sequence.next_slot = self._free_slots.pop()
@@ -165,12 +167,12 @@ class Pages:
         return best
 
     def _can_resume(self, source: Sequence, length: int) -> bool:
-        if self.room.slots and (source.in_use or length != len(source.tokens)):
+        if self.kv_budget.slots and (source.in_use or length != len(source.tokens)):
             return False
         return all(table[_first_page(length, group)] for group, table in source.tables.items())
 
     def _copy_of(self, source: Sequence, length: int) -> Sequence:
-        copy = Sequence(self.room)
+        copy = Sequence(self.kv_budget)
         copy.tokens, copy.step_starts = source.tokens[:length], source.step_starts.copy()
         copy.tables = {group: table.copy() for group, table in source.tables.items()}
         copy.slot = source.slot
@@ -193,7 +195,7 @@ class Pages:
         return True
 
     def _held(self, group: Window, sequences: Collection[Sequence]) -> NDArray[np.bool_]:
-        held = np.zeros(self.room.pages[group] + 1, np.bool_)
+        held = np.zeros(self.kv_budget.pages[group] + 1, np.bool_)
         held[SPARE_PAGE] = True
         for sequence in sequences:
             held[sequence.tables[group]] = True
@@ -210,7 +212,7 @@ class Pages:
     def _find_slot(self) -> bool:
         while not self._free_slots:
             held = {slot for s in self._sequences for slot in (s.slot, s.next_slot)}
-            slots = range(self.room.slots - 1, SPARE_SLOT, -1)
+            slots = range(self.kv_budget.slots - 1, SPARE_SLOT, -1)
             self._free_slots = [slot for slot in slots if slot not in held]
             if not self._free_slots and not self._evict():
                 return False
@@ -221,7 +223,7 @@ class Pages:
         victim = next((sequence for sequence in self._sequences if not sequence.in_use), None)
         if victim is None:
             return False
-        if not self.room.forgets and (kept := pages_for(len(victim.tokens)) - 1):
+        if not self.kv_budget.forgets and (kept := pages_for(len(victim.tokens)) - 1):
             others = self._held(None, [s for s in self._sequences if s is not victim])
             if not others[victim.tables[None][:kept]].all():
                 victim.truncate(kept * PAGE_SIZE)

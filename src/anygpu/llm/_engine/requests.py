@@ -26,7 +26,7 @@ _LONGEST_WAIT = 0.25  # seconds, in case an interruption swallowed the call to w
 def _hold(device: Device) -> None:
     """Keep other threads out of the driver while the process ends."""
     with suppress(DeviceError):
-        device._held.__enter__()
+        device._locked.__enter__()
 
 
 class Requests:

@@ -71,7 +71,7 @@ class _Flight:
             read = step.sampled._read_later()
             self._wait = lambda: list(map(Choice, read().tolist()))
         else:
-            with step.logits.device._held as driver:
+            with step.logits.device._locked as driver:
                 driver.flush()
 
     def choices(self) -> Callable[[], list[Choice]]:
@@ -181,7 +181,7 @@ class Scheduler:
             start = len(sequence.tokens)
             stop = start + 1 if request.lacking <= 1 else start + min(request.lacking, budget)
             budget -= (stop - start) * (request.lacking > 1)
-            if self.engine.room.forgets and start < request.prompt_length:
+            if self.engine.kv_budget.forgets and start < request.prompt_length:
                 stop = self._respecting_checkpoints(request, sequence, stop)
             if self._reserve(request, sequence, stop, plan):
                 tokens = request.tokens[start:stop] or [UNKNOWN]
@@ -221,14 +221,14 @@ class Scheduler:
             active = {r: r.sequence for r in holders if r.sequence is not None and not r.resting}
             if (
                 request in flying
-                or len(active) >= self.engine.room.sequences
+                or len(active) >= self.engine.kv_budget.sequences
                 or sum(other.lacking for other in active) >= self.engine.sizes[-1]
                 or not pages.fits(request.tokens, active.values())
             ):
                 return
-            if len(holders) >= self.engine.room.sequences:
+            if len(holders) >= self.engine.kv_budget.sequences:
                 self.evict(next(other for other in holders if other.resting))
-            known = pages.longest_match(request.tokens) if self.engine.room.forgets else 0
+            known = pages.longest_match(request.tokens) if self.engine.kv_budget.forgets else 0
             request.sequence = sequence = pages.open(request.tokens)
             if request.reused is None:
                 request.reused = len(sequence.tokens)

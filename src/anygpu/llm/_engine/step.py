@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import anygpu as ag
 from anygpu import Array, Device
-from anygpu.llm._engine.crossing import Recorded
+from anygpu.llm._engine.kv_budget import KVBudget, States, Window, pages_for
 from anygpu.llm._engine.network import (
     FRESH_SLOT,
     PAGE_SIZE,
@@ -22,7 +22,7 @@ from anygpu.llm._engine.network import (
     Segments,
 )
 from anygpu.llm._engine.pages import SPARE_PAGE, Sequence
-from anygpu.llm._engine.room import Room, States, Window, pages_for
+from anygpu.llm._engine.partitions import Recorded
 from anygpu.nn._sampling import sample
 from anygpu.nn._sampling_settings import COUNTER, SETTINGS_WORDS
 
@@ -47,15 +47,15 @@ class Bucket(NamedTuple):
 class Inputs:
     """All that changes between steps, in one array with the ids first."""
 
-    def __init__(self, bucket: Bucket, room: Room, device: Device) -> None:
-        self._bucket, self._room = bucket, room
+    def __init__(self, bucket: Bucket, kv_budget: KVBudget, device: Device) -> None:
+        self._bucket, self._kv_budget = bucket, kv_budget
         tokens, rows = (bucket.tokens,), (bucket.sequences,)
         shapes: dict[object, tuple[int, ...]] = dict.fromkeys(("ids", "positions", "rows"), tokens)
         shapes |= dict.fromkeys(("wanted", "sources", "targets"), rows)
         shapes |= {"starts": (bucket.sequences + 1,), "settings": (*rows, SETTINGS_WORDS)}
         # Padding has a row of its own: as part of a sequence, it would reach before the window.
-        table = bucket.sequences + (bucket.tokens > 1), pages_for(room.context)
-        for group in room.pages:
+        table = bucket.sequences + (bucket.tokens > 1), pages_for(kv_budget.context)
+        for group in kv_budget.pages:
             shapes |= {("slots", group): tokens, ("table", group): table}
         places, end = {}, 0
         for name, shape in shapes.items():
@@ -70,7 +70,7 @@ class Inputs:
         self._host["starts"][:] = np.arange(bucket.sequences + 1)
 
     def batch(self, windows: set[Window]) -> Batch:
-        arrays, bucket, group = self.arrays, self._bucket, self._room.group
+        arrays, bucket, group = self.arrays, self._bucket, self._kv_budget.group
         wanted = arrays["wanted"] if bucket.samples and not bucket.one_token_each else None
         paging = {w: Paging(arrays["slots", group(w)], arrays["table", group(w)]) for w in windows}
         walk = arrays["starts"], arrays["sources"], arrays["targets"], bucket.one_token_each
@@ -99,11 +99,11 @@ class Inputs:
         if start < self._bucket.tokens:
             host["ids"][start:] = host["positions"][start:] = 0
             host["rows"][start:] = self._bucket.sequences
-            for group in self._room.pages:
+            for group in self._kv_budget.pages:
                 host["slots", group][start:] = SPARE_PAGE * PAGE_SIZE
         if len(feeds) < self._bucket.sequences:
             host["settings"][len(feeds) :] = 0  # greedy, which is the quickest
-        if self._room.slots:
+        if self._kv_budget.slots:
             self._set_segments(feeds)
         target, values = self._all_but_ids if keep_ids else self._all
         target[...] = values
@@ -120,10 +120,10 @@ class Step:
     """Sampled tokens overwrite the ids, so the next step can start before the host has them."""
 
     def __init__(
-        self, network: Network, states: States, bucket: Bucket, room: Room, logits: Array
+        self, network: Network, states: States, bucket: Bucket, kv_budget: KVBudget, logits: Array
     ) -> None:
         self.bucket, self.logits = bucket, logits
-        self.inputs = inputs = Inputs(bucket, room, logits.device)
+        self.inputs = inputs = Inputs(bucket, kv_budget, logits.device)
         self.settings = inputs.arrays["settings"]
         self.sampled = inputs.arrays["ids"][: bucket.sequences]
         batch = inputs.batch({s.window for s in network.states if isinstance(s, PagedState)})

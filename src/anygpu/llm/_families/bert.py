@@ -6,22 +6,22 @@ import anygpu as ag
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Precision
 from anygpu.llm._families.shared.attention import Heads
+from anygpu.llm._families.shared.builder import Builder
 from anygpu.llm._families.shared.feed_forward import activation_of, hidden_size, plain
-from anygpu.llm._families.shared.parts import Parts
 from anygpu.llm._families.shared.pooling import Pooling
 from anygpu.llm._files import Checkpoint
 from anygpu.llm._weights import Weights
 
 
 class Layer:
-    def __init__(self, parts: Parts, heads: Heads) -> None:
-        self.heads, self.precision, width = heads, parts.precision, parts.width
-        parts.split("attn_qkv", attn_q=width, attn_k=width, attn_v=width)
-        self.projections = [parts.linear(f"attn_{name}", width, width) for name in "qkv"]
-        self.output = parts.linear("attn_output", width, width)
-        self.attention_norm = parts.layer_norm("attn_output_norm")
-        self.mlp = plain(parts, hidden_size(parts), activation_of(parts, "gelu"))
-        self.output_norm = parts.layer_norm("layer_output_norm")
+    def __init__(self, builder: Builder, heads: Heads) -> None:
+        self.heads, self.precision, width = heads, builder.precision, builder.width
+        builder.split("attn_qkv", attn_q=width, attn_k=width, attn_v=width)
+        self.projections = [builder.linear(f"attn_{name}", width, width) for name in "qkv"]
+        self.output = builder.linear("attn_output", width, width)
+        self.attention_norm = builder.layer_norm("attn_output_norm")
+        self.mlp = plain(builder, hidden_size(builder), activation_of(builder, "gelu"))
+        self.output_norm = builder.layer_norm("layer_output_norm")
 
     def __call__(self, x: Array, seen: Array) -> Array:
         by_head = *x.shape[:2], self.heads.count, -1
@@ -33,24 +33,24 @@ class Layer:
 
 class Bert:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, precision: Precision) -> None:
-        parts, size = Parts(checkpoint, weights, precision), checkpoint.settings.size
-        parts.choice(
+        builder, size = Builder(checkpoint, weights, precision), checkpoint.settings.size
+        builder.choice(
             "kind of position", ["absolute"], "position_embedding_type", default="absolute"
         )
         if checkpoint.settings.flag("is_decoder", default=False):
-            raise parts.refusal("BERT as a decoder")
-        if parts.has("classifier.weight") or parts.has("cls.output.weight"):
-            raise parts.refusal("a classifier or reranker")
-        self.width, self.vocabulary = parts.width, parts.length("token_embd.weight")
+            raise builder.refusal("BERT as a decoder")
+        if builder.has("classifier.weight") or builder.has("cls.output.weight"):
+            raise builder.refusal("a classifier or reranker")
+        self.width, self.vocabulary = builder.width, builder.length("token_embd.weight")
         self.trained_context = size("{arch}.context_length", "max_position_embeddings")
-        self.embedding = parts.matrix("token_embd.weight", self.vocabulary, self.width)
-        self.places = parts.array("position_embd.weight", self.trained_context, self.width)
-        kinds = max(parts.tensor("token_types.weight").rows, 1)
-        self.kinds = parts.array("token_types.weight", kinds, self.width)
-        self.norm, heads = parts.layer_norm("token_embd_norm"), Heads.read(parts)
+        self.embedding = builder.matrix("token_embd.weight", self.vocabulary, self.width)
+        self.places = builder.array("position_embd.weight", self.trained_context, self.width)
+        kinds = max(builder.tensor("token_types.weight").rows, 1)
+        self.kinds = builder.array("token_types.weight", kinds, self.width)
+        self.norm, heads = builder.layer_norm("token_embd_norm"), Heads.read(builder)
         depth = size("{arch}.block_count", "num_hidden_layers")
-        self.layers = [Layer(parts.layer(i), heads) for i in range(depth)]
-        self.pooling, self.widest_row = Pooling.read(parts), max(parts.row_widths)
+        self.layers = [Layer(builder.layer(i), heads) for i in range(depth)]
+        self.pooling, self.widest_row = Pooling.read(builder), max(builder.row_widths)
         checkpoint.skip("*pooler.dense.*", "*.position_ids", "cls.predictions.*", "cls.seq_*")
 
     def embed(self, ids: Array, lengths: Array) -> Array:

@@ -11,9 +11,9 @@ import anygpu as ag
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch, Cache, PagedState, State
 from anygpu.llm._families.shared.attention import Heads, head_count
+from anygpu.llm._families.shared.builder import Builder, Module
 from anygpu.llm._families.shared.decoder import Decoder, Layer
 from anygpu.llm._families.shared.feed_forward import Experts, Gated
-from anygpu.llm._families.shared.parts import Module, Parts
 from anygpu.llm._families.shared.rotary import Rotary, RotarySettings
 from anygpu.llm._files import views
 from anygpu.quant import TYPES
@@ -24,36 +24,39 @@ _GATES = {1: "softmax", 2: "sigmoid"}  # by their numbers in GGUF
 class LatentAttention:
     """The cache holds one short vector a token, and each head's queries move into its space."""
 
-    def __init__(self, parts: Parts, rotary: Rotary, sharpness: float) -> None:
-        size, width = parts.settings.size, parts.width
-        heads, turning = head_count(parts), rotary.head_size
+    def __init__(self, builder: Builder, rotary: Rotary, sharpness: float) -> None:
+        size, width = builder.settings.size, builder.width
+        heads, turning = head_count(builder), rotary.head_size
         latent = size("{arch}.attention.kv_lora_rank", "kv_lora_rank")
         keys = ("{arch}.attention.key_length_mla", "{arch}.attention.key_length")
-        still = size(*keys) - turning if parts.is_gguf else size("qk_nope_head_dim")
+        still = size(*keys) - turning if builder.is_gguf else size("qk_nope_head_dim")
         values = size(*(key.replace("key", "value") for key in keys), "v_head_dim")
-        self.heads, self.precision = heads, parts.precision
+        self.heads, self.precision = heads, builder.precision
         self.scale = sharpness * max(still + turning, 1) ** -0.5
-        cached = Heads(heads, 1, latent + turning).checked(parts)
+        cached = Heads(heads, 1, latent + turning).checked(builder)
         self.state: State = PagedState(1, cached.size, value_size=latent)
 
         self.q_down: list[Module] = []
         name, rank = "attn_q", width
-        if parts.has("attn_q_a.weight"):
-            name, rank = "attn_q_b", parts.length("attn_q_a.weight")
-            self.q_down = [parts.linear("attn_q_a", rank, width), parts.norm("attn_q_a_norm", rank)]
-        parts.split(name, heads, attn_q_still=still, attn_q_turning=turning)
-        parts.split("attn_kv_a_mqa", attn_latent=latent, attn_k_turning=turning)
-        self.q_still = parts.linear("attn_q_still", heads * still, rank)
-        self.q_turning = parts.linear("attn_q_turning", heads * turning, rank, rotary.order)
-        self.k_turning = parts.linear("attn_k_turning", turning, width, rotary.order)
-        self.latent = parts.linear("attn_latent", latent, width)
-        self.latent_norm = parts.norm("attn_kv_a_norm", latent)
-        if parts.has("attn_kv_b.weight"):
-            _split_by_head(parts, heads, still, values, latent)
-        self.into_latent = parts.matrix("attn_k_b.weight", heads, latent, still)
-        self.from_latent = parts.matrix("attn_v_b.weight", heads, values, latent)
-        self.output = parts.linear("attn_output", width, heads * values)
-        parts.row_widths.add(heads * cached.size)
+        if builder.has("attn_q_a.weight"):
+            name, rank = "attn_q_b", builder.length("attn_q_a.weight")
+            self.q_down = [
+                builder.linear("attn_q_a", rank, width),
+                builder.norm("attn_q_a_norm", rank),
+            ]
+        builder.split(name, heads, attn_q_still=still, attn_q_turning=turning)
+        builder.split("attn_kv_a_mqa", attn_latent=latent, attn_k_turning=turning)
+        self.q_still = builder.linear("attn_q_still", heads * still, rank)
+        self.q_turning = builder.linear("attn_q_turning", heads * turning, rank, rotary.order)
+        self.k_turning = builder.linear("attn_k_turning", turning, width, rotary.order)
+        self.latent = builder.linear("attn_latent", latent, width)
+        self.latent_norm = builder.norm("attn_kv_a_norm", latent)
+        if builder.has("attn_kv_b.weight"):
+            _split_by_head(builder, heads, still, values, latent)
+        self.into_latent = builder.matrix("attn_k_b.weight", heads, latent, still)
+        self.from_latent = builder.matrix("attn_v_b.weight", heads, values, latent)
+        self.output = builder.linear("attn_output", width, heads * values)
+        builder.row_widths.add(heads * cached.size)
 
     def __call__(self, h: Array, batch: Batch, rotation: nn.Rotation, cache: Cache) -> Array:
         tokens, low = len(h), h
@@ -73,28 +76,28 @@ class LatentAttention:
         return self.output(heads.reshape(tokens, -1))
 
 
-def _split_by_head(parts: Parts, heads: int, keys: int, values: int, latent: int) -> None:
+def _split_by_head(builder: Builder, heads: int, keys: int, values: int, latent: int) -> None:
     """From the one matrix of transformers and of older GGUF files, the two stacks of newer ones."""
-    both = parts.tensor("attn_kv_b.weight", heads * (keys + values), latent)
+    both = builder.tensor("attn_kv_b.weight", heads * (keys + values), latent)
     views.check_type(both, TYPES)
-    stack, tensors = replace(both, shape=(heads, keys + values, latent)), parts.checkpoint.tensors
+    stack, tensors = replace(both, shape=(heads, keys + values, latent)), builder.checkpoint.tensors
     for name, tensor in (
-        (f"{parts.prefix}attn_k_b.weight", views.transposed(stack.take(np.arange(keys)))),
-        (f"{parts.prefix}attn_v_b.weight", stack.take(np.arange(keys, keys + values))),
+        (f"{builder.prefix}attn_k_b.weight", views.transposed(stack.take(np.arange(keys)))),
+        (f"{builder.prefix}attn_v_b.weight", stack.take(np.arange(keys, keys + values))),
     ):
         tensors[name] = replace(tensor, name=name)
     del tensors[both.name]
 
 
-def _mixture(parts: Parts) -> Module:
-    settings = parts.settings
+def _mixture(builder: Builder) -> Module:
+    settings = builder.settings
     # Where GGUF does not say, it is DeepSeek-V2, which has no bias for its choice.
-    implied = 2 if parts.has("exp_probs_b.bias") else 1
+    implied = 2 if builder.has("exp_probs_b.bias") else 1
     gate = _GATES.get(settings.integer("{arch}.expert_gating_func", default=implied))
     groups = settings.size("{arch}.expert_group_count", "n_group", default=1)
     used = settings.size("{arch}.expert_group_used_count", "topk_group", default=groups)
     if gate is None or (gate == "softmax" and used < groups):
-        raise parts.refusal("this way of choosing experts")
+        raise builder.refusal("this way of choosing experts")
     routing: dict[str, Any] = {
         "gate": gate,
         "norm": settings.flag("{arch}.expert_weights_norm", "norm_topk_prob", default=False),
@@ -103,28 +106,30 @@ def _mixture(parts: Parts) -> Module:
     }
     if used != groups:
         routing |= {"groups": groups, "groups_used": used}
-    experts = Experts(parts, **routing)
+    experts = Experts(builder, **routing)
     if used > groups or experts.count % groups or experts.used > experts.count // groups * used:
-        raise parts.refusal(f"choosing among {experts.count} experts by {used} of {groups} groups")
+        raise builder.refusal(
+            f"choosing among {experts.count} experts by {used} of {groups} groups"
+        )
     if not settings.integer("{arch}.expert_shared_count", "n_shared_experts", default=1):
         return experts
-    shared = Gated(parts, parts.length("ffn_up_shexp.weight"), suffix="_shexp")
+    shared = Gated(builder, builder.length("ffn_up_shexp.weight"), suffix="_shexp")
     return lambda h: shared(h) + experts(h)
 
 
 class DeepSeek(Decoder):
-    def prepare(self, parts: Parts) -> None:
-        rope = RotarySettings(parts)
-        if parts.settings.get("{arch}.attention.temperature_scale"):
-            raise parts.refusal("latent attention with queries scaled by position")
-        turning = parts.settings.size("{arch}.rope.dimension_count", "qk_rope_head_dim")
-        halves = not parts.settings.flag("rope_interleave", default=True)
-        self.rotary = rope.read(Heads(1, 1, turning).checked(parts).size, halves=halves)
+    def prepare(self, builder: Builder) -> None:
+        rope = RotarySettings(builder)
+        if builder.settings.get("{arch}.attention.temperature_scale"):
+            raise builder.refusal("latent attention with queries scaled by position")
+        turning = builder.settings.size("{arch}.rope.dimension_count", "qk_rope_head_dim")
+        halves = not builder.settings.flag("rope_interleave", default=True)
+        self.rotary = rope.read(Heads(1, 1, turning).checked(builder).size, halves=halves)
         strength = rope.whole_head_strength if rope.kind == "yarn" else 0
         self.sharpness = rope.yarn_growth(strength) ** 2 if strength else 1.0
 
-    def layer(self, parts: Parts, index: int) -> Layer:
-        norm = parts.norm("attn_norm")
-        attention = LatentAttention(parts, self.rotary, self.sharpness)
-        mlp = _mixture(parts) if parts.has("ffn_gate_inp.weight") else Gated(parts)
-        return Layer(self.rotary, norm, attention, parts.norm("ffn_norm"), mlp)
+    def layer(self, builder: Builder, index: int) -> Layer:
+        norm = builder.norm("attn_norm")
+        attention = LatentAttention(builder, self.rotary, self.sharpness)
+        mlp = _mixture(builder) if builder.has("ffn_gate_inp.weight") else Gated(builder)
+        return Layer(self.rotary, norm, attention, builder.norm("ffn_norm"), mlp)

@@ -8,9 +8,9 @@ from typing import Any
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch
 from anygpu.llm._families.shared.attention import Attention, Heads, is_local, window_of
+from anygpu.llm._families.shared.builder import Builder, Module
 from anygpu.llm._families.shared.decoder import Decoder, Layer, Mixer
 from anygpu.llm._families.shared.feed_forward import Gated, gate_of
-from anygpu.llm._families.shared.parts import Module, Parts
 from anygpu.llm._families.shared.rotary import RotarySettings
 
 ACTIVATION, WINDOW_PERIOD = "gelu_pytorch_tanh", 6
@@ -26,20 +26,25 @@ class ThenNorm:
 
 
 class Gemma3(Decoder):
-    def prepare(self, parts: Parts) -> None:
-        self.heads = heads = Heads.read(parts)
-        self.rotaries = [RotarySettings(parts, local).read(heads.size) for local in (False, True)]
+    def prepare(self, builder: Builder) -> None:
+        self.heads = heads = Heads.read(builder)
+        self.rotaries = [RotarySettings(builder, local).read(heads.size) for local in (False, True)]
         # GGUF lacks this setting, in which only the largest model departs from its head size.
         implied = self.width // heads.count if self.depth == _LAYERS_OF_27B else heads.size
-        self.scale = parts.settings.positive("query_pre_attn_scalar", default=implied) ** -0.5
+        self.scale = builder.settings.positive("query_pre_attn_scalar", default=implied) ** -0.5
 
-    def layer(self, parts: Parts, index: int) -> Layer:
-        norm, window = parts.norm("attn_norm"), window_of(parts, index, WINDOW_PERIOD)
-        rotary = self.rotaries[is_local(parts, index, WINDOW_PERIOD)]
-        attention = Attention(parts, self.heads, rotary, window, head_norms=True, scale=self.scale)
-        mixer = ThenNorm(attention, parts.norm("post_attention_norm"))
-        mlp, after = Gated(parts, gate=gate_of(parts, ACTIVATION)), parts.norm("post_ffw_norm")
-        return Layer(rotary, norm, mixer, parts.norm("ffn_norm"), lambda h: after(mlp(h)))
+    def layer(self, builder: Builder, index: int) -> Layer:
+        norm, window = builder.norm("attn_norm"), window_of(builder, index, WINDOW_PERIOD)
+        rotary = self.rotaries[is_local(builder, index, WINDOW_PERIOD)]
+        attention = Attention(
+            builder, self.heads, rotary, window, head_norms=True, scale=self.scale
+        )
+        mixer = ThenNorm(attention, builder.norm("post_attention_norm"))
+        mlp, after = (
+            Gated(builder, gate=gate_of(builder, ACTIVATION)),
+            builder.norm("post_ffw_norm"),
+        )
+        return Layer(rotary, norm, mixer, builder.norm("ffn_norm"), lambda h: after(mlp(h)))
 
     def embedded(self, batch: Batch) -> Array:
         return super().embedded(batch) * math.sqrt(self.width)

@@ -5,28 +5,30 @@ from __future__ import annotations
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch
 from anygpu.llm._families.shared.attention import Attention, Heads
+from anygpu.llm._families.shared.builder import Builder, Module
 from anygpu.llm._families.shared.decoder import Decoder, Layer
 from anygpu.llm._families.shared.feed_forward import activation_of, hidden_size, plain
-from anygpu.llm._families.shared.parts import Module, Parts
 
 
 class Gpt2(Decoder):
-    def prepare(self, parts: Parts) -> None:
-        self.heads = Heads.read(parts)
-        self.places = parts.matrix("position_embd.weight", self.trained_context, self.width)
-        parts.checkpoint.skip("*.attn.bias", "*.attn.masked_bias")  # causal masks
+    def prepare(self, builder: Builder) -> None:
+        self.heads = Heads.read(builder)
+        self.places = builder.matrix("position_embd.weight", self.trained_context, self.width)
+        builder.checkpoint.skip("*.attn.bias", "*.attn.masked_bias")  # causal masks
 
-    def layer(self, parts: Parts, index: int) -> Layer:
-        flag, norm = parts.settings.flag, parts.layer_norm("attn_norm")
+    def layer(self, builder: Builder, index: int) -> Layer:
+        flag, norm = builder.settings.flag, builder.layer_norm("attn_norm")
         scale = self.heads.size**-0.5 if flag("scale_attn_weights", default=True) else 1.0
         if flag("scale_attn_by_inverse_layer_idx", default=False):
             scale /= index + 1
-        attention = Attention(parts, self.heads, None, scale=scale)
-        mlp = plain(parts, hidden_size(parts, 4 * self.width), activation_of(parts, "gelu_new"))
-        return Layer(None, norm, attention, parts.layer_norm("ffn_norm"), mlp)
+        attention = Attention(builder, self.heads, None, scale=scale)
+        mlp = plain(
+            builder, hidden_size(builder, 4 * self.width), activation_of(builder, "gelu_new")
+        )
+        return Layer(None, norm, attention, builder.layer_norm("ffn_norm"), mlp)
 
-    def final_norm(self, parts: Parts) -> Module:
-        return parts.layer_norm("output_norm")
+    def final_norm(self, builder: Builder) -> Module:
+        return builder.layer_norm("output_norm")
 
     def embedded(self, batch: Batch) -> Array:
         return super().embedded(batch) + nn.embedding(batch.positions, self.places)

@@ -6,9 +6,9 @@ import anygpu as ag
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch
 from anygpu.llm._families.shared.attention import Attention, Heads, window_of
+from anygpu.llm._families.shared.builder import Builder
 from anygpu.llm._families.shared.decoder import Decoder, Layer
 from anygpu.llm._families.shared.feed_forward import Gated
-from anygpu.llm._families.shared.parts import Parts
 from anygpu.llm._families.shared.rotary import Rotary, RotarySettings
 
 
@@ -28,31 +28,31 @@ class SharpeningAttention(Attention):
 
 
 class Llama(Decoder):
-    def prepare(self, parts: Parts) -> None:
-        if parts.settings.get("{arch}.expert_count"):
-            raise parts.refusal("a Llama with a mixture of experts")
-        self.heads, self.rope = Heads.read(parts), RotarySettings(parts)
-        self.rotary = self.rope.read(self.heads.size, halves=not parts.is_gguf)
+    def prepare(self, builder: Builder) -> None:
+        if builder.settings.get("{arch}.expert_count"):
+            raise builder.refusal("a Llama with a mixture of experts")
+        self.heads, self.rope = Heads.read(builder), RotarySettings(builder)
+        self.rotary = self.rope.read(self.heads.size, halves=not builder.is_gguf)
 
-    def rotary_of(self, parts: Parts, index: int) -> Rotary | None:
+    def rotary_of(self, builder: Builder, index: int) -> Rotary | None:
         return self.rotary
 
-    def layer(self, parts: Parts, index: int) -> Layer:
-        rotary = self.rotary_of(parts, index)
+    def layer(self, builder: Builder, index: int) -> Layer:
+        rotary = self.rotary_of(builder, index)
         keys = "{arch}.attention.temperature_scale", *self.rope.keys("llama_4_scaling_beta")
-        strength = parts.settings.number(*keys, default=0.0)
-        norm, kind = parts.norm("attn_norm"), SharpeningAttention if strength else Attention
-        attention = kind(parts, self.heads, rotary, window_of(parts, index))
+        strength = builder.settings.number(*keys, default=0.0)
+        norm, kind = builder.norm("attn_norm"), SharpeningAttention if strength else Attention
+        attention = kind(builder, self.heads, rotary, window_of(builder, index))
         if isinstance(attention, SharpeningAttention):
             attention.strength, attention.span = strength, self.rope.first_context
-        return Layer(rotary, norm, attention, parts.norm("ffn_norm"), Gated(parts))
+        return Layer(rotary, norm, attention, builder.norm("ffn_norm"), Gated(builder))
 
 
 class SmolLM3(Llama):
     """Some layers, usually every fourth, do not rotate."""
 
-    def rotary_of(self, parts: Parts, index: int) -> Rotary | None:
-        settings, keys = parts.settings, ("{arch}.attention.rope_pattern", "no_rope_layers")
+    def rotary_of(self, builder: Builder, index: int) -> Rotary | None:
+        settings, keys = builder.settings, ("{arch}.attention.rope_pattern", "no_rope_layers")
         if settings.get(*keys) is not None:
             return self.rotary if settings.entry(index, *keys) else None
         period = settings.size("no_rope_layer_interval", default=4)

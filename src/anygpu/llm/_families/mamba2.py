@@ -6,28 +6,33 @@ import math
 
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch, RecurrentState, State
+from anygpu.llm._families.shared.builder import Builder
 from anygpu.llm._families.shared.decoder import Decoder, Layer
-from anygpu.llm._families.shared.parts import Parts
 from anygpu.nn._recurrent.mixers import MixerSizes, selective_mixer
 
 _NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}], None)
 
 
 class StateSpace:
-    def __init__(self, parts: Parts, sizes: MixerSizes) -> None:
-        self.sizes, self.eps = sizes, parts.eps
+    def __init__(self, builder: Builder, sizes: MixerSizes) -> None:
+        self.sizes, self.eps = sizes, builder.eps
         self.state: State = RecurrentState(((sizes.state_size,),))
-        width, heads, inner = parts.width, sizes.heads, sizes.heads * sizes.values
-        parts.split("ssm_in", ssm_gate=inner, ssm_x=sizes.channels, ssm_step=heads)
-        self.gate = parts.linear("ssm_gate", inner, width)
-        self.x = parts.linear("ssm_x", sizes.channels, width)
-        self.step = parts.linear("ssm_step", heads, width)
-        self.filters = parts.filters("ssm_conv1d.weight", sizes.channels, sizes.taps)
-        self.bias = parts.optional("ssm_conv1d.bias", sizes.channels)
-        self.step_bias, self.rate = parts.array("ssm_dt.bias", heads), parts.array("ssm_a", heads)
-        self.skip = parts.array("ssm_d", heads, 1)
-        self.norm_weight = parts.array("ssm_norm.weight", sizes.key_heads, inner // sizes.key_heads)
-        self.output = parts.linear("ssm_out", width, inner)
+        width, heads, inner = builder.width, sizes.heads, sizes.heads * sizes.values
+        builder.split("ssm_in", ssm_gate=inner, ssm_x=sizes.channels, ssm_step=heads)
+        self.gate = builder.linear("ssm_gate", inner, width)
+        self.x = builder.linear("ssm_x", sizes.channels, width)
+        self.step = builder.linear("ssm_step", heads, width)
+        self.filters = builder.filters("ssm_conv1d.weight", sizes.channels, sizes.taps)
+        self.bias = builder.optional("ssm_conv1d.bias", sizes.channels)
+        self.step_bias, self.rate = (
+            builder.array("ssm_dt.bias", heads),
+            builder.array("ssm_a", heads),
+        )
+        self.skip = builder.array("ssm_d", heads, 1)
+        self.norm_weight = builder.array(
+            "ssm_norm.weight", sizes.key_heads, inner // sizes.key_heads
+        )
+        self.output = builder.linear("ssm_out", width, inner)
 
     def __call__(self, h: Array, batch: Batch, rotation: None, state: tuple[Array]) -> Array:
         gate, x, steps = nn.silu(self.gate(h)), self.x(h), self.step(h) + self.step_bias
@@ -42,21 +47,21 @@ class StateSpace:
 class Mamba2(Decoder):
     unlimited_context = 1 << 20
 
-    def prepare(self, parts: Parts) -> None:
-        settings, size = parts.settings, parts.settings.size
+    def prepare(self, builder: Builder) -> None:
+        settings, size = builder.settings, builder.settings.size
         if settings.get("time_step_limit") not in _NO_LIMIT:
-            raise parts.refusal("a time_step_limit other than 0 to infinity")
-        parts.choice("activation", ["silu", "swish"], "hidden_act", default="silu")
+            raise builder.refusal("a time_step_limit other than 0 to infinity")
+        builder.choice("activation", ["silu", "swish"], "hidden_act", default="silu")
         heads = size("{arch}.ssm.time_step_rank", "num_heads")
         self.sizes = MixerSizes(
             heads=heads,
             key_heads=size("{arch}.ssm.group_count", "n_groups"),
             keys=size("{arch}.ssm.state_size", "state_size"),
-            values=size("{arch}.ssm.inner_size", "head_dim") // (heads if parts.is_gguf else 1),
+            values=size("{arch}.ssm.inner_size", "head_dim") // (heads if builder.is_gguf else 1),
             taps=size("{arch}.ssm.conv_kernel", "conv_kernel"),
         )
         if problem := self.sizes.problem:
-            raise parts.refusal(problem)
+            raise builder.refusal(problem)
 
-    def layer(self, parts: Parts, index: int) -> Layer:
-        return Layer(None, parts.norm("attn_norm"), StateSpace(parts, self.sizes))
+    def layer(self, builder: Builder, index: int) -> Layer:
+        return Layer(None, builder.norm("attn_norm"), StateSpace(builder, self.sizes))

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from anygpu.llm._families.qwen2 import Qwen2
+from anygpu.llm._families.shared.builder import Builder, Module
 from anygpu.llm._families.shared.feed_forward import Experts, Gated
-from anygpu.llm._families.shared.parts import Module, Parts
 
 
 class Qwen3(Qwen2):
     head_norms = True
 
-    def feed_forward(self, parts: Parts) -> Module:
+    def feed_forward(self, builder: Builder) -> Module:
         # A mixture may have dense layers.
-        if parts.checkpoint.architecture == "qwen3" or parts.has("ffn_gate.weight"):
-            return Gated(parts)
-        return Experts(parts, norm=parts.settings.flag("norm_topk_prob", default=parts.is_gguf))
+        if builder.checkpoint.architecture == "qwen3" or builder.has("ffn_gate.weight"):
+            return Gated(builder)
+        return Experts(
+            builder, norm=builder.settings.flag("norm_topk_prob", default=builder.is_gguf)
+        )

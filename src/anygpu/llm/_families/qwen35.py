@@ -5,28 +5,31 @@ from __future__ import annotations
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch, Cache, RecurrentState, State
 from anygpu.llm._families.shared.attention import Attention, Heads
+from anygpu.llm._families.shared.builder import Builder
 from anygpu.llm._families.shared.decoder import Decoder, Layer, Mixer
 from anygpu.llm._families.shared.feed_forward import Experts, Gated
-from anygpu.llm._families.shared.parts import Parts
 from anygpu.llm._families.shared.rotary import Rotary, RotarySettings
 from anygpu.nn._recurrent.mixers import DeltaSizes, delta_mixer
 
 
 class DeltaNet:
-    def __init__(self, parts: Parts, sizes: DeltaSizes) -> None:
-        self.sizes, self.eps = sizes, parts.eps
+    def __init__(self, builder: Builder, sizes: DeltaSizes) -> None:
+        self.sizes, self.eps = sizes, builder.eps
         self.state: State = RecurrentState(((sizes.state_size,),))
-        width, heads, values = parts.width, sizes.heads, sizes.heads * sizes.values
-        parts.split("attn_qkv_gate", attn_qkv=sizes.channels, attn_gate=values)
-        parts.split("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
-        self.qkv = parts.linear("attn_qkv", sizes.channels, width)
-        self.gate = parts.linear("attn_gate", values, width)
-        self.alpha = parts.linear("ssm_alpha", heads, width)
-        self.beta = parts.linear("ssm_beta", heads, width)
-        self.filters = parts.filters("ssm_conv1d.weight", sizes.channels, sizes.taps)
-        self.step_bias, self.rate = parts.array("ssm_dt.bias", heads), parts.array("ssm_a", heads)
-        self.norm_weight = parts.array("ssm_norm.weight", sizes.values)
-        self.output = parts.linear("ssm_out", width, values)
+        width, heads, values = builder.width, sizes.heads, sizes.heads * sizes.values
+        builder.split("attn_qkv_gate", attn_qkv=sizes.channels, attn_gate=values)
+        builder.split("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
+        self.qkv = builder.linear("attn_qkv", sizes.channels, width)
+        self.gate = builder.linear("attn_gate", values, width)
+        self.alpha = builder.linear("ssm_alpha", heads, width)
+        self.beta = builder.linear("ssm_beta", heads, width)
+        self.filters = builder.filters("ssm_conv1d.weight", sizes.channels, sizes.taps)
+        self.step_bias, self.rate = (
+            builder.array("ssm_dt.bias", heads),
+            builder.array("ssm_a", heads),
+        )
+        self.norm_weight = builder.array("ssm_norm.weight", sizes.values)
+        self.output = builder.linear("ssm_out", width, values)
 
     def __call__(self, h: Array, batch: Batch, rotation: None, state: tuple[Array]) -> Array:
         x = self.qkv(h)
@@ -42,13 +45,13 @@ class DeltaNet:
 class GatedAttention(Attention):
     """In the file, each head's rows of queries are followed by as many for its gate."""
 
-    def __init__(self, parts: Parts, heads: Heads, rotary: Rotary) -> None:
+    def __init__(self, builder: Builder, heads: Heads, rotary: Rotary) -> None:
         queries, keys = heads.count * heads.size, heads.kv_count * heads.size
-        parts.split("attn_qkv", attn_q=2 * queries, attn_k=keys, attn_v=keys)
-        if not parts.has("attn_gate.weight"):
-            parts.split("attn_q", heads.count, attn_q=heads.size, attn_gate=heads.size)
-        super().__init__(parts, heads, rotary, head_norms=True)
-        self.gate = parts.linear("attn_gate", queries, parts.width)
+        builder.split("attn_qkv", attn_q=2 * queries, attn_k=keys, attn_v=keys)
+        if not builder.has("attn_gate.weight"):
+            builder.split("attn_q", heads.count, attn_q=heads.size, attn_gate=heads.size)
+        super().__init__(builder, heads, rotary, head_norms=True)
+        self.gate = builder.linear("attn_gate", queries, builder.width)
 
     def __call__(self, h: Array, batch: Batch, rotation: nn.Rotation | None, cache: Cache) -> Array:
         gate = nn.sigmoid(self.gate(h))
@@ -58,11 +61,11 @@ class GatedAttention(Attention):
 class Mixture:
     """Routed experts, and one that every token uses, to a degree that it chooses."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, builder: Builder) -> None:
         keys = "{arch}.expert_shared_feed_forward_length", "shared_expert_intermediate_size"
-        self.experts = Experts(parts, norm=True)
-        self.shared = Gated(parts, parts.settings.size(*keys), suffix="_shexp")
-        self.degree = parts.linear("ffn_gate_inp_shexp", 1, parts.width, delicate=True)
+        self.experts = Experts(builder, norm=True)
+        self.shared = Gated(builder, builder.settings.size(*keys), suffix="_shexp")
+        self.degree = builder.linear("ffn_gate_inp_shexp", 1, builder.width, delicate=True)
 
     def __call__(self, h: Array) -> Array:
         degree, hidden = nn.sigmoid(self.degree(h)), self.shared.hidden(h)
@@ -72,29 +75,29 @@ class Mixture:
 
 
 class Qwen35(Decoder):
-    def prepare(self, parts: Parts) -> None:
-        size = parts.settings.size
-        self.heads = Heads.read(parts)
-        self.rotary = RotarySettings(parts).read(self.heads.size)
+    def prepare(self, builder: Builder) -> None:
+        size = builder.settings.size
+        self.heads = Heads.read(builder)
+        self.rotary = RotarySettings(builder).read(self.heads.size)
         heads = size("{arch}.ssm.time_step_rank", "linear_num_value_heads")
         self.sizes = DeltaSizes(
             heads=heads,
             key_heads=size("{arch}.ssm.group_count", "linear_num_key_heads"),
             keys=size("{arch}.ssm.state_size", "linear_key_head_dim"),
             values=size("{arch}.ssm.inner_size", "linear_value_head_dim")
-            // (heads if parts.is_gguf else 1),
+            // (heads if builder.is_gguf else 1),
             taps=size("{arch}.ssm.conv_kernel", "linear_conv_kernel_dim"),
-            grouped=not parts.is_gguf,
+            grouped=not builder.is_gguf,
         )
         if problem := self.sizes.problem:
-            raise parts.refusal(problem)
-        parts.choice("activation", ["silu", "swish"], "hidden_act", default="silu")
+            raise builder.refusal(problem)
+        builder.choice("activation", ["silu", "swish"], "hidden_act", default="silu")
 
-    def layer(self, parts: Parts, index: int) -> Layer:
-        norm, recurrent = parts.norm("attn_norm"), parts.has("ssm_a")
+    def layer(self, builder: Builder, index: int) -> Layer:
+        norm, recurrent = builder.norm("attn_norm"), builder.has("ssm_a")
         rotary = None if recurrent else self.rotary
         mixer: Mixer = (
-            GatedAttention(parts, self.heads, rotary) if rotary else DeltaNet(parts, self.sizes)
+            GatedAttention(builder, self.heads, rotary) if rotary else DeltaNet(builder, self.sizes)
         )
-        mlp = Mixture(parts) if parts.checkpoint.architecture == "qwen35moe" else Gated(parts)
-        return Layer(rotary, norm, mixer, parts.norm("post_attention_norm"), mlp)
+        mlp = Mixture(builder) if builder.checkpoint.architecture == "qwen35moe" else Gated(builder)
+        return Layer(rotary, norm, mixer, builder.norm("post_attention_norm"), mlp)

@@ -14,8 +14,8 @@ _QUANTIZATION_VERSION = 2  # a later one may lay out the same types in another w
 
 
 def open_gguf(path: Path) -> Checkpoint:
-    parts = _read_parts(path)
-    path, first = next(iter(parts.items()))
+    shards = _read_shards(path)
+    path, first = next(iter(shards.items()))
     settings = Settings(first.metadata, path)
     version = settings.integer("general.quantization_version", default=_QUANTIZATION_VERSION)
     if version > _QUANTIZATION_VERSION:
@@ -23,12 +23,12 @@ def open_gguf(path: Path) -> Checkpoint:
             f"{path} has quantization version {version}; up to {_QUANTIZATION_VERSION} is supported"
         )
     tensors: dict[str, Tensor] = {}
-    for part, header in parts.items():
+    for shard, header in shards.items():
         for tensor in header.tensors:
             if tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise ModelError(f"{part} is damaged: tensor {printable(tensor.name)} is repeated")
+                raise ModelError(f"{shard} is damaged: tensor {printable(tensor.name)} is repeated")
     expected = settings.integer("split.tensors.count", default=len(tensors))
-    if len(parts) > 1 and expected != len(tensors):
+    if len(shards) > 1 and expected != len(tensors):
         raise ModelError(f"the parts of {path} hold {len(tensors)} tensors, not {expected}")
     ends = [settings.integers(f"tokenizer.ggml.{key}", default=[]) for key in _END_KEYS]
     return Checkpoint(
@@ -44,7 +44,7 @@ def open_gguf(path: Path) -> Checkpoint:
     )
 
 
-def _read_parts(path: Path) -> dict[Path, Header]:
+def _read_shards(path: Path) -> dict[Path, Header]:
     given = read_header(path)
     count = Settings(given.metadata, path).integer("split.count", default=1)
     if count <= 1:
@@ -55,12 +55,12 @@ def _read_parts(path: Path) -> dict[Path, Header]:
             f"{path} is one of {count} parts, which must be named like"
             f" model-00001-of-{count:05}.gguf to be found"
         )
-    parts = {}
-    for index, part in enumerate(paths):
-        if not part.exists():
-            raise ModelNotFoundError(f"part {index + 1} of {count} is missing: {part}")
-        parts[part] = given if part == path else read_header(part)
-        settings = Settings(parts[part].metadata, part)
+    shards = {}
+    for index, shard in enumerate(paths):
+        if not shard.exists():
+            raise ModelNotFoundError(f"part {index + 1} of {count} is missing: {shard}")
+        shards[shard] = given if shard == path else read_header(shard)
+        settings = Settings(shards[shard].metadata, shard)
         if (settings.integer("split.no"), settings.integer("split.count")) != (index, count):
-            raise ModelError(f"{part} is not part {index + 1} of {count}, as its name says")
-    return parts
+            raise ModelError(f"{shard} is not part {index + 1} of {count}, as its name says")
+    return shards

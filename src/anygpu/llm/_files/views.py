@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from anygpu._integers import ceil_div
 from anygpu.llm._errors import ModelError, printable
 from anygpu.llm._files.tensor import Tensor
 
@@ -70,7 +71,7 @@ def by_matrix(seen: Tensor, make: Callable[[int], Values]) -> Tensor:
 
     def read(start: int, stop: int) -> NDArray[np.uint8]:
         parts = []
-        for index in range(start // rows, -(-stop // rows)):
+        for index in range(start // rows, ceil_div(stop, rows)):
             matrix = kept.pop(index, None)
             if matrix is None:
                 matrix = _as_bytes(make(index), seen.row_bytes)
@@ -121,7 +122,7 @@ def from_fp8(codes: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:
     if len(codes.shape) != 2 or not codes.nbytes:
         raise unexpected_shape(codes)
     (rows, columns), (high, wide) = codes.shape, block or codes.shape
-    grid = -(-rows // high), -(-columns // wide)
+    grid = ceil_div(rows, high), ceil_div(columns, wide)
     if math.prod(scales.shape) != math.prod(grid):
         raise unexpected_shape(scales)
     levels = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)

@@ -24,8 +24,8 @@ class Reach(NamedTuple):
         return (self.sequence == sequence) & (key >= self.start) & (key < self.end)
 
 
-class Walk(NamedTuple):
-    """A workgroup's way through one sequence, in tiles of `keys` keys."""
+class KeyLoop(NamedTuple):
+    """A workgroup's loop over one sequence, in tiles of `keys` keys."""
 
     token: int  # its first
     head: int  # likewise
@@ -34,7 +34,7 @@ class Walk(NamedTuple):
 
 
 class Tile(NamedTuple):
-    walk: Walk
+    key_loop: KeyLoop
     first: int  # key
     masked: bool = True  # False where the mask is known to change nothing
     page: int = 0
@@ -43,7 +43,7 @@ class Tile(NamedTuple):
 
 @struct
 class Source:
-    """Keys and values. `key_halves` and `value_halves` give 8 channels as pairs of f16."""
+    """Keys and values. `key_float16` and `value_float16` give 8 channels as pairs of f16."""
 
     key_size: Const[int]
     value_size: Const[int]
@@ -55,10 +55,10 @@ class Source:
     def value(self, page: int, head: int, slot: int, channel: int, count: int) -> Vector[float]:
         raise NotImplementedError
 
-    def key_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+    def key_float16(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
         raise NotImplementedError
 
-    def value_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+    def value_float16(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
         raise NotImplementedError
 
 
@@ -77,7 +77,7 @@ class Batch:
 
     @property
     def may_hide_nan(self) -> bool:
-        """Whether a value within a walk's reach may be NaN, and yet be masked."""
+        """Whether a value within a key loop's reach may be NaN, and yet be masked."""
         return False
 
     def has(self, token: int) -> bool:
@@ -99,15 +99,17 @@ class Batch:
         """All that the workgroup's tokens see of the lowest sequence above `after`."""
         raise NotImplementedError
 
-    def steps(self, walk: Walk) -> tuple[int, int]:
+    def steps(self, key_loop: KeyLoop) -> tuple[int, int]:
         """The range of numbers that `tile` takes."""
-        return walk.reach.start // walk.keys, (walk.reach.end + walk.keys - 1) // walk.keys
+        return key_loop.reach.start // key_loop.keys, (
+            key_loop.reach.end + key_loop.keys - 1
+        ) // key_loop.keys
 
-    def outline(self, walk: Walk, step: int) -> Tile:
+    def outline(self, key_loop: KeyLoop, step: int) -> Tile:
         """A tile without its place in memory, which may take a load to find."""
-        return Tile(walk, step * walk.keys)
+        return Tile(key_loop, step * key_loop.keys)
 
-    def tile(self, walk: Walk, step: int) -> Tile:
+    def tile(self, key_loop: KeyLoop, step: int) -> Tile:
         raise NotImplementedError
 
     def slot(self, tile: Tile, key: int) -> int:
@@ -117,7 +119,7 @@ class Batch:
     @helper
     def value_slot(self, tile: Tile, key: int) -> int:
         """A slot that nobody sees may hold NaN, which a weight of zero would not cancel."""
-        _, start, end = tile.walk.reach
+        _, start, end = tile.key_loop.reach
         return self.slot(tile, min(max(tile.first + key, start), end - 1) - tile.first)
 
     def adjusted(

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from anygpu._array import dtypes, elementwise, hooks, terms
-from anygpu._array.array import Array
-from anygpu._array.creation import DeviceLike, empty
-from anygpu._array.hooks import Strided
-from anygpu._array.indexing import check_indices
-from anygpu._array.kernel import launch
-from anygpu._array.layout import Shape
-from anygpu._array.terms import Input, Output
-from anygpu._array.views import moveaxis
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io, terms
+from anygpu._compiler.fused_io import Strided
+from anygpu._compiler.terms import Input, Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.kernel import launch
+from anygpu._core.layout import Shape
+from anygpu._ops.index.indexing import check_indices
+from anygpu._ops.index.views import moveaxis
+from anygpu._ops.map import elementwise
+from anygpu._ops.map.creation import DeviceLike, empty
+from anygpu._runtime.devices import Device
 from anygpu._runtime.discovery import get_device
 from anygpu._runtime.launcher import Kernel, device_of
 from anygpu.lang import (
@@ -127,7 +129,7 @@ class KVCache:
             )
         device_of(name, [array._storage for array in (self._keys, slots, keys, values)])
         if self._quantized:
-            inputs = map(hooks.strided, (slots, keys, values))
+            inputs = map(fused_io.strided, (slots, keys, values))
             grid = (self.head_size // GROUP * self.heads, slots.size)
             launch(_write_codes(self._view(), *inputs, slots.size, capacity, threads=grid))
             return
@@ -140,7 +142,7 @@ class KVCache:
             elementwise.write(name, Output(target, term, slots, row_axes=2))
 
     def _view(self) -> Pages:
-        arrays = hooks.as_buffer(self._keys), hooks.as_buffer(self._values)
+        arrays = fused_io.as_buffer(self._keys), fused_io.as_buffer(self._values)
         layout = CodePages if self._quantized else Pages
         sizes = self.head_size, self.latent or self.head_size
         return layout(*sizes, *arrays, self.heads, self.page_size, self._run, bool(self.latent))
@@ -176,13 +178,13 @@ class Pages(Source):
     def value(self, page: int, head: int, slot: int, channel: int, count: int) -> Vector[float]:
         return self.values.load(self.value_index(page, head, slot, channel), count)
 
-    def key_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+    def key_float16(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
         start = self.key_index(page, head, 0, 0) // 2
         return self.keys.view(u32).load(start + (channel // 8 * self.page_size + slot) * 4, 4)
 
-    def value_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+    def value_float16(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
         if self.latent:
-            return self.key_halves(page, head, slot, channel)
+            return self.key_float16(page, head, slot, channel)
         start = self.value_index(page, head, 0, 0) // 2
         return self.values.view(u32).load(start + slot * (self.value_size // 2) + channel // 2, 4)
 
@@ -206,11 +208,11 @@ class CodePages(Pages):
         scale = self.values.view(f16)[self.scale_index(page, head, slot, channel)]
         return Vector(f32(c) * scale for c in super().value(page, head, slot, channel, count))
 
-    def key_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+    def key_float16(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
         place = page, head, slot, channel
         return _halves(self.keys, self.key_index(*place), self.scale_index(*place))
 
-    def value_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+    def value_float16(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
         place = page, head, slot, channel
         return _halves(self.values, self.value_index(*place), self.scale_index(*place))
 

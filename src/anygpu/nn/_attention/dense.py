@@ -7,21 +7,23 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.creation import zeros
-from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.halving import widest_axis
-from anygpu._array.joining import tile
-from anygpu._array.layout import Shape
-from anygpu._array.shortcuts import with_shortcuts
-from anygpu._array.terms import Output
-from anygpu._array.views import moveaxis
-from anygpu._graph.operator import apply
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io
+from anygpu._compiler.splitting import widest_axis
+from anygpu._compiler.terms import Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.layout import Shape
+from anygpu._core.operator import apply
+from anygpu._integers import ceil_div
+from anygpu._numpy.joining import tile
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._ops.index.views import moveaxis
+from anygpu._ops.launch_cache import launch_cached
+from anygpu._ops.map.creation import zeros
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
-from anygpu.nn._attention import flash, held_tiling, masks, staged
+from anygpu.nn._attention import flash, masks, register_tiling, staged
 from anygpu.nn._attention.cache import PAGE_MULTIPLE, Pages, key_run
 from anygpu.nn._attention.dense_batch import DenseBatch, Rows, pages_for, repack
 from anygpu.nn._attention.options import (
@@ -47,8 +49,8 @@ DEFAULT_METHOD: Method = "flash"
 _SUMMARY_TOKENS, _SUMMARY_KEYS = 32, 256  # a smaller mask is not worth a pass of its own
 
 
-def _lines(x: Heads) -> hooks.Strided:
-    return x.lines() if isinstance(x, PackedHeads) else hooks.strided(x)
+def _lines(x: Heads) -> fused_io.Strided:
+    return x.lines() if isinstance(x, PackedHeads) else fused_io.strided(x)
 
 
 @dataclass(eq=False)
@@ -84,13 +86,13 @@ class DenseAttention(Attention):
         rows = Rows(key_size, self.v.shape[3], _lines(self.k), _lines(self.v))
         batch = self._batch()
         if self.method == "staged":
-            sinks = None if self.sinks is None else hooks.strided(self.sinks)
+            sinks = None if self.sinks is None else fused_io.strided(self.sinks)
             yield from staged.commands(device, self.writer(), rows, batch, sinks, kv_heads, sharing)
             return
         many = count > FEW_TOKENS and self.method == "flash"
         tiling = self._tiling(many)
         outer = sequences, heads
-        padded = -(-count // tiling.tokens) * tiling.tokens
+        padded = ceil_div(count, tiling.tokens) * tiling.tokens
         batch = replace(
             batch, tokens=sequences * padded, together=tiling.tokens, heads_together=tiling.heads
         )
@@ -101,7 +103,7 @@ class DenseAttention(Attention):
                 batch, tiles=(yield from masks.lists(batch, self.mask, outer, tiling.keys))
             )
         source: Rows | Pages = rows
-        if isinstance(tiling, held_tiling.Tiling) and self._is_read_in_place(rows):
+        if isinstance(tiling, register_tiling.Tiling) and self._is_read_in_place(rows):
             tiling = tiling._replace(by_channel=False, screens=bool(self.causal))
         elif many:
             source = self._pages(not isinstance(tiling, flash.Tiling))
@@ -119,14 +121,14 @@ class DenseAttention(Attention):
         return DenseBatch(
             self.rows,
             *self.factors,
-            hooks.strided(self.q),
+            fused_io.strided(self.q),
             count,
             length,
             self.offset,
             behind,
             0 if self.causal else behind,
             Alibi.of(self.alibi, heads),
-            None if self.mask is None else hooks.strided(self.mask),
+            None if self.mask is None else fused_io.strided(self.mask),
             1 if self.mask is None else math.gcd(length, 8),
             (self.first_sequence, *periods) if repeats else (),
         )
@@ -135,8 +137,8 @@ class DenseAttention(Attention):
         """Whether `repack` has nothing to convert, and no NaN to hide but from causal queries."""
         if self.mask is not None or self.window is not None:
             return False
-        halves = self.k.dtype == self.v.dtype == dtypes.float16
-        return halves and rows.keys.aligned == rows.values.aligned == 8
+        in_float16 = self.k.dtype == self.v.dtype == dtypes.float16
+        return in_float16 and rows.keys.aligned == rows.values.aligned == 8
 
     def _tiling(self, many: bool) -> Tiling:
         device, sharing = self.q.device, self.q.shape[1] // self.k.shape[1]
@@ -146,19 +148,19 @@ class DenseAttention(Attention):
             if big := matrix_tiling(device, sharing, sizes, self.k.shape[2], queries):
                 return big
         if self.method == "sparse" and self.mask is not None and masks.differs_by_head(self.mask):
-            sharing = 1  # the heads of a tile walk one list
+            sharing = 1  # the heads of a tile read one list
         return flash.choose_tiling(device, many, sharing, max(sizes))
 
-    def _pages(self, halves: bool) -> Pages:
+    def _pages(self, in_float16: bool) -> Pages:
         device, (sequences, heads, length, _) = self.k.device, self.k.shape
         slots = sequences * pages_for(length) * heads * PAGE_MULTIPLE
         keys, values = (
-            hooks.as_buffer(
-                allocate((slots, a.shape[3]), dtypes.float16 if halves else a.dtype, device)
+            fused_io.as_buffer(
+                allocate((slots, a.shape[3]), dtypes.float16 if in_float16 else a.dtype, device)
             )
             for a in (self.k, self.v)
         )
-        run = 8 if halves else key_run(device)
+        run = 8 if in_float16 else key_run(device)
         sizes = self.k.shape[3], self.v.shape[3]
         return Pages(*sizes, keys, values, heads, PAGE_MULTIPLE, run, latent=False)
 
@@ -228,7 +230,7 @@ def _bindable(arrays: list[Array], start: int, stop: int) -> Iterator[slice]:
         yield from _bindable(arrays, (start + stop) // 2, stop)
 
 
-@with_shortcuts
+@launch_cached
 def attention(
     q: Array,
     k: Array | PackedArray,

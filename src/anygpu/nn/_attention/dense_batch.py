@@ -6,7 +6,7 @@ import math
 import operator
 from functools import reduce
 
-from anygpu._array.hooks import Strided
+from anygpu._compiler.fused_io import Strided
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Const,
@@ -23,16 +23,16 @@ from anygpu.lang import (
     u32,
     unroll,
 )
-from anygpu.lang._packed import as_halves
+from anygpu.lang._packed import as_float16
 from anygpu.nn._attention.batch import (
     HIDDEN,
     LOG2_E,
     NO_SEQUENCE,
     Batch,
+    KeyLoop,
     Reach,
     Source,
     Tile,
-    Walk,
 )
 from anygpu.nn._attention.cache import PAGE_MULTIPLE, Pages
 from anygpu.nn._attention.options import Alibi
@@ -118,20 +118,20 @@ class DenseBatch(Batch):
         start, end = self.band(index, min(index + self.together, self.count) - 1)
         return Reach(sequence, min(start, end - 1), end)  # never empty, so a tile can be fetched
 
-    def steps(self, walk: Walk) -> tuple[int, int]:
+    def steps(self, key_loop: KeyLoop) -> tuple[int, int]:
         if self.tiles is None:
-            return super().steps(walk)
-        return 0, self._listed(self.tiles, walk.token, walk.head, 0)
+            return super().steps(key_loop)
+        return 0, self._listed(self.tiles, key_loop.token, key_loop.head, 0)
 
-    def outline(self, walk: Walk, step: int) -> Tile:
+    def outline(self, key_loop: KeyLoop, step: int) -> Tile:
         if self.tiles is None:
-            return super().outline(walk, step)
-        entry = self._listed(self.tiles, walk.token, walk.head, 1 + step)
-        begin, stop = super().steps(walk)  # the first entry is fetched even from an empty list
-        return Tile(walk, clamp(entry >> 1, begin, stop - 1) * walk.keys, entry & 1 != 0)
+            return super().outline(key_loop, step)
+        entry = self._listed(self.tiles, key_loop.token, key_loop.head, 1 + step)
+        begin, stop = super().steps(key_loop)  # the first entry is fetched even from an empty list
+        return Tile(key_loop, clamp(entry >> 1, begin, stop - 1) * key_loop.keys, entry & 1 != 0)
 
-    def tile(self, walk: Walk, step: int) -> Tile:
-        tile, sequence = self.outline(walk, step), walk.reach.sequence
+    def tile(self, key_loop: KeyLoop, step: int) -> Tile:
+        tile, sequence = self.outline(key_loop, step), key_loop.reach.sequence
         if not self.paged:
             return tile._replace(page=sequence, slot=tile.first)
         page, slot = divmod(tile.first, PAGE_MULTIPLE)
@@ -140,10 +140,12 @@ class DenseBatch(Batch):
     def position(self, tile: Tile, key: int) -> int:
         if self.chosen is None:
             return tile.first + key
-        walk = tile.walk
-        item = clamp(tile.first + key, 0, walk.reach.end - 1)
+        key_loop = tile.key_loop
+        item = clamp(tile.first + key, 0, key_loop.reach.end - 1)
         return clamp(
-            self._listed(self.chosen, walk.token, walk.head, 1 + item) >> 1, 0, self.length - 1
+            self._listed(self.chosen, key_loop.token, key_loop.head, 1 + item) >> 1,
+            0,
+            self.length - 1,
         )
 
     @helper
@@ -206,20 +208,20 @@ class Rows(Source):
     def value(self, page: int, head: int, slot: int, channel: int, count: int) -> Vector[float]:
         return Vector(self.values.load([page, head, slot, channel], count))
 
-    def key_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
-        return as_halves(self.key(page, head, slot, channel))
+    def key_float16(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+        return as_float16(self.key(page, head, slot, channel))
 
-    def value_halves(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
-        return as_halves(self.value(page, head, slot, channel, 8))
+    def value_float16(self, page: int, head: int, slot: int, channel: int) -> Vector[int]:
+        return as_float16(self.value(page, head, slot, channel, 8))
 
     def value_channels(self, key_channel: int) -> list[int]:
         """Those that a channel of the key answers for. The last may be outside."""
         return [key_channel + first for first in range(0, self.value_size, self.key_size)]
 
 
-def is_broken(value: float, halves: bool) -> bool:
+def is_broken(value: float, in_float16: bool) -> bool:
     """Whether it is not finite, or will not be as a float16."""
-    return bitcast(value, u32) & 0x7FFFFFFF >= (_HALF_OVERFLOW if halves else _INFINITY)
+    return bitcast(value, u32) & 0x7FFFFFFF >= (_HALF_OVERFLOW if in_float16 else _INFINITY)
 
 
 @Kernel

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -34,9 +34,9 @@ from anygpu.nn._attention.batch import (
     LOWEST,
     NO_SEQUENCE,
     Batch,
+    KeyLoop,
     Source,
     Tile,
-    Walk,
     larger,
 )
 from anygpu.nn._attention.results import Results, Spread, added, spread
@@ -79,7 +79,7 @@ def choose_tiling(device: Device, many_tokens: bool, sharing: int, head_size: in
 
 
 class _Work(NamedTuple):
-    """What stays the same throughout a workgroup's walk."""
+    """What stays the same throughout a workgroup's loop over keys."""
 
     source: Source
     batch: Batch
@@ -181,7 +181,7 @@ def _add_tile(work: _Work, sums: Sums, weights: Buffer[f32], tile: Tile, channel
     count = work.tiling.keys // work.values.slices
     step, totals = min(4, count), sums
     if work.tiling.sharers == work.values.slices == 1:  # SIMD lanes: finding a slot is the cost
-        _, start, end = tile.walk.reach
+        _, start, end = tile.key_loop.reach
         for key in range(max(start - tile.first, 0), min(end - tile.first, count)):
             place = tile.page, work.kv_head, work.batch.slot(tile, key), channel
             value = work.source.value(*place, work.tiling.width)
@@ -236,10 +236,10 @@ def _finish(
 def flash(
     results: Results, source: Source, batch: Batch, sharing: Const[int], tiling: Const[Tiling]
 ) -> None:
-    """The grid is (parts of the keys, tiles of heads, tiles of tokens)."""
+    """The grid is (KV splits, tiles of heads, tiles of tokens)."""
     rows, keys, key_lane = tiling.rows, tiling.keys, local_id() % tiling.keys
     first_head = group_id(1) * tiling.heads
-    first_token = (group_count(2) - 1 - group_id(2)) * tiling.tokens  # the longest walks first
+    first_token = (group_count(2) - 1 - group_id(2)) * tiling.tokens  # the longest loops first
     own = spread(source.value_size, tiling.width, tiling.sharers)
     work = _Work(source, batch, tiling, first_token, first_head, first_head // sharing, own)
     weights, factors = shared(f32, rows * keys), shared(f32, rows)
@@ -269,10 +269,10 @@ def flash(
         one_token = batch.reach(first_token + local_id() % tiling.tokens, first_head)
         reach = batch.next_reach(one_token, -1, first_token)
     while True:  # llvmpipe runs a dead turn of a loop that tests first, and loads from anywhere
-        walk = Walk(first_token, first_head, keys, reach)
-        begin, stop = results.share(*batch.steps(walk))
+        key_loop = KeyLoop(first_token, first_head, keys, reach)
+        begin, stop = results.share(*batch.steps(key_loop))
         for step in range(begin, stop):
-            tile = batch.tile(walk, step)
+            tile = batch.tile(key_loop, step)
             if early:
                 values = [
                     [work.value(tile, first_key + k, c) for k in range(own_keys)]

@@ -7,20 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from anygpu._array import dtypes, elementwise, hooks, terms
-from anygpu._array.array import Array, allocate
-from anygpu._array.creation import assign
-from anygpu._array.dtypes import DType
-from anygpu._array.hooks import Loaded, Strided
-from anygpu._array.matmul import Matmul, verified
-from anygpu._array.matmul_tiles import RUN, Product
-from anygpu._array.matmul_tiling import matrix_offers
-from anygpu._array.reducing import fold_of
-from anygpu._array.reduction import reduce_into
-from anygpu._array.sizing import simd_lanes
-from anygpu._array.terms import Input, Output
-from anygpu._graph.operator import apply
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io, terms
+from anygpu._compiler.fused_io import Loaded, Strided
+from anygpu._compiler.terms import Input, Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.dtypes import DType
+from anygpu._core.operator import apply
+from anygpu._ops.gemm.matmul import Matmul, verified
+from anygpu._ops.gemm.matmul_tiles import RUN, Product
+from anygpu._ops.gemm.matmul_tiling import matrix_offers
+from anygpu._ops.map import elementwise
+from anygpu._ops.map.creation import assign
+from anygpu._ops.reduce.reducing import fold_of
+from anygpu._ops.reduce.reduction import reduce_into
+from anygpu._ops.sizing import simd_lanes
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import binding_limit
 from anygpu._runtime.storage import Storage
 from anygpu.lang import Const, Vector, group_id, helper, select, struct, unroll, workgroup_sum
@@ -87,30 +89,30 @@ class _Scores(Matmul):
     def operands(self) -> list[Storage]:
         return [*super().operands(), self.weights._storage]
 
-    def _most_parts(self, device: Device, dtype: DType) -> int:
+    def _most_splits(self, device: Device, dtype: DType) -> int:
         return 1  # only whole products can be weighed
 
     def _adapted(self, job: Product) -> Product:
         common = (getattr(job, field.name) for field in fields(job))
-        return _Weighing(*common, hooks.strided(self.weights), self.run, self.lanes)  # type: ignore[call-arg]
+        return _Weighing(*common, fused_io.strided(self.weights), self.run, self.lanes)  # type: ignore[call-arg]
 
 
-def _summed_together(device: Device, heads: int, halves: bool) -> tuple[int, int]:
+def _summed_together(device: Device, heads: int, in_float16: bool) -> tuple[int, int]:
     """How many heads one invocation adds up, and how many neighbouring invocations then do."""
     if simd_lanes(device):
         return 1, math.gcd(heads, simd_lanes(device))
     run = math.gcd(heads, RUN)
-    on_matrix = halves and matrix_offers(device) and run == RUN
+    on_matrix = in_float16 and matrix_offers(device) and run == RUN
     return run, math.gcd(heads // run, _MOST_LANES) if on_matrix else 1
 
 
 def _score(out: Array, q: Array, k: Array, weights: Array) -> None:
     """Each has one batch axis."""
     (batch, count, heads, size), length, device = q.shape, k.shape[1], q.device
-    halves = q.dtype == k.dtype == dtypes.float16
-    dtype = dtypes.float16 if halves else dtypes.float32
+    in_float16 = q.dtype == k.dtype == dtypes.float16
+    dtype = dtypes.float16 if in_float16 else dtypes.float32
     with verified(device, dtype):
-        run, lanes = _summed_together(device, heads, halves)
+        run, lanes = _summed_together(device, heads, in_float16)
         parts = heads // (run * lanes)
         step = max(1, min(MOST_SUMS, binding_limit(device) // 4) // (batch * parts * length))
         for first in range(0, count, step):

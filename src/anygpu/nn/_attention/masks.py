@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Generator
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.hooks import Strided
-from anygpu._array.views import broadcast_to
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._integers import ceil_div
+from anygpu._ops.index.views import broadcast_to
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu.lang import (
     Buffer,
@@ -122,7 +124,7 @@ def lists(
     head_tiles = heads // batch.heads_together
     own_heads = head_tiles if differs_by_head(mask) else 1
     own_sequences = sequences if mask._layout.strides[0] else 1
-    items, token_tiles = -(-length // keys), -(-count // batch.together)
+    items, token_tiles = ceil_div(length, keys), ceil_div(count, batch.together)
     lines = (own_sequences, own_heads, token_tiles)
     grid = (token_tiles, own_sequences * own_heads)
     threads = device.target.subgroup_size if device.capabilities.simd_registers else 128
@@ -135,4 +137,4 @@ def lists(
         )
     found = allocate((*lines, 1 + items), dtypes.int32, device)
     yield _compact(found, states, batch, own_heads, items, groups=(1, *grid), workgroup=threads)
-    return hooks.strided(broadcast_to(found, (sequences, head_tiles, token_tiles, 1 + items)))
+    return fused_io.strided(broadcast_to(found, (sequences, head_tiles, token_tiles, 1 + items)))

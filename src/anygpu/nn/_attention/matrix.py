@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from anygpu._runtime.device import Device
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -36,8 +36,8 @@ from anygpu.lang import (
     workgroup_max,
     workgroup_sum,
 )
-from anygpu.lang._packed import as_halves, is_emulated, matrix_range
-from anygpu.nn._attention.batch import HIDDEN, LOWEST, NO_SEQUENCE, Batch, Source, Tile, Walk
+from anygpu.lang._packed import as_float16, is_emulated, matrix_range
+from anygpu.nn._attention.batch import HIDDEN, LOWEST, NO_SEQUENCE, Batch, KeyLoop, Source, Tile
 from anygpu.nn._attention.results import Results
 
 _PADDING = 4  # words after each shared row, which spread the rows over the memory banks
@@ -151,7 +151,7 @@ def _stage_queries(
         row, channel = item // runs, item % runs * 8
         token, head = first_token + row // tiling.heads, first_head + row % tiling.heads
         start = tiling.first_query + row * tiling.key_stride + channel // 2
-        operands.store(start, as_halves(batch.query(token, head, channel, 8)))
+        operands.store(start, as_float16(batch.query(token, head, channel, 8)))
     barrier()
 
 
@@ -169,11 +169,11 @@ def _fetch(
     keys, runs = tiling.keys, tiling.value_size // 8
     return [
         [
-            source.key_halves(tile.page, head, batch.slot(tile, i % keys), i // keys * 8)
+            source.key_float16(tile.page, head, batch.slot(tile, i % keys), i // keys * 8)
             for i in _items(tiling, tiling.key_size)
         ],
         [
-            source.value_halves(tile.page, head, batch.value_slot(tile, i // runs), i % runs * 8)
+            source.value_float16(tile.page, head, batch.value_slot(tile, i // runs), i % runs * 8)
             for i in _items(tiling, tiling.value_size)
         ],
     ]
@@ -238,7 +238,7 @@ def matrix_flash(
     operands, factors = shared(u32, tiling.operand_words), shared(u32, rows)
     scores, weights = shared(u32, rows * stride), shared(u32, rows * tiling.weight_stride)
     first_head = group_id(1) * heads
-    first_token = (group_count(2) - 1 - group_id(2)) * tiling.tokens  # the longest walks first
+    first_token = (group_count(2) - 1 - group_id(2)) * tiling.tokens  # the longest loops first
     kv_head, sharers = first_head // sharing, tiling.threads // rows
     row, own_keys = local_id() // sharers, keys // sharers
     own_first, head = local_id() % sharers * own_keys, first_head + row % heads
@@ -252,17 +252,19 @@ def matrix_flash(
     sums = [matrix_fill(0.0)] * (tiling.value_size // n)
     reach = batch.next_reach(own, -1, first_token)
     while True:  # llvmpipe runs a dead turn of a loop that tests first, and loads from anywhere
-        walk = Walk(first_token, first_head, keys, reach)
-        begin, stop = batch.steps(walk)
-        held = _fetch(source, batch, tiling, batch.tile(walk, begin), kv_head)
+        key_loop = KeyLoop(first_token, first_head, keys, reach)
+        begin, stop = batch.steps(key_loop)
+        held = _fetch(source, batch, tiling, batch.tile(key_loop, begin), kv_head)
         for step in range(begin, stop):
             barrier()
             _stage(operands, tiling, held)
             barrier()
-            held = _fetch(source, batch, tiling, batch.tile(walk, min(step + 1, stop - 1)), kv_head)
+            held = _fetch(
+                source, batch, tiling, batch.tile(key_loop, min(step + 1, stop - 1)), kv_head
+            )
             _score(scores, operands, queries, tiling)
             barrier()
-            tile = batch.outline(walk, step)
+            tile = batch.outline(key_loop, step)
             products = _floats(scores, row * stride + own_first, own_keys)
             raw = batch.adjusted(products * batch.scale, token, head, tile, own_first)
             start = tile.first + own_first
@@ -274,7 +276,7 @@ def matrix_flash(
             higher = max(highest, workgroup_max(max(raw), sharers))
             factor, own_weights = exp2(highest - higher), exp2(raw - higher)
             highest, total = higher, fma(total, factor, sum(own_weights))
-            weights.store(row * tiling.weight_stride + own_first // 2, as_halves(own_weights))
+            weights.store(row * tiling.weight_stride + own_first // 2, as_float16(own_weights))
             if own_first == 0:
                 factors[row] = bitcast(factor, u32)
             barrier()

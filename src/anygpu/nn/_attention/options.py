@@ -6,12 +6,12 @@ import math
 import operator
 from typing import Any
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array
-from anygpu._array.layout import Shape
-from anygpu._array.terms import Call, Input, Term
-from anygpu._array.views import broadcast_to
-from anygpu._runtime.device import Device
+from anygpu._compiler.terms import Call, Input, Term
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.layout import Shape
+from anygpu._ops.index.views import broadcast_to
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import device_of
 from anygpu.lang import exp2, f32, i32, isinf, select, struct
 from anygpu.nn._checking import check_floats
@@ -117,7 +117,7 @@ def decoded(x: Array | PackedArray) -> Array:
 
 
 def checked_device(name: str, *arrays: Array | PackedArray | None) -> Device:
-    plain = (a._parts[0].data if isinstance(a, PackedArray) else a for a in arrays)
+    plain = (a._shards[0].data if isinstance(a, PackedArray) else a for a in arrays)
     return device_of(name, [array._storage for array in plain if array is not None])
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array
-from anygpu._array.layout import Shape
-from anygpu._runtime.device import Device
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.layout import Shape
+from anygpu._runtime.devices import Device
 from anygpu._runtime.storage import Storage
 from anygpu.lang import i32, select, struct
 from anygpu.quant import PackedArray
@@ -72,7 +72,7 @@ class PackedHeads:
 
     @property
     def _storage(self) -> Storage:
-        return self.whole._parts[0].data._storage
+        return self.whole._shards[0].data._storage
 
     def __getitem__(self, sequences: slice) -> PackedHeads:
         first_row = sequences.start * math.prod(self.shape[1:3])
@@ -82,7 +82,7 @@ class PackedHeads:
 
     def lines(self) -> Any:
         return PackedLines(
-            self.whole._tiles(self.whole._parts[0]), self.first_row, *self.shape[1:3]
+            self.whole._tiles(self.whole._shards[0]), self.first_row, *self.shape[1:3]
         )
 
 
@@ -90,6 +90,6 @@ def readable(x: Array | PackedArray) -> Array | PackedHeads:
     """Larger blocks are for weights: a head would decode all of one for each few channels."""
     if not isinstance(x, PackedArray):
         return x
-    if x._format.chunk > 2 * GROUP or x._format.dense or len(x._parts) > 1:
+    if x._format.chunk > 2 * GROUP or x._format.dense or len(x._shards) > 1:
         return x.dequantize()
     return PackedHeads(x, (math.prod(x.shape[:-3]), math.prod(x.shape[-3:-2]), *x.shape[-2:]))

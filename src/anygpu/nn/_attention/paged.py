@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate, upload
-from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.hooks import Strided
-from anygpu._array.indexing import check_indices
-from anygpu._array.ranges import arange
-from anygpu._array.terms import Output
-from anygpu._graph.operator import apply
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided
+from anygpu._compiler.terms import Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate, upload
+from anygpu._core.operator import apply
+from anygpu._numpy.ranges import arange
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._ops.index.indexing import check_indices
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, device_of
 from anygpu._runtime.storage import Storage
 from anygpu.lang import (
@@ -31,7 +32,7 @@ from anygpu.lang import (
     workgroup_min,
 )
 from anygpu.nn._attention import flash
-from anygpu.nn._attention.batch import NO_SEQUENCE, Batch, Reach, Tile, Walk
+from anygpu.nn._attention.batch import NO_SEQUENCE, Batch, KeyLoop, Reach, Tile
 from anygpu.nn._attention.cache import PAGE_MULTIPLE, KVCache
 from anygpu.nn._attention.options import check_options
 from anygpu.nn._attention.schedule import FEW_TOKENS, Attention, Tiling, matrix_tiling
@@ -73,10 +74,12 @@ class PagedBatch(Batch):
         start = 0 if self.window is None else workgroup_min(select(mine, own.start, end))
         return Reach(sequence, start, end)
 
-    def tile(self, walk: Walk, step: int) -> Tile:
-        first = step * walk.keys
-        page = self.table.load([walk.reach.sequence, first // self.page_size], 1)[0]
-        return Tile(walk, first, page=checked_index(page, self.pages), slot=first % self.page_size)
+    def tile(self, key_loop: KeyLoop, step: int) -> Tile:
+        first = step * key_loop.keys
+        page = self.table.load([key_loop.reach.sequence, first // self.page_size], 1)[0]
+        return Tile(
+            key_loop, first, page=checked_index(page, self.pages), slot=first % self.page_size
+        )
 
 
 def _has_runs(tokens: int, page_table: Array) -> bool:
@@ -113,10 +116,10 @@ class PagedAttention(Attention):
         batch = PagedBatch(
             tokens,
             *self.factors,
-            hooks.strided(self.q),
-            hooks.strided(self.page_table),
-            hooks.strided(self.sequences),
-            hooks.strided(self.positions),
+            fused_io.strided(self.q),
+            fused_io.strided(self.page_table),
+            fused_io.strided(self.sequences),
+            fused_io.strided(self.positions),
             sequences,
             capacity,
             None if self.window is None else longest,
@@ -124,8 +127,8 @@ class PagedAttention(Attention):
             cache.page_size,
         )
         tiling: Tiling | None = None
-        gives_halves = cache._quantized or cache.dtype == dtypes.float16
-        if many and self.fast and gives_halves and cache._run == 8:
+        gives_float16 = cache._quantized or cache.dtype == dtypes.float16
+        if many and self.fast and gives_float16 and cache._run == 8:
             tiling = matrix_tiling(
                 device, sharing, (size, cache.latent or size), longest, tokens * heads
             )

@@ -1,10 +1,10 @@
-"""Where a flash kernel's sums go: straight to the output, or in parts that are then joined."""
+"""Where a flash kernel's sums go: straight to the output, or to split-KV partial results."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from anygpu._array.hooks import Strided, Writer
+from anygpu._compiler.fused_io import Strided, Writer
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -26,8 +26,8 @@ from anygpu.lang import (
 )
 from anygpu.nn._attention.batch import HIDDEN, LOG2_E
 
-STATE = 4  # floats before the channels of a part's result: its maximum and its sum
-MOST_PARTS = 64
+STATE = 4  # floats before the channels of a split's result: its maximum and its sum
+MOST_SPLITS = 64
 
 
 class Spread(NamedTuple):
@@ -66,17 +66,17 @@ def inverse(total: float) -> float:
 
 @struct
 class Results:
-    """Exactly one of `out` and `parts` is given. Axis 0 of the grid counts the parts."""
+    """Exactly one of `out` and `splits` is given. Axis 0 of the grid counts the splits."""
 
     out: Writer | None
-    parts: Buffer[f32] | None
+    splits: Buffer[f32] | None
     heads: i32
     size: Const[int]
 
     @helper
     def share(self, begin: int, stop: int) -> tuple[int, int]:
         """The steps that fall to this workgroup."""
-        if self.parts is None:
+        if self.splits is None:
             return begin, stop
         count = (stop - begin + group_count(0) - 1) // group_count(0)
         own = begin + group_id(0) * count
@@ -88,11 +88,11 @@ class Results:
     ) -> None:
         if self.out is not None:
             self.out.store(row, head * self.size + channel, sums * inverse(total))
-        if self.parts is not None:
+        if self.splits is not None:
             start = ((row * self.heads + head) * group_count(0) + group_id(0)) * (self.size + STATE)
-            self.parts.store(start + STATE + channel, sums)
+            self.splits.store(start + STATE + channel, sums)
             if channel == 0:
-                self.parts.store(start, (highest, total))
+                self.splits.store(start, (highest, total))
 
 
 def sink_score(sinks: Strided | None, head: int) -> Any:
@@ -100,19 +100,19 @@ def sink_score(sinks: Strided | None, head: int) -> Any:
 
 
 @Kernel
-def join_parts(
+def join_splits(
     out: Writer,
     results: Buffer[f32],
     sinks: Strided | None,
-    parts: Const[int],
+    splits: Const[int],
     size: Const[int],
     width: Const[int],
 ) -> None:
-    """One workgroup for each head and token adds up what was found in parts of the keys."""
+    """One workgroup for each head and token adds up what was found in splits of the keys."""
     head, token, own = group_id(0), group_id(1), spread(size, width)
-    slices = min(parts, own.slices)
-    first = (token * group_count(0) + head) * parts + own.own_slice % slices
-    starts = [(first + part) * (size + STATE) for part in range(0, parts, slices)]
+    slices = min(splits, own.slices)
+    first = (token * group_count(0) + head) * splits + own.own_slice % slices
+    starts = [(first + split) * (size + STATE) for split in range(0, splits, slices)]
     states = [results.load(start, 2) for start in starts]
     values = [[results.load(start + STATE + c, width) for start in starts] for c in own.bounded]
     highest = max(state[0] for state in states)

@@ -6,26 +6,28 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.fusion import Fusable
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._integers import ceil_div
+from anygpu._ops.map.fusion import Fusable
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command
-from anygpu.nn._attention import flash, held, held_tiling, matrix
+from anygpu.nn._attention import flash, in_registers, matrix, register_tiling
 from anygpu.nn._attention.batch import LOG2_E, Batch, Source
-from anygpu.nn._attention.results import MOST_PARTS, STATE, Results, channel_lanes, join_parts
+from anygpu.nn._attention.results import MOST_SPLITS, STATE, Results, channel_lanes, join_splits
 
-FEW_TOKENS = 8  # up to here at least, a workgroup takes one token, and keys are cut into parts
+FEW_TOKENS = 8  # up to here at least, a workgroup takes one token, and keys are cut into splits
 _GROUPS_PER_UNIT = 4  # what keeps a device busy while some workgroups wait for memory
 
-Tiling = flash.Tiling | matrix.Tiling | held_tiling.Tiling
+Tiling = flash.Tiling | matrix.Tiling | register_tiling.Tiling
 
 
 def matrix_tiling(
     device: Device, sharing: int, sizes: tuple[int, int], longest: int, queries: int
 ) -> Tiling | None:
     """For the faster kernel on matrix units that suits. `queries` counts those of all heads."""
-    faster = held_tiling.choose_tiling(device, sharing, sizes, longest, queries)
+    faster = register_tiling.choose_tiling(device, sharing, sizes, longest, queries)
     return faster or matrix.choose_tiling(device, sharing, *sizes, longest)
 
 
@@ -47,25 +49,27 @@ class Attention(Fusable):
     ) -> Iterator[Command]:
         """No token sees more than `longest` keys."""
         device, size = self.output.array.device, source.value_size
-        grid = (heads // tiling.heads, -(-batch.tokens // tiling.tokens))
+        grid = (heads // tiling.heads, ceil_div(batch.tokens, tiling.tokens))
         work = 2.0 * batch.tokens * heads * (source.key_size + size) * longest
-        kernel, parts = flash.flash, 1
-        if isinstance(tiling, held_tiling.Tiling):
-            kernel, work = held.held_flash, work / 4
+        kernel, splits = flash.flash, 1
+        if isinstance(tiling, register_tiling.Tiling):
+            kernel, work = in_registers.register_flash, work / 4
         elif isinstance(tiling, matrix.Tiling):
             kernel, work = matrix.matrix_flash, work / 4
         elif tiling.tokens == 1:
             wanted = _GROUPS_PER_UNIT * device.capabilities.compute_units // math.prod(grid)
-            parts = 1 << max(1, min(wanted, MOST_PARTS, longest // tiling.keys)).bit_length() - 1
+            splits = 1 << max(1, min(wanted, MOST_SPLITS, longest // tiling.keys)).bit_length() - 1
         # Sinks wait for the join, because a paged kernel has no binding left for them.
-        joins = parts > 1 or self.sinks is not None
+        joins = splits > 1 or self.sinks is not None
         scratch = None
         if joins:
-            scratch = allocate((self.rows, heads, parts, STATE + size), dtypes.float32, device)
-        results = Results(None if joins else self.writer(), hooks.as_buffer(scratch), heads, size)
+            scratch = allocate((self.rows, heads, splits, STATE + size), dtypes.float32, device)
+        results = Results(
+            None if joins else self.writer(), fused_io.as_buffer(scratch), heads, size
+        )
         yield kernel(
             *(results, source, batch, sharing, tiling),
-            groups=(parts, *grid),
+            groups=(splits, *grid),
             workgroup=tiling.threads,
             work=work,
         )
@@ -73,10 +77,10 @@ class Attention(Fusable):
             threads, width = tiling.threads, 1
             if not device.capabilities.simd_registers:
                 most = min(256, device.target.max_workgroup)
-                threads, width = most if parts > 1 else min(most, channel_lanes(size, 4)), 4
-            sinks = None if self.sinks is None else hooks.strided(self.sinks)
-            yield join_parts(
-                *(self.writer(), scratch, sinks, parts, size, width),
+                threads, width = most if splits > 1 else min(most, channel_lanes(size, 4)), 4
+            sinks = None if self.sinks is None else fused_io.strided(self.sinks)
+            yield join_splits(
+                *(self.writer(), scratch, sinks, splits, size, width),
                 groups=(heads, self.rows),
                 workgroup=threads,
             )

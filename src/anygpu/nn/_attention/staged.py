@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from anygpu._array import dtypes
-from anygpu._array.array import allocate
-from anygpu._array.hooks import Strided, Writer
-from anygpu._array.image import DeviceImage
-from anygpu._runtime.device import Device
+from anygpu._compiler.fused_io import Strided, Writer
+from anygpu._core import dtypes
+from anygpu._core.array import allocate
+from anygpu._core.image import DeviceImage
+from anygpu._integers import ceil_div
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu.lang import (
     Buffer,
@@ -35,7 +36,7 @@ from anygpu.lang import (
     workgroup_size,
     workgroup_sum,
 )
-from anygpu.nn._attention.batch import HIDDEN, LOWEST, Tile, Walk
+from anygpu.nn._attention.batch import HIDDEN, LOWEST, KeyLoop, Tile
 from anygpu.nn._attention.dense_batch import DenseBatch, Rows, is_broken
 from anygpu.nn._attention.results import inverse, sink_score
 
@@ -78,7 +79,7 @@ def _pack_keys(keys: Image, rows: Rows, round: _Round, length: i32) -> None:
         key = rows.keys.load([*place, channel], 1)[0]
         for start in rows.value_channels(channel):
             value = rows.values.load([*place, min(start, rows.value_size - 1)], 1)[0]
-            key = select(is_broken(value, halves=True), math.nan, key)
+            key = select(is_broken(value, in_float16=True), math.nan, key)
         texel = [*texel, key]
     keys.store(column, group * rows.key_size + channel, texel)
 
@@ -89,7 +90,7 @@ def _pack_values(values: Image, rows: Rows, round: _Round, length: i32) -> None:
     channel, position, group = global_id(0) * 4, global_id(1), global_id(2)
     if position < 4 * values.width and channel < rows.value_size and group < round.groups:
         run = rows.value(*round.kv_place(group), min(position, length - 1), channel, 4)
-        texel = [select(is_broken(value, halves=True), 0.0, value) for value in run]
+        texel = [select(is_broken(value, in_float16=True), 0.0, value) for value in run]
         values.store(position // 4, group * rows.value_size + channel + position % 4, texel)
 
 
@@ -141,7 +142,7 @@ def _weigh(
 
     def masked(column: int) -> Vector[float]:
         products = scores.load(4 * (line * weights.width + column), 4) * batch.scale
-        tile = Tile(Walk(token, head, 4, reach), 4 * column)
+        tile = Tile(KeyLoop(token, head, 4, reach), 4 * column)
         adjusted = batch.adjusted(products, token, head, tile, 0)
         seen = [reach.holds(reach.sequence, 4 * column + i) for i in range(4)]
         return Vector(select(seen[i], adjusted[i], HIDDEN) for i in range(4))
@@ -197,7 +198,7 @@ def commands(
     sharing: int,
 ) -> Iterator[Command]:
     key_size, value_size, side = source.key_size, source.value_size, device.target.images
-    columns, all_rows = -(-batch.length // 4), -(-batch.count * sharing // _ROWS) * _ROWS
+    columns, all_rows = ceil_div(batch.length, 4), -(-batch.count * sharing // _ROWS) * _ROWS
     all_groups = batch.tokens // batch.count * kv_heads
     lines = min(side, MOST_SCORES // (4 * columns))
     rows = min(all_rows, lines - lines % _ROWS)

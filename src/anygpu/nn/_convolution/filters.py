@@ -54,6 +54,6 @@ def smoothing(inputs: int, outputs: int, step: float, cubic: bool) -> Filter:
 def averaging(inputs: int, outputs: int) -> Filter:
     """The plain mean of the inputs that an output overlaps."""
     edges = np.arange(outputs + 1) * inputs
-    first, end = edges[:-1] // outputs, -(-edges[1:] // outputs)
+    first, end = edges[:-1] // outputs, (edges[1:] + outputs - 1) // outputs
     taps = first + np.arange((end - first).max())[:, None]
     return Filter(np.minimum(taps, end - 1), (taps < end) / (end - first))

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from anygpu._array import hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.halving import bindable
-from anygpu._array.hooks import Strided
-from anygpu._array.layout import Shape
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided
+from anygpu._compiler.splitting import bindable
+from anygpu._core.array import Array, allocate
+from anygpu._core.layout import Shape
+from anygpu._integers import ceil_div
 from anygpu.lang import Const, Vector, f32, helper, struct
 from anygpu.nn._checking import check_floats
 from anygpu.nn._convolution.pixels import Gather, Pixels, gather
@@ -34,7 +35,7 @@ class Unfolding(Gather):
 def _candidates(window: Window) -> Shape:
     """How many taps along each axis can land on one element."""
     axes = zip(window.kernel, window.stride, window.dilation, strict=True)
-    return tuple(-(-k // s) if d == 1 else k for k, s, d in axes)
+    return tuple(ceil_div(k, s) if d == 1 else k for k, s, d in axes)
 
 
 @struct
@@ -77,7 +78,7 @@ def fold_into(name: str, out: Array, columns: Array, window: Window, bias: Array
     taps = math.prod(_candidates(window))
     check_taps(name, taps)
     for target, part in bindable(out, columns):
-        added = None if bias is None else hooks.strided(bias)
+        added = None if bias is None else fused_io.strided(bias)
         gather(target, False, Folding(Pixels.of(part, False), window, added), taps, part, bias)
 
 

@@ -7,16 +7,17 @@ import operator
 from contextlib import nullcontext
 from typing import Literal, Protocol
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.halving import bindable
-from anygpu._array.matmul_tiles import RUN
-from anygpu._array.shortcuts import with_shortcuts
-from anygpu._array.terms import Output
-from anygpu._array.views import moveaxis
-from anygpu._graph.operator import apply, derive_once
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io
+from anygpu._compiler.splitting import bindable
+from anygpu._compiler.terms import Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.operator import apply, derive_once
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._ops.gemm.matmul_tiles import RUN
+from anygpu._ops.index.views import moveaxis
+from anygpu._ops.launch_cache import launch_cached
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import device_of
 from anygpu.nn._checking import Precision, check_choice, check_floats, is_fast
 from anygpu.nn._convolution.folding import fold_into
@@ -48,10 +49,10 @@ def _slide(
 ) -> None:
     multiplier, filters = len(weight) // x.shape[1], _dense(weight, len(weight))
     filters = _dense(filters.T, window.taps) if channels_last else filters
-    added = None if bias is None else hooks.strided(bias)
+    added = None if bias is None else fused_io.strided(bias)
     for target, part in bindable(out, x):
         pixels = Pixels.of(part, channels_last)
-        source = Sliding(pixels, window, "weighted", hooks.strided(filters), added, multiplier)
+        source = Sliding(pixels, window, "weighted", fused_io.strided(filters), added, multiplier)
         gather(target, channels_last, source, window.taps, part, filters, bias)
 
 
@@ -209,7 +210,7 @@ def _convolution(axes: int, space: str) -> _Convolve:
     channels last in memory if `x` does. Sums are float32. Float16 uses a device's matrix units,
     and `precision="fast"` lets other dtypes be rounded to float16 for them.
     """
-    return with_shortcuts(convolve)
+    return launch_cached(convolve)
 
 
 def _transposed_convolution(axes: int, space: str) -> _ConvolveTransposed:
@@ -257,7 +258,7 @@ def _transposed_convolution(axes: int, space: str) -> _ConvolveTransposed:
     As in PyTorch, `weight` is (channels, filters / groups, *kernel), `padding` trims both ends of
     the result, and `output_padding` lengthens its far end. `precision` is as for `conv{axes}d`.
     """
-    return with_shortcuts(convolve)
+    return launch_cached(convolve)
 
 
 conv1d = _convolution(1, "length")

@@ -12,19 +12,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array
-from anygpu._array.dtypes import DType
-from anygpu._array.fusion import Fusable
-from anygpu._array.hooks import Loaded, Strided, Writer
-from anygpu._array.layout import Shape
-from anygpu._array.matmul import Matmul
-from anygpu._array.matmul_kernels import HALVES_RUN
-from anygpu._array.matmul_tiles import RUN, Factor, Piece
-from anygpu._array.reducing import Reduction, fold_of
-from anygpu._array.sizing import simd_lanes
-from anygpu._array.terms import Input, Output
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Loaded, Strided, Writer
+from anygpu._compiler.terms import Input, Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.dtypes import DType
+from anygpu._core.layout import Shape
+from anygpu._ops.gemm.matmul import Matmul
+from anygpu._ops.gemm.matmul_kernels import FLOAT16_RUN
+from anygpu._ops.gemm.matmul_tiles import RUN, Factor, Piece
+from anygpu._ops.map.fusion import Fusable
+from anygpu._ops.reduce.reducing import Reduction, fold_of
+from anygpu._ops.sizing import simd_lanes
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
 from anygpu.lang import Const, Vector, group_id, helper, i32, select, struct, unroll
@@ -256,9 +257,9 @@ class _Product(Matmul):
             positions if own.along_depth else self.k,
             own.channel_fastest,
         )
-        values = hooks.reader(Input(own.weight), own.weight.shape, 1)
-        weights = Factor(values, len(own.weight) // own.groups, True, math.gcd(self.k, HALVES_RUN))
-        piece = math.gcd(in_group, HALVES_RUN) if own.along_depth else RUN
+        values = fused_io.reader(Input(own.weight), own.weight.shape, 1)
+        weights = Factor(values, len(own.weight) // own.groups, True, math.gcd(self.k, FLOAT16_RUN))
+        piece = math.gcd(in_group, FLOAT16_RUN) if own.along_depth else RUN
         gathered = _Gathered(patches, positions, own.along_depth, piece)
         return (gathered, weights) if transposed else (weights, gathered)
 
@@ -272,8 +273,8 @@ class _Product(Matmul):
         if partial is None:
             out = own.writer()
         else:
-            out = hooks.writer(Output.plain(self._in_output_order(partial)), 2)
-        bias = None if own.bias is None else hooks.strided(own.bias)
+            out = fused_io.writer(Output.plain(self._in_output_order(partial)), 2)
+        bias = None if own.bias is None else fused_io.strided(own.bias)
         channels, plane = len(own.weight), math.prod(own.extents)
         sizes = (len(own.x), channels, channels // own.groups, plane)
         return Results(out, self.layer, bias, *sizes, own.channels_last)

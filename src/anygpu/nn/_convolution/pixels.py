@@ -7,18 +7,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anygpu._array import hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.dtypes import DType
-from anygpu._array.fusion import Fusable
-from anygpu._array.hooks import WIDEST, Strided, Writer
-from anygpu._array.layout import Shape
-from anygpu._array.matmul_tiles import Piece
-from anygpu._array.sizing import simd_lanes
-from anygpu._array.terms import Output
-from anygpu._array.views import moveaxis
-from anygpu._graph.operator import apply
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import WIDEST, Strided, Writer
+from anygpu._compiler.terms import Output
+from anygpu._core.array import Array, allocate
+from anygpu._core.dtypes import DType
+from anygpu._core.layout import Shape
+from anygpu._core.operator import apply
+from anygpu._integers import ceil_div
+from anygpu._ops.gemm.matmul_tiles import Piece
+from anygpu._ops.index.views import moveaxis
+from anygpu._ops.map.fusion import Fusable
+from anygpu._ops.sizing import simd_lanes
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu._runtime.storage import Storage
 from anygpu.lang import (
@@ -67,7 +68,7 @@ class Pixels:
     def of(x: Array, channels_last: bool, masked: bool = True) -> Pixels:
         ordered = in_memory_order(x, channels_last)
         whole = ordered.shape[-1] % WIDEST == 0
-        return Pixels(hooks.strided(ordered), x.shape[2:], channels_last, whole, masked)
+        return Pixels(fused_io.strided(ordered), x.shape[2:], channels_last, whole, masked)
 
     @helper
     def read(
@@ -180,7 +181,7 @@ class Gathering(Fusable):
         if lanes and 2 * columns >= lanes:
             across = lanes * _TURNS_ON_CPU
             block = max(1, across // columns)
-            groups = (-(-columns // across), -(-rows // block))
+            groups = (ceil_div(columns, across), ceil_div(rows, block))
             yield _gather_by_lines(
                 *job, rows, inner, columns, block, groups=groups, workgroup=lanes, work=work
             )
@@ -189,7 +190,7 @@ class Gathering(Fusable):
         runs, workgroup = rows * columns // width, lanes or min(256, device.target.max_workgroup)
         yield _gather(
             *(*job, runs, inner, Divisor.of(columns // width), width, turns),
-            groups=-(-runs // (turns * workgroup)),
+            groups=ceil_div(runs, turns * workgroup),
             workgroup=workgroup,
             work=work,
         )

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 
-from anygpu._array import dtypes, terms
-from anygpu._array.array import Array
-from anygpu._array.halving import bindable
-from anygpu._array.layout import Layout
-from anygpu._array.reducing import fold_of
-from anygpu._array.reduction import reduce_into
-from anygpu._array.terms import Input
+from anygpu._compiler import terms
+from anygpu._compiler.splitting import bindable
+from anygpu._compiler.terms import Input
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.layout import Layout
+from anygpu._ops.reduce.reducing import fold_of
+from anygpu._ops.reduce.reduction import reduce_into
 from anygpu.nn._checking import check_floats
 from anygpu.nn._convolution.pixels import (
     Pixels,

@@ -7,15 +7,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, cast
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array
-from anygpu._array.dtypes import DType
-from anygpu._array.halving import bindable
-from anygpu._array.hooks import Strided
-from anygpu._array.layout import Shape
-from anygpu._array.sizing import simd_lanes
-from anygpu._array.terms import Output
-from anygpu._graph.operator import apply
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided
+from anygpu._compiler.splitting import bindable
+from anygpu._compiler.terms import Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.dtypes import DType
+from anygpu._core.layout import Shape
+from anygpu._core.operator import apply
+from anygpu._integers import ceil_div
+from anygpu._ops.sizing import simd_lanes
 from anygpu.lang import Vector, helper, i32, struct
 from anygpu.nn._checking import check_choice, check_floats
 from anygpu.nn._convolution import filters, separable
@@ -87,12 +89,12 @@ def _resample(
         new_image(shape, dtype, x.device, last),
         [len(f.indices) for f in by_axis.values()],
     )
-    turns = -(-max(counts) // MOST_UNROLLED)
+    turns = ceil_div(max(counts), MOST_UNROLLED)
     for target, part in bindable(out, x, min(*by_axis, 1 if last else 2)):
         if tile_height:
             apply(separable.Resize(Output.plain(target), part, table, shape[2:], tile_height))
         else:
-            values = hooks.strided(in_memory_order(part, last))
+            values = fused_io.strided(in_memory_order(part, last))
             source = Resampling(values, table, turns if turns > 1 else None)
             gather(target, last, source, math.prod(counts), part, cast(Array, table.entries))
     return out

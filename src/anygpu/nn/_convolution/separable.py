@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from anygpu._array import hooks
-from anygpu._array.array import Array
-from anygpu._array.fusion import Fusable
-from anygpu._array.hooks import Strided, Writer
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided, Writer
+from anygpu._core.array import Array
+from anygpu._integers import ceil_div
+from anygpu._ops.map.fusion import Fusable
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu._runtime.storage import Storage
 from anygpu.lang import (
@@ -92,9 +93,9 @@ class Resize(Fusable):
     def commands(self) -> Iterable[Command]:
         (rows, columns), (samples, channels) = self.extents, self.x.shape[:2]
         yield _resize(
-            *(self.writer(), hooks.strided(self.x), self.table, self.extents, channels),
-            *(self.height, math.gcd(columns, hooks.WIDEST)),
-            groups=(-(-columns // _COLUMNS), -(-rows // self.height), samples * channels),
+            *(self.writer(), fused_io.strided(self.x), self.table, self.extents, channels),
+            *(self.height, math.gcd(columns, fused_io.WIDEST)),
+            groups=(ceil_div(columns, _COLUMNS), ceil_div(rows, self.height), samples * channels),
             workgroup=_COLUMNS,
             work=32 * self.rows * columns,
         )

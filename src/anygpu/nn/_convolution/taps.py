@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from anygpu._array import hooks
-from anygpu._array.array import upload
-from anygpu._array.hooks import WIDEST
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import WIDEST
+from anygpu._core.array import upload
+from anygpu._runtime.devices import Device
 from anygpu.lang import Buffer, Const, Vector, bitcast, f32, i32, select, struct
 from anygpu.nn._convolution.filters import Filter
 
@@ -46,7 +46,7 @@ class Table:
                 block.view(np.float32)[:taps, 1, :outputs] = weights
             sections[axis] = Section(sum(map(len, blocks)), block.shape[2], count)
             blocks.append(block.reshape(-1))
-        entries = hooks.as_buffer(upload(np.concatenate(blocks), device))
+        entries = fused_io.as_buffer(upload(np.concatenate(blocks), device))
         weighted = any(weights is not None for _, weights in by_axis.values())
         return Table(entries, tuple(map(sections.get, order)), weighted)
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anygpu._array.layout import Shape
+from anygpu._core.layout import Shape
 from anygpu.nn._dividing import split_by
 
 Sizes = int | Sequence[int]

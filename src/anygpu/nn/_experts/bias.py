@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array
-from anygpu._array.fusion import Fusable
-from anygpu._array.hooks import Reader, Strided, Writer
-from anygpu._array.terms import Input, Result
-from anygpu._graph.rewrite import Graph, Stage, rule
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Reader, Strided, Writer
+from anygpu._compiler.rewrite import Graph, Stage, rule
+from anygpu._compiler.terms import Input, Result
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._ops.map.fusion import Fusable
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu._runtime.storage import Storage
 from anygpu.lang import Const, Vector, global_id, i32
@@ -55,9 +56,19 @@ class ExpertBias(Fusable):
 
     def commands(self) -> Iterable[Command]:
         experts, columns = self.bias.shape
-        width = 1 if self.x.device.capabilities.simd_registers else math.gcd(columns, hooks.WIDEST)
-        x, choices = hooks.reader(Input(self.x), self.x.shape, 2), Choices.of(self.ids, experts)
-        arguments = self.writer(), x, hooks.strided(self.bias), choices, self.rows, columns, width
+        width = (
+            1 if self.x.device.capabilities.simd_registers else math.gcd(columns, fused_io.WIDEST)
+        )
+        x, choices = fused_io.reader(Input(self.x), self.x.shape, 2), Choices.of(self.ids, experts)
+        arguments = (
+            self.writer(),
+            x,
+            fused_io.strided(self.bias),
+            choices,
+            self.rows,
+            columns,
+            width,
+        )
         yield _add_id(*arguments, threads=(columns // width, self.rows))
 
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from anygpu._array import hooks
-from anygpu._array.array import Array
-from anygpu._array.hooks import Strided
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided
+from anygpu._core.array import Array
+from anygpu._integers import ceil_div
 from anygpu._runtime.launcher import MAX_ELEMENTS, binding_limit
 from anygpu.lang import Const, bitcast, i32, select, struct, u32
 from anygpu.nn._experts.grouping import divided
 from anygpu.quant._format import GROUP, Format
 from anygpu.quant._formats import FORMATS
-from anygpu.quant._packed import PackedArray, Part
+from anygpu.quant._packed_array import PackedArray, Shard
 from anygpu.quant._tiles import TILE_ROWS, Runs
 
 
@@ -43,12 +44,14 @@ class DenseStack(PackedArray):
         count, rows, _ = array.shape
         limit, step = min(binding_limit(array.device), MAX_ELEMENTS), count
         while step > 1 and array[:step]._binding().size > limit:
-            step = -(-step // 2)
+            step = ceil_div(step, 2)
         runs = [(first, array[first : first + step]) for first in range(0, count, step)]
-        parts = [Part(first * rows, len(run) * rows, run) for first, run in runs]
-        super().__init__(FORMATS["F32"], array.shape, parts)
+        shards = [Shard(first * rows, len(run) * rows, run) for first, run in runs]
+        super().__init__(FORMATS["F32"], array.shape, shards)
 
-    def _tiles(self, part: Part) -> Any:
+    def _tiles(self, shard: Shard) -> Any:
         _, rows, columns = self.shape
-        run = 1 if columns % hooks.WIDEST else hooks.WIDEST
-        return _DenseTiles(hooks.strided(part.data), rows, columns, self._chunks, run, self._format)
+        run = 1 if columns % fused_io.WIDEST else fused_io.WIDEST
+        return _DenseTiles(
+            fused_io.strided(shard.data), rows, columns, self._chunks, run, self._format
+        )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.hooks import Strided
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu.lang import (
     Buffer,
@@ -41,7 +42,7 @@ class Choices:
 
     @staticmethod
     def of(ids: Array, experts: int) -> Choices:
-        return Choices(hooks.strided(ids), ids.shape[1], experts)
+        return Choices(fused_io.strided(ids), ids.shape[1], experts)
 
     @helper
     def expert(self, pair: int) -> int:

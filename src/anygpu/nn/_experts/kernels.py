@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anygpu._array.hooks import Reader, Strided, Writer
+from anygpu._compiler.fused_io import Reader, Strided, Writer
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -29,7 +29,7 @@ from anygpu.lang import (
 from anygpu.nn._experts.grouping import NO_EXPERT, Batches, Choices, divided
 from anygpu.nn._experts.router import Router
 from anygpu.nn._linear.matmul import Tiling, multiply_tile
-from anygpu.nn._linear.matvec import Staged, Sums, Walk, finish
+from anygpu.nn._linear.matvec import KLoop, Staged, Sums, finish
 from anygpu.nn._linear.staging import HEADER, Source, staged_words
 from anygpu.quant._tiles import TILE_ROWS, Runs, Tiles
 
@@ -127,14 +127,14 @@ def _add_slots(
     """Finish each slot's results with `term`, and store their sum."""
     threads, lane, team = workgroup_size(), local_id() % TILE_ROWS, workgroup_size() // slots
     row, token = group_id(0) * TILE_ROWS + lane, group_id(1)
-    parts, finished = shared(f32, len(sums) * threads), shared(f32, slots * TILE_ROWS)
+    partials, finished = shared(f32, len(sums) * threads), shared(f32, slots * TILE_ROWS)
     for w, (total,) in enumerate(sums):
-        parts[w * threads + local_id()] = total
+        partials[w * threads + local_id()] = total
     barrier()
     if local_id() % team < TILE_ROWS and row < stack.rows:
         slot = local_id() // team
         starts = [w * threads + local_id() for w in unroll(len(sums))]
-        totals = [[sum(parts[at + s] for s in range(0, team, TILE_ROWS))] for at in starts]
+        totals = [[sum(partials[at + s] for s in range(0, team, TILE_ROWS))] for at in starts]
         results = stack.biased(expert, row, totals)
         (value,) = term.formula.evaluate(token * slots + slot, row, 1, results, ())
         finished[slot * TILE_ROWS + lane] = value
@@ -172,8 +172,8 @@ def expert_matvec(
     else:
         assert choices is not None
         expert = choices.expert(pair)
-    walk = Walk([(w, tile) for w in stack.matrices(expert)], team, pieces)
-    words = walk.start()  # the weights travel while the activations are staged
+    k_loop = KLoop([(w, tile) for w in stack.matrices(expert)], team, pieces)
+    words = k_loop.start()  # staging the activations hides these loads' latency
     if term is not None:
         row = min(tile * TILE_ROWS + lane, stack.rows - 1)
         out, term = out.preloaded(group_id(1), row), Reader(term.formula.preloaded(pair, row))
@@ -181,11 +181,11 @@ def expert_matvec(
         x = Staged(shared(u32, room), room, source.rounded, source.eps is not None)
         source.stage(own_row, x.words, 0, fetched)
         barrier()
-        start = slot * (staged_words(walk.chunks * walk.format.chunk, source.rounded) - HEADER)
+        start = slot * (staged_words(k_loop.chunks * k_loop.format.chunk, source.rounded) - HEADER)
     else:
         assert staged is not None
         x, start = staged, pairs.x_row(pair) * staged.stride
-    sums = walk.sums(words, x, [start], select(stack.holds(expert), walk.chunks, 0))
+    sums = k_loop.sums(words, x, [start], select(stack.holds(expert), k_loop.chunks, 0))
     if term is not None:
         _add_slots(out, term, stack, expert, sums, slots)
     else:
@@ -203,11 +203,11 @@ def batched_matvec(
     expert, first, end = batches.batch(group_id(1))
     if first == end or not stack.answers_for(expert):
         return
-    walk = Walk([(w, tile) for w in stack.matrices(expert)], workgroup_size(), 1)
-    words = walk.start()
+    k_loop = KLoop([(w, tile) for w in stack.matrices(expert)], workgroup_size(), 1)
+    words = k_loop.start()
     own = [batches.pair(min(first + t, end - 1)) for t in unroll(together)]
     starts = [pairs.x_row(pair) * x.stride for pair in own]
-    sums = walk.sums(words, x, starts, walk.chunks)
+    sums = k_loop.sums(words, x, starts, k_loop.chunks)
     scatter: Any = _Scatter(out, stack, expert, batches.pair)
     row = tile * TILE_ROWS
     finish(scatter, sums, first, end, row, stack.rows - row)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, allocate, upload
-from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.jit import jit
-from anygpu._array.terms import Output
-from anygpu._graph.operator import apply, derive_once
-from anygpu._runtime.device import Device
+from anygpu._compiler.jit import jit
+from anygpu._compiler.terms import Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate, upload
+from anygpu._core.operator import apply, derive_once
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import binding_limit, device_of
 from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._experts.bias import ExpertBias
@@ -22,10 +22,10 @@ from anygpu.nn._experts.dense import DenseStack
 from anygpu.nn._experts.products import BatchedMatVec, ExpertMatMul, ExpertMatVec
 from anygpu.nn._experts.router import MOST_EXPERTS
 from anygpu.nn._linear.matvec import FEW_TOKENS
-from anygpu.nn._linear.operator import as_halves
+from anygpu.nn._linear.operator import as_float16
 from anygpu.quant._format import Format
 from anygpu.quant._loading import from_bytes
-from anygpu.quant._packed import PackedArray
+from anygpu.quant._packed_array import PackedArray
 from anygpu.quant._samples import random_blocks
 
 _MOST_PAIRS = 1 << 16  # in one launch: one workgroup sorts them
@@ -39,12 +39,12 @@ def _product(x: Array, weight: PackedArray, ids: Array, result: Array, fast: boo
     output, choice = Output.plain(result), dict[str, Any](ids=ids, inputs=x.shape[1])
     with _probe.verified(x.device, format, "many" if many else "few", "fast" if fast else "exact"):
         target = x.device.target
-        stored = weight._parts[0].data.dtype
+        stored = weight._shards[0].data.dtype
         narrow = format.name != "F32" or stored.itemsize < 4
         if fast and target.matrix and many and narrow:
             padded = weight._chunks * format.chunk
             key = ("halves", flat._identity(), padded)
-            halves = derive_once(key, [flat._storage], lambda: as_halves(flat, padded))
+            halves = derive_once(key, [flat._storage], lambda: as_float16(flat, padded))
             apply(ExpertMatMul(output, (weight,), halves, **choice))
         else:
             kind = BatchedMatVec if many else ExpertMatVec
@@ -103,8 +103,8 @@ def matmul_id(
             f"weights of {weight.shape}"
         )
     stack = DenseStack(weight) if isinstance(weight, Array) else weight
-    device = device_of("matmul_id", [x._storage, ids._storage, stack._parts[0].data._storage])
-    if any(part.rows % stack.shape[1] for part in stack._parts):
+    device = device_of("matmul_id", [x._storage, ids._storage, stack._shards[0].data._storage])
+    if any(shard.rows % stack.shape[1] for shard in stack._shards):
         raise ValueError(
             f"matmul_id: experts of shape {stack.shape[1:]} are too large for {device}"
         )
@@ -140,11 +140,11 @@ def batched_linear(x: Array, weight: PackedArray, precision: Precision) -> Array
         or any(outer % inner for outer, inner in zip(batch, own, strict=True))
     ):
         raise ValueError(f"linear: x of shape {x.shape} does not go with weights of {weight.shape}")
-    device = device_of("linear", [x._storage, weight._parts[0].data._storage])
+    device = device_of("linear", [x._storage, weight._shards[0].data._storage])
     chosen = np.arange(math.prod(own), dtype=dtypes.int32).reshape(*own, 1)
     for axis, extent in enumerate(x.shape[:-1]):
         chosen = chosen.repeat(extent // chosen.shape[axis], axis)
-    stack = PackedArray(weight._format, (math.prod(own), rows, columns), weight._parts)
+    stack = PackedArray(weight._format, (math.prod(own), rows, columns), weight._shards)
     ids = upload(chosen.reshape(-1, 1), device)
     result = matmul_id(x.reshape(-1, columns), stack, ids, precision=precision)
     return result.reshape(*x.shape[:-1], rows)

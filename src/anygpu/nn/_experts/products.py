@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from anygpu._array import dtypes, hooks, terms
-from anygpu._array.array import Array
-from anygpu._array.fusion import Fusable
-from anygpu._array.reducing import Reduction
-from anygpu._array.terms import Input, Output
-from anygpu._graph.operator import derive_once
-from anygpu._graph.rewrite import Graph, Stage, rule
+from anygpu._compiler import fused_io, terms
+from anygpu._compiler.rewrite import Graph, Stage, rule
+from anygpu._compiler.terms import Input, Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._core.operator import derive_once
+from anygpu._integers import ceil_div
+from anygpu._ops.map.fusion import Fusable
+from anygpu._ops.reduce.reducing import Reduction
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
 from anygpu.lang._target import MAX_BUFFERS
@@ -21,7 +23,7 @@ from anygpu.nn._experts import kernels
 from anygpu.nn._experts.grouping import Batches, Choices, count_experts
 from anygpu.nn._experts.router import Routing
 from anygpu.nn._linear import matmul, matvec, staging
-from anygpu.nn._linear.operator import MOST_TURNS, OWN_STAGING_TILES, STAGING_ROOM, MatVec, Product
+from anygpu.nn._linear.operator import MOST_TURNS, OWN_STAGING_TILES, STAGING_WORDS, MatVec, Product
 from anygpu.quant._tiles import TILE_ROWS
 
 
@@ -45,8 +47,8 @@ class ExpertProduct(Product):
         return super().operands() + biases + self._choice_operands()
 
     def _kind(self) -> Any:
-        parts = [part.rows for part in self.weights[0]._parts]
-        return super()._kind(), self.ids._identity(), self.inputs, parts
+        shards = [shard.rows for shard in self.weights[0]._shards]
+        return super()._kind(), self.ids._identity(), self.inputs, shards
 
     def joined(self, other: Fusable) -> Self | None:
         both = super().joined(other)
@@ -60,21 +62,21 @@ class ExpertProduct(Product):
 
     @property
     def _row_tiles(self) -> int:
-        return -(-self.weights[0].shape[1] // TILE_ROWS)
+        return ceil_div(self.weights[0].shape[1], TILE_ROWS)
 
     @property
     def _pairs_per_expert(self) -> int:
-        return -(-self.ids.size // self.weights[0].shape[0])
+        return ceil_div(self.ids.size, self.weights[0].shape[0])
 
     def _stacks(self) -> Iterator[tuple[kernels.Stack, float]]:
         """The experts and the work of each binding."""
         _, rows, columns = self.weights[0].shape
-        biases = tuple(None if bias is None else hooks.strided(bias) for bias in self.biases)
-        for parts in zip(*(weight._parts for weight in self.weights), strict=True):
-            tiles = tuple(w._tiles(part) for w, part in zip(self.weights, parts, strict=True))
-            first, count = parts[0].first_row // rows, parts[0].rows // rows
+        biases = tuple(None if bias is None else fused_io.strided(bias) for bias in self.biases)
+        for shards in zip(*(weight._shards for weight in self.weights), strict=True):
+            tiles = tuple(w._tiles(shard) for w, shard in zip(self.weights, shards, strict=True))
+            first, count = shards[0].first_row // rows, shards[0].rows // rows
             stack = kernels.Stack(tiles, biases, first, count, rows, rows % TILE_ROWS == 0)
-            yield stack, 2.0 * self.ids.size * rows * columns * len(parts)
+            yield stack, 2.0 * self.ids.size * rows * columns * len(shards)
 
     def _batches(self, size: int, commands: list[Command]) -> Batches:
         """Products that share their ids share one sort."""
@@ -103,7 +105,7 @@ class ExpertMatMul(ExpertProduct):
             experts * rows * count,
             weight._chunks,
         )
-        batches, width = self._batches(tiling.tokens, commands), math.gcd(rows, hooks.WIDEST)
+        batches, width = self._batches(tiling.tokens, commands), math.gcd(rows, fused_io.WIDEST)
         return commands + [
             kernels.expert_matmul(
                 *(self.writer(), stack, self._pairs, batches, self.x, tiling, width),
@@ -166,7 +168,7 @@ class ExpertMatVec(ExpertProduct, MatVec):
             return matvec.choose_tiling(device, format, *sizes)._replace(tiles=1)
         limit = device.target.max_workgroup // slots
         most = min(matvec.MOST_THREADS // slots, limit) // TILE_ROWS
-        slices = -(-chunks // -(-chunks // most))
+        slices = ceil_div(chunks, ceil_div(chunks, most))
         pieces = matvec.pieces_within(format, slices * TILE_ROWS, limit) if slices > 1 else 1
         return matvec.Tiling(1, slices, pieces=pieces)
 
@@ -178,20 +180,20 @@ class ExpertMatVec(ExpertProduct, MatVec):
         layout = self.x._layout.reshaped((self.ids.shape[0], self.inputs * source.columns))
         if layout is None or self.eps is not None or layout.shape[1] != slots * source.padded:
             return None
-        x, columns = hooks.strided(self.x._view(layout)), layout.shape[1]
+        x, columns = fused_io.strided(self.x._view(layout)), layout.shape[1]
         return replace(source, x=x, columns=columns, padded=columns)
 
     def commands(self) -> Iterable[Command]:
         device, commands = self.x.device, list[Command]()
         slots, term = 1, None
         if self.summed is not None:
-            slots, term = self.ids.shape[1], hooks.reader(self.summed.term, self.summed.shape, 2)
+            slots, term = self.ids.shape[1], fused_io.reader(self.summed.term, self.summed.shape, 2)
         router = None if self.routing is None else self.routing.router()
         choices = None if router else Choices.of(self.ids, self.weights[0].shape[0])
         tiling, source = self._tiling(slots), self._own_source(slots)
         threads = slots * tiling.threads
         words = 0 if source is None else staging.staged_words(source.padded, self.rounded)
-        room = words + -words % STAGING_ROOM
+        room = words + -words % STAGING_WORDS
         shared = room + 6 * threads + (router.shared_words if router else 0)
         shared += matvec.shared_codebook_words(self.weights[0]._format, device.target)
         inputs: tuple[Any, ...] = None, source, room
@@ -204,7 +206,7 @@ class ExpertMatVec(ExpertProduct, MatVec):
         ):
             inputs = self._in_memory(self._source(), commands), None, 0
         else:
-            source.turns = min(MOST_TURNS, -(-source.padded // (threads * source.run)))
+            source.turns = min(MOST_TURNS, ceil_div(source.padded, threads * source.run))
         return commands + [
             kernels.expert_matvec(
                 *(self.writer(), stack, self._pairs, choices, router, *inputs, term, slots),
@@ -265,10 +267,10 @@ def _sum_over_slots(graph: Graph, total: Reduction) -> bool:
         or output.rows is not None
         or made.rows is not None
         or terms.has_swaps(made.term)
-        or hooks.row_axes(output.shape, tokens) is None
+        or fused_io.row_axes(output.shape, tokens) is None
         or device.capabilities.simd_registers
         or slots * TILE_ROWS > min(matvec.MOST_THREADS, device.target.max_workgroup)
-        or len(product.weights[0]._parts) > 1
+        or len(product.weights[0]._shards) > 1
         or not fits(fused)
     ):
         return False

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.hooks import Strided
-from anygpu._array.ordering import float_key, ordered_bits
-from anygpu._graph.operator import Operator, apply
-from anygpu._runtime.device import Device
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.operator import Operator, apply
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._ops.ordering import float_key, ordered_bits
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, Kernel, device_of
 from anygpu._runtime.storage import Storage
 from anygpu.lang import (
@@ -65,12 +66,12 @@ class Router:
     experts: i32
     groups: i32 | None
     groups_used: i32
-    room: Const[int]  # for the experts, in shared arrays
+    capacity: Const[int]  # for the experts, in shared arrays
     gate: Const[str]
 
     @property
     def shared_words(self) -> int:
-        return 2 * self.room
+        return 2 * self.capacity
 
     def _logit(self, token: int, expert: int) -> float:
         return f32(self.logits.load([token, expert], 1)[0])
@@ -106,9 +107,9 @@ class Router:
     @helper
     def ranking(self, token: int) -> Buffer[int]:
         """A shared array of the experts, best first."""
-        keys, order = shared(i32, self.room), shared(i32, self.room)
+        keys, order = shared(i32, self.capacity), shared(i32, self.capacity)
         score = self._scores(token)
-        for expert in range(local_id(), self.room, workgroup_size()):
+        for expert in range(local_id(), self.capacity, workgroup_size()):
             key = float_key(score(min(expert, self.experts - 1)))
             keys[expert] = select(expert < self.experts, key, _EXCLUDED - 1)
         barrier()
@@ -122,7 +123,7 @@ class Router:
     @helper
     def _exclude_groups(self, keys: Buffer[int], group_keys: Buffer[int], groups: int) -> None:
         size = self.experts // groups
-        for group in range(local_id(), self.room, workgroup_size()):
+        for group in range(local_id(), self.capacity, workgroup_size()):
             key = _EXCLUDED - 1
             if group < groups:
                 best, second = _EXCLUDED, _EXCLUDED
@@ -154,7 +155,7 @@ class Weighting:
 def _route(
     weights: Buffer[f32], ids: Buffer[i32], router: Router, used: i32, how: Weighting
 ) -> None:
-    token, values = group_id(), shared(f32, router.room)
+    token, values = group_id(), shared(f32, router.capacity)
     gated, order = router.gated(token), router.ranking(token)
     for slot in range(local_id(), used, workgroup_size()):
         values[slot] = gated(order[slot])
@@ -197,8 +198,8 @@ class Routing(Operator):
     def router(self) -> Router:
         experts = self.logits.shape[1]
         return Router(
-            hooks.strided(self.logits),
-            None if self.bias is None else hooks.strided(self.bias),
+            fused_io.strided(self.logits),
+            None if self.bias is None else fused_io.strided(self.bias),
             experts,
             self.groups if self.groups_used < self.groups else None,
             self.groups_used,

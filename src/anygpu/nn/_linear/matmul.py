@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from anygpu._array.hooks import Writer
-from anygpu._runtime.device import Device
+from anygpu._compiler.fused_io import Writer
+from anygpu._integers import ceil_div
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -63,7 +64,7 @@ class Tiling(NamedTuple):
 def choose_tiling(
     device: Device, format: Format, tokens: int, rows: int, chunks: int
 ) -> tuple[Tiling, int]:
-    """The tile, and into how many parts the columns are cut so that the device is full."""
+    """The tile, and the split-K count that fills the device."""
     target, units = device.target, device.capabilities.compute_units
     assert target.matrix is not None
     side = max(4 * target.subgroup_size, 32) if target.subgroup_size <= 32 else 128
@@ -72,7 +73,7 @@ def choose_tiling(
         tiling = tiling._replace(depth=GROUP)
 
     def groups() -> int:
-        return -(-rows // tiling.rows) * -(-tokens // tiling.tokens)
+        return ceil_div(rows, tiling.rows) * ceil_div(tokens, tiling.tokens)
 
     wanted = units + 1
     if tokens <= 64 or 4 * groups() < units or 4 * tiling.stage_words > target.shared_bytes:
@@ -156,7 +157,7 @@ def matmul(
     width: Const[int],
     split: Const[bool],
 ) -> None:
-    """With `split`, each weight has a writer of its own, whose rows are (part, token)."""
+    """With `split`, each weight has a writer of its own, whose rows are (split, token)."""
     first_token = group_id(0) * tiling.tokens
     multiply_tile(outs, weights, x, first_row, tokens, tiling, width, split, first_token)
 
@@ -236,17 +237,17 @@ def multiply_tile(
 
 
 @Kernel
-def add_parts(
+def add_splits(
     out: Writer,
     partials: tuple[Buffer[f32], ...],
     tokens: i32,
     rows: i32,
-    parts: Const[int],
+    splits: Const[int],
     width: Const[int],
 ) -> None:
     row, token = global_id(0) * width, global_id(1)
     if row < rows and token < tokens:
-        places = [(part * tokens + token) * rows + row for part in range(parts)]
+        places = [(index * tokens + token) * rows + row for index in range(splits)]
         results = [sum(partial.load(at, width) for at in places) for partial in partials]
         partners = [[sum(p[at ^ 1] for at in places)] for p in partials if out.needs_partners]
         out.store(token, row, *results, partners=partners)  # type: ignore[arg-type]

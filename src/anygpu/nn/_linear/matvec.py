@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from anygpu._array.hooks import Writer
-from anygpu._runtime.device import Device
+from anygpu._compiler.fused_io import Writer
+from anygpu._integers import ceil_div
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -96,7 +97,7 @@ def choose_tiling(
         return Tiling(together, 1)
     if 4 < tokens <= FEW_TOKENS:
         return _in_two_fours(device, format, tiles, weights)
-    limit, short = _most_threads(device, together), tiles * -(-tokens // together) <= 8 * units
+    limit, short = _most_threads(device, together), tiles * ceil_div(tokens, together) <= 8 * units
     slices = min(8 if chunks <= 8 or (together > 4 and not short) else 16, limit // TILE_ROWS)
     if together > 1:
         return Tiling(together, slices, tiles=2 // weights if together > 2 else 1)
@@ -195,8 +196,8 @@ def shared_codebook_words(format: Format, limits: Target) -> int:
     return words if _LARGE_CODEBOOK <= 4 * words <= limits.shared_bytes // 4 else 0
 
 
-class Walk:
-    """An invocation's way along some strips of rows, in a team that shares out their chunks."""
+class KLoop:
+    """A GEMV's loop along K, over strips of rows whose chunks a team shares out."""
 
     def __init__(self, strips: Sequence[tuple[Tiles, int]], team: int, pieces: int) -> None:
         """A strip is a matrix and one of its tiles."""
@@ -269,9 +270,9 @@ def finish(
         if lane < rows:
             out.store(first_token, first_row + lane, *map(Vector, sums), partners=partners)
         return
-    parts = shared(f32, len(sums) * count * threads)
+    partials = shared(f32, len(sums) * count * threads)
     for i, value in enumerate(value for row in sums for value in row):
-        parts[i * threads + local_id()] = value
+        partials[i * threads + local_id()] = value
     barrier()
 
     def totals(t: int, of: int) -> list[Vector[float]]:
@@ -279,7 +280,7 @@ def finish(
             Vector(
                 [
                     sum(
-                        parts[(w * count + t) * threads + s + of]
+                        partials[(w * count + t) * threads + s + of]
                         for s in range(0, threads, TILE_ROWS)
                     )
                 ]
@@ -312,10 +313,11 @@ def matvec(
         return
     own = [0] if together == 1 else [min(first_token + t, tokens - 1) for t in unroll(together)]
     later = [min(tile + i, (weights[0].rows - 1) // TILE_ROWS) for i in unroll(1, tiles)]
-    walk = Walk([(w, t) for t in [tile, *later] for w in weights], workgroup_size(), pieces)
-    # Loads return in order. The activations come first, and are staged while the weights travel.
+    k_loop = KLoop([(w, t) for t in [tile, *later] for w in weights], workgroup_size(), pieces)
+    # Issue the activation loads before the weight loads, so that quantizing them hides the
+    # weights' latency.
     fetched = [source.fetch(token) for token in own] if source is not None else []
-    words = walk.start()
+    words = k_loop.start()
     top, rows = (first_row // TILE_ROWS + tile) * TILE_ROWS, weights[0].rows - tile * TILE_ROWS
     if slices > 1 and together == tiles == 1:
         out = out.preloaded(0, top + min(lane, rows - 1))
@@ -328,7 +330,7 @@ def matvec(
     else:
         assert staged is not None
         x, starts = staged, [token * staged.stride for token in own]
-    sums = walk.sums(words, x, starts, walk.chunks)
+    sums = k_loop.sums(words, x, starts, k_loop.chunks)
     for i in unroll(tiles):
         own_sums = sums[i * len(weights) : (i + 1) * len(weights)]
         finish(out, own_sums, first_token, tokens, top + i * TILE_ROWS, rows - i * TILE_ROWS)

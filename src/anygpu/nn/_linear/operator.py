@@ -1,4 +1,4 @@
-"""The linear layer: its checks, the choice of kernel, and its fusions."""
+"""GEMV and GEMM with packed weights, as operators, and their fusions."""
 
 from __future__ import annotations
 
@@ -9,42 +9,37 @@ from functools import partial
 from operator import sub
 from typing import Any, Self
 
-import numpy as np
-
-from anygpu._array import dtypes, elementwise, hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.creation import zeros
-from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.fusion import Fusable
-from anygpu._array.jit import jit
-from anygpu._array.terms import Call, Input, Output, Result
-from anygpu._graph.operator import apply, derive_once
-from anygpu._graph.rewrite import Graph, Stage, rule
-from anygpu._runtime.device import Device
-from anygpu._runtime.launcher import Command, binding_limit, device_of
+from anygpu._compiler import fused_io
+from anygpu._compiler.rewrite import Graph, Stage, rule
+from anygpu._compiler.terms import Call, Input, Output, Result
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.operator import derive_once
+from anygpu._integers import ceil_div
+from anygpu._ops.fast_paths import drawn
+from anygpu._ops.map import elementwise
+from anygpu._ops.map.creation import zeros
+from anygpu._ops.map.fusion import Fusable
+from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
 from anygpu._runtime.tuning import tuned
 from anygpu.lang import clamp, isnan, select
 from anygpu.lang._target import MAX_BUFFERS
-from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._linear import matmul, matvec, staging
 from anygpu.nn._linear.trials import time_tilings
-from anygpu.nn._norm import RmsNorm, rms_norm
-from anygpu.quant._format import Format
-from anygpu.quant._loading import from_bytes
-from anygpu.quant._packed import PackedArray
-from anygpu.quant._samples import random_blocks
+from anygpu.nn._norm import RmsNorm
+from anygpu.quant._packed_array import PackedArray
 from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 _LARGEST_HALF = 65504.0
-STAGING_ROOM = 512  # words; shared arrays come in multiples, to bound the variants
+STAGING_WORDS = 512  # words; shared arrays come in multiples, to bound the variants
 MOST_TURNS = 4  # of `Source`; with more, the registers no longer hold two workgroups
 OWN_STAGING_TILES = 16  # for each compute unit; past this, a launch that stages once is cheaper
 
 
 @dataclass(eq=False)
 class Product(Fusable):
-    """`x @ weight.T` for one weight or two, whose results then meet in the store hook."""
+    """`x @ weight.T` for one weight or two, whose results then meet in the epilogue."""
 
     weights: tuple[PackedArray, ...]
     x: Array
@@ -54,7 +49,7 @@ class Product(Fusable):
         return self.x.shape[0]
 
     def operands(self) -> list[Storage]:
-        return [self.x._storage, *(weight._parts[0].data._storage for weight in self.weights)]
+        return [self.x._storage, *(weight._shards[0].data._storage for weight in self.weights)]
 
     def gives_partners(self) -> bool:
         return True
@@ -67,11 +62,11 @@ class Product(Fusable):
             return replace(self, weights=self.weights + other.weights)
         return None
 
-    def _parts(self) -> Iterator[tuple[int, tuple[Tiles, ...], float]]:
+    def _shards(self) -> Iterator[tuple[int, tuple[Tiles, ...], float]]:
         """The first row, the tiles and the work of each binding's worth of rows."""
-        for parts in zip(*(weight._parts for weight in self.weights), strict=True):
-            tiles = tuple(map(PackedArray._tiles, self.weights, parts))
-            yield parts[0].first_row, tiles, 2.0 * self.x.size * parts[0].rows * len(parts)
+        for shards in zip(*(weight._shards for weight in self.weights), strict=True):
+            tiles = tuple(map(PackedArray._tiles, self.weights, shards))
+            yield shards[0].first_row, tiles, 2.0 * self.x.size * shards[0].rows * len(shards)
 
     def _tilings(self) -> list[Any]:
         """Those worth trying, the default first."""
@@ -120,10 +115,10 @@ class MatVec(Product):
         weight, columns = self.weights[0], self.x.shape[1]
         run = 4 if self.x.device.capabilities.simd_registers or not self.rounded else 8
         return staging.Source(
-            hooks.strided(self.x),
+            fused_io.strided(self.x),
             columns,
             weight._chunks * weight._format.chunk,
-            None if self.norm_weight is None else hooks.strided(self.norm_weight),
+            None if self.norm_weight is None else fused_io.strided(self.norm_weight),
             self.eps,
             self.rounded,
             run,
@@ -132,18 +127,18 @@ class MatVec(Product):
 
     def _tilings(self) -> list[Any]:
         weight, device = self.weights[0], self.x.device
-        tiles = -(-weight.shape[0] // TILE_ROWS)
+        tiles = ceil_div(weight.shape[0], TILE_ROWS)
         sizes = self.rows, tiles, weight._chunks, len(self.weights)
         usual = matvec.choose_tiling(device, weight._format, *sizes)
         return matvec.other_tilings(device, weight._format, usual)
 
     def _tiled(self, tiling: matvec.Tiling) -> Iterable[Command]:
         device, tokens, source = self.x.device, self.rows, self._source()
-        tiles = -(-self.weights[0].shape[0] // TILE_ROWS)
+        tiles = ceil_div(self.weights[0].shape[0], TILE_ROWS)
         threads = tiling.threads
         codebook = matvec.shared_codebook_words(self.weights[0]._format, device.target)
         words = staging.staged_words(source.padded, self.rounded)
-        room = words + -words % STAGING_ROOM
+        room = words + -words % STAGING_WORDS
         own_staging = (
             tokens == 1
             and not device.capabilities.simd_registers
@@ -151,23 +146,23 @@ class MatVec(Product):
             and 4 * (room + codebook + 6 * threads) <= device.target.shared_bytes
         )
         if own_staging:
-            turns = -(-source.padded // (threads * source.run))
+            turns = ceil_div(source.padded, threads * source.run)
             source.turns = min(turns, MOST_TURNS)
         staged = self._as_staged(source)
         if staged is None and not own_staging:
             pending: list[Command] = []
             staged = self._in_memory(source, pending)
             yield from pending
-        token_tiles = -(-tokens // tiling.tokens)
+        token_tiles = ceil_div(tokens, tiling.tokens)
         near = min(token_tiles, matvec.TOKEN_TILES)
         inputs = (None, source, room) if staged is None else (staged, None, 0)
-        for first_row, parts, work in self._parts():
+        for first_row, shards, work in self._shards():
             yield matvec.matvec(
-                *(self.writer(), parts, *inputs, first_row, tokens, tiling),
+                *(self.writer(), shards, *inputs, first_row, tokens, tiling),
                 groups=(
                     near,
-                    -(-parts[0].rows // (TILE_ROWS * tiling.tiles)),
-                    -(-token_tiles // near),
+                    ceil_div(shards[0].rows, TILE_ROWS * tiling.tiles),
+                    ceil_div(token_tiles, near),
                 ),
                 workgroup=threads,
                 work=work,
@@ -245,14 +240,14 @@ class MatMul(Product):
             partials = [
                 allocate((splits, tokens, rows), dtypes.float32, device) for _ in self.weights
             ]
-            writers = tuple(hooks.writer(Output.plain(part), 2) for part in partials)  # type: ignore[assignment]
-        width = math.gcd(rows, hooks.WIDEST)
-        for first_row, parts, work in self._parts():
+            writers = tuple(fused_io.writer(Output.plain(shard), 2) for shard in partials)  # type: ignore[assignment]
+        width = math.gcd(rows, fused_io.WIDEST)
+        for first_row, shards, work in self._shards():
             yield matmul.matmul(
-                *(writers, parts, self.x, first_row, tokens, tiling, width, splits > 1),
+                *(writers, shards, self.x, first_row, tokens, tiling, width, splits > 1),
                 groups=(
-                    -(-tokens // tiling.tokens),
-                    -(-parts[0].rows * count // tiling.rows),
+                    ceil_div(tokens, tiling.tokens),
+                    -(-shards[0].rows * count // tiling.rows),
                     splits,
                 ),
                 workgroup=tiling.rows,
@@ -260,14 +255,14 @@ class MatMul(Product):
             )
         if partials:
             arguments = (self.writer(), tuple(partials), tokens, rows, splits, width)
-            yield matmul.add_parts(*arguments, threads=(rows // width, tokens))
+            yield matmul.add_splits(*arguments, threads=(rows // width, tokens))
 
 
 def _saturated(x: float) -> float:
     return select(isnan(x), x, clamp(x, -_LARGEST_HALF, _LARGEST_HALF))
 
 
-def as_halves(x: Array, padded: int) -> Array:
+def as_float16(x: Array, padded: int) -> Array:
     """Under `jit`, whatever makes `x` writes these instead."""
     term = Call(_saturated, (Input(x),), dtypes.float16)
     if padded == x.shape[1]:
@@ -275,70 +270,3 @@ def as_halves(x: Array, padded: int) -> Array:
     result = zeros((x.shape[0], padded), dtype=dtypes.float16, device=x.device)
     elementwise.write("linear", Output(result[:, : x.shape[1]], term))
     return result
-
-
-def _packed_product(x: Array, weight: PackedArray, result: Array, fast: bool) -> None:
-    format, output, many = weight._format, Output.plain(result), x.shape[0] > matvec.FEW_TOKENS
-    with _probe.verified(x.device, format, "many" if many else "few", "fast" if fast else "exact"):
-        target = x.device.target
-        if fast and target.matrix and many and format.name != "F32":
-            padded = weight._chunks * format.chunk
-            key = ("halves", x._identity(), padded)
-            halves = derive_once(key, [x._storage], lambda: as_halves(x, padded))
-            apply(MatMul(output, (weight,), halves))
-        else:
-            rounded = fast and target.int8_dot and not format.dense
-            apply(MatVec(output, (weight,), x, rounded=rounded))
-
-
-@fast_path("linear", limit=5e-4)  # the plain kernels do not round the activations
-def _probe(device: Device, format: Format, tokens: str, precision: Precision) -> Array:
-    rows, columns = 48, 512
-    raw = random_blocks(format, np.random.default_rng(0), rows, columns)
-    weight = from_bytes(raw, format.name, (rows, columns), device)
-    if tokens == "many":
-        return linear(drawn(device, 20, columns), weight, precision=precision)
-    x = drawn(device, 1, columns)
-    return jit(lambda: linear(rms_norm(x), weight, precision=precision))()
-
-
-def linear(
-    x: Array,
-    weight: Array | PackedArray,
-    bias: Array | None = None,
-    *,
-    precision: Precision = "exact",
-) -> Array:
-    """`x @ weight.T + bias`, with sums in float32.
-
-    With packed weights, precision "fast" may round the factors to int8 or float16. They may also
-    be a stack of matrices, with as many axes as `x`: each batch axis of `x` is then a multiple of
-    theirs, and neighbours along it share a matrix, as heads do in grouped-query attention.
-    """
-    fast = is_fast("linear", precision)
-    check_floats(
-        "linear", x=x, bias=bias, weight=None if isinstance(weight, PackedArray) else weight
-    )
-    stacked = isinstance(weight, PackedArray) and len(weight.shape) > 2
-    if not stacked and (len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]):
-        raise ValueError(f"linear: x of shape {x.shape} does not go with weights of {weight.shape}")
-    rows, columns = weight.shape[-2:]
-    if bias is not None and bias.shape != (rows,):
-        raise ValueError(f"linear: a bias of shape {bias.shape} does not go with {rows} outputs")
-    if isinstance(weight, Array):
-        result = x @ weight.T
-    elif stacked:
-        from anygpu.nn._experts.operator import batched_linear  # which builds on this module
-
-        result = batched_linear(x, weight, precision)
-    else:
-        device = device_of("linear", [x._storage, weight._parts[0].data._storage])
-        flat = x.reshape(-1, columns)
-        result = allocate((flat.shape[0], rows), x.dtype, device)
-        step = max(
-            1, binding_limit(device) // (4 * max(rows, columns + 512, flat._layout.strides[0]))
-        )
-        for start in range(0, flat.shape[0], step):
-            _packed_product(flat[start : start + step], weight, result[start : start + step], fast)
-        result = result.reshape(*x.shape[:-1], rows)
-    return result if bias is None else result + bias

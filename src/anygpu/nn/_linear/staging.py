@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from anygpu._array.hooks import Strided
+from anygpu._compiler.fused_io import Strided
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from anygpu._array.array import Array
-from anygpu._array.compare import nmse
-from anygpu._array.creation import zeros
+from anygpu._core.array import Array
+from anygpu._core.compare import nmse
+from anygpu._core.operator import tracing
 from anygpu._errors import KernelError
-from anygpu._graph.operator import tracing
+from anygpu._ops.map.creation import zeros
 from anygpu._runtime.launcher import Command
 
 _CACHE_BYTES = 96 << 20  # written before each run, since a model's weights do not stay in cache

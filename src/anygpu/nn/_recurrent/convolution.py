@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, allocate
-from anygpu._array.halving import batches
-from anygpu._array.hooks import Reader
-from anygpu._array.producing import Operand, Produced, Run, Source
-from anygpu._array.terms import Output
-from anygpu._array.transposing import SHORTEST_SIDE, transposed
-from anygpu._graph.operator import apply
+from anygpu._compiler.fused_io import Reader
+from anygpu._compiler.splitting import batches
+from anygpu._compiler.terms import Output
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.operator import apply
+from anygpu._ops.index.producing import Operand, Produced, Run, Source
+from anygpu._ops.map.transposing import SHORTEST_SIDE, transposed
 from anygpu._runtime.launcher import Command
 from anygpu.lang import Const, Vector, i32, struct
 from anygpu.nn._shapes import match_shapes

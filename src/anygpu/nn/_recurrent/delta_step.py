@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from anygpu._array.hooks import Strided
-from anygpu._runtime.device import Device
+from anygpu._compiler.fused_io import Strided
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -25,11 +25,11 @@ from anygpu.lang import (
     workgroup_size,
     workgroup_sum,
 )
+from anygpu.nn._recurrent.recurrence import Place, Tiling, choose_tiling, restore, save
 from anygpu.nn._recurrent.segments import Filter, remember
-from anygpu.nn._recurrent.walk import Place, Tiling, choose_tiling, restore, save
 
 LENGTH_EPS = 1e-6  # under the root, when queries and keys are brought to unit length
-_THREADS, _MOST_HELD = 512, 64
+_THREADS, _MOST_IN_REGISTERS = 512, 64
 
 
 def one_workgroup_tiling(device: Device, heads: int, values: int, keys: int) -> Tiling | None:
@@ -42,7 +42,7 @@ def one_workgroup_tiling(device: Device, heads: int, values: int, keys: int) -> 
     if (
         device.capabilities.simd_registers
         or tiling.ragged
-        or rows * keys > _MOST_HELD * tiling.team
+        or rows * keys > _MOST_IN_REGISTERS * tiling.team
         or 4 * ((sums + 1) * threads + 2 * keys + values) > target.shared_bytes
     ):
         return None

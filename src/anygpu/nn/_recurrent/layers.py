@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from anygpu._array.array import Array
-from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.hooks import Strided, strided
-from anygpu._array.indexing import check_indices, on_device, take
-from anygpu._runtime.device import Device
+from anygpu._compiler.fused_io import Strided, strided
+from anygpu._core.array import Array
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._ops.index.indexing import check_indices, on_device, take
+from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import device_of
 from anygpu.nn._recurrent import rules
-from anygpu.nn._recurrent.walk import Rule, walk
+from anygpu.nn._recurrent.recurrence import Rule, recur
 from anygpu.nn._shapes import match_shapes
 
 
 @fast_path("recurrent layers")
-def walk_probe(device: Device) -> Array:
+def recurrence_probe(device: Device) -> Array:
     x = drawn(device, 3, 2, 64)
     return gated_linear_attn(x, x, x, x, drawn(device, 1, 2, 64, 64))[0]
 
@@ -73,8 +73,8 @@ def ssm_scan(
     rule = rules.Selective(
         strided(x), strided(dt[..., None]), strided(a), strided(b), strided(c), *options
     )
-    with walk_probe.verified(x.device):
-        return walk(name, rule, state, n["T"], x.dtype, snapshots)
+    with recurrence_probe.verified(x.device):
+        return recur(name, rule, state, n["T"], x.dtype, snapshots)
 
 
 def gated_delta_net(
@@ -119,8 +119,8 @@ def gated_delta_net(
         n["Hk"],
         _decays_by_key(name, "g", g, n["K"]),
     )
-    with walk_probe.verified(v.device):
-        return walk(name, rule, state, n["T"], v.dtype, snapshots)
+    with recurrence_probe.verified(v.device):
+        return recur(name, rule, state, n["T"], v.dtype, snapshots)
 
 
 def _over_flat_tokens(
@@ -136,8 +136,8 @@ def _over_flat_tokens(
     shape = n["B"], n["BT"] // (n["B"] or 1), n["H"], n["D"]
     rule = make(*(strided(array.reshape(shape)) for array in inputs.values()))
     is_rwkv7 = isinstance(rule, rules.Rwkv7)
-    with walk_probe.verified(state.device):
-        y, states = walk(
+    with recurrence_probe.verified(state.device):
+        y, states = recur(
             name,
             rule,
             state,

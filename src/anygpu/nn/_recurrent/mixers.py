@@ -9,19 +9,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anygpu._array import dtypes
-from anygpu._array.array import Array, allocate, upload
-from anygpu._array.fast_paths import drawn, fast_path
-from anygpu._array.hooks import Strided, as_buffer, strided
-from anygpu._array.kernel import launch
-from anygpu._runtime.device import Device
+from anygpu._compiler.fused_io import Strided, as_buffer, strided
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate, upload
+from anygpu._core.kernel import launch
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._runtime.devices import Device
 from anygpu.nn._norm import rms_norm
 from anygpu.nn._recurrent import rules
 from anygpu.nn._recurrent.convolution import MOST_TAPS
 from anygpu.nn._recurrent.delta_step import LENGTH_EPS, delta_step, one_workgroup_tiling
-from anygpu.nn._recurrent.layers import walk_probe
-from anygpu.nn._recurrent.segments import Filter, Segments, convolve, packed_runs, walk_runs
-from anygpu.nn._recurrent.walk import MOST_KEYS
+from anygpu.nn._recurrent.layers import recurrence_probe
+from anygpu.nn._recurrent.recurrence import MOST_KEYS
+from anygpu.nn._recurrent.segments import Filter, Segments, convolve, packed_runs, recur_over_runs
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def delta_mixer(
         v, g, b = (_by_head(array, heads) for array in (x[:, split:], decay, beta))
         sharing = heads // key_heads if sizes.grouped else 1
         rule = rules.GatedDelta(q, k, v, g, b, keys**-0.5, 1, sharing, key_heads, False)
-        y = walk_runs(rule, states, tokens, segments)
+        y = recur_over_runs(rule, states, tokens, segments)
     return rms_norm(y, eps=eps) * gate
 
 
@@ -164,6 +164,6 @@ def selective_mixer(
     rule = rules.Selective(
         *inputs, _by_head(b, groups), _by_head(c, groups), heads // groups, False
     )
-    with walk_probe.verified(x.device):
-        y = walk_runs(rule, states, len(x), segments)
+    with recurrence_probe.verified(x.device):
+        y = recur_over_runs(rule, states, len(x), segments)
     return y, x.reshape(y.shape)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from anygpu._array.hooks import Strided
+from anygpu._compiler.fused_io import Strided
 from anygpu.lang import Const, exp, f32, i32, struct
 from anygpu.nn._activation_formulas import soft_plus
-from anygpu.nn._recurrent.walk import Place, Row, Rule
+from anygpu.nn._recurrent.recurrence import Place, Row, Rule
 
 Step = tuple[list[Row], Row]
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any, Protocol
 
-from anygpu._array import dtypes, hooks
-from anygpu._array.array import Array, allocate
-from anygpu._array.hooks import Strided, strided
-from anygpu._array.kernel import launch
-from anygpu._array.sizing import simd_lanes
-from anygpu._graph.operator import derive_once
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Strided, strided
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.kernel import launch
+from anygpu._core.operator import derive_once
+from anygpu._ops.sizing import simd_lanes
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -27,7 +28,15 @@ from anygpu.lang import (
     unroll,
 )
 from anygpu.nn._activation_formulas import silu
-from anygpu.nn._recurrent.walk import Place, Rule, Tiling, choose_tiling, restore, save, share_of
+from anygpu.nn._recurrent.recurrence import (
+    Place,
+    Rule,
+    Tiling,
+    choose_tiling,
+    restore,
+    save,
+    share_of,
+)
 
 _TOKENS_AHEAD = 2
 
@@ -154,7 +163,7 @@ def convolve(
 ) -> Array:
     """The arrays are as in `Filter`. Padding gives zeros."""
     (tokens, channels), runs, lanes = x.shape, packed_runs(segments), simd_lanes(x.device)
-    out, width = allocate(x.shape, dtypes.float32, x.device), math.gcd(channels, hooks.WIDEST)
+    out, width = allocate(x.shape, dtypes.float32, x.device), math.gcd(channels, fused_io.WIDEST)
     arrays = strided(x), strided(weights), None if bias is None else strided(bias)
     filter = Filter(*arrays, len(weights), 1 if lanes else width)
     inner = 0 if segments.one_token_each else tokens
@@ -179,7 +188,7 @@ def convolve(
 
 
 @Kernel
-def _walk_runs(
+def _recur_over_runs(
     y: Buffer[f32],
     states: Strided,
     runs: Buffer[i32],
@@ -217,7 +226,7 @@ def _walk_runs(
                 y[padding * tiling.heads * tiling.values + own + i] = 0.0
 
 
-def walk_runs(rule: Rule, states: Array, tokens: int, segments: Segments) -> Array:
+def recur_over_runs(rule: Rule, states: Array, tokens: int, segments: Segments) -> Array:
     """The outputs (tokens, heads, values), given a pool (slots, heads, values, keys).
 
     The rule sees all tokens as those of sequence 0. Padding gives zeros.
@@ -230,7 +239,7 @@ def walk_runs(rule: Rule, states: Array, tokens: int, segments: Segments) -> Arr
     if lanes or segments.one_token_each:
         ahead = 0
     launch(
-        _walk_runs(
+        _recur_over_runs(
             *(y, strided(states), runs, rule, tiling, len(runs), tokens, ahead),
             groups=(-(-heads * values // tiling.rows * tiling.team // workgroup), len(runs)),
             workgroup=workgroup,

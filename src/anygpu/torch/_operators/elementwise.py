@@ -8,13 +8,13 @@ from typing import Any
 
 import anygpu as ag
 from anygpu import nn, special
-from anygpu._array import dtypes
-from anygpu._array.array import Array
+from anygpu._core import dtypes
+from anygpu._core.array import Array
 from anygpu.torch._operators.table import maps
 
 promoted = functools.partial(maps, elementwise="promoted")
 # These cannot overflow float16 by much more than their arguments do.
-bounded = functools.partial(promoted, keeps_halves=True)
+bounded = functools.partial(promoted, keeps_float16=True)
 
 _SAME_NAMES = (
     "abs acos acosh asin asinh atan atan2 atanh cos cosh exp exp2 expm1 hypot log log10 log1p log2 "

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 import anygpu as ag
-from anygpu._array import dtypes
-from anygpu._array.array import Array
+from anygpu._core import dtypes
+from anygpu._core.array import Array
 from anygpu.torch._operators.table import Limit, maps
 
 

@@ -11,9 +11,9 @@ import torch
 
 import anygpu as ag
 from anygpu import nn
-from anygpu._array.array import Array
-from anygpu._array.sizing import simd_lanes
-from anygpu._runtime.device import Device
+from anygpu._core.array import Array
+from anygpu._ops.sizing import simd_lanes
+from anygpu._runtime.devices import Device
 from anygpu.nn._attention.options import WIDEST_HEAD
 from anygpu.nn._convolution.pooling import pool
 from anygpu.nn._convolution.window import window_of
@@ -23,7 +23,7 @@ from anygpu.torch._operators.table import Limit, maps, neural
 
 Sizes = Sequence[int]
 
-product = functools.partial(maps, rounds=(0, 1), keeps_halves=True)
+product = functools.partial(maps, rounds=(0, 1), keeps_float16=True)
 product("mm bmm matmul")(ag.matmul)
 
 
@@ -132,7 +132,7 @@ def rms_norm(
     return _over_last(nn.rms_norm, x, shape, [weight], usual if eps is None else eps)
 
 
-@neural("native_group_norm", first_result_only=True, keeps_halves=True)
+@neural("native_group_norm", first_result_only=True, keeps_float16=True)
 def group_norm(x: Array, weight: Array | None, bias: Array | None, *sizes_and_eps: Any) -> Array:
     *_, groups, eps = sizes_and_eps
     return nn.group_norm(x, groups, weight, bias, eps)
@@ -199,7 +199,7 @@ _DIVISOR = Limit(
         not x.is_floating_point() or any(rest[5:]) or divisor_override
     ),
 )
-images = functools.partial(neural, keeps_halves=True, limit=_OF_INTEGERS)
+images = functools.partial(neural, keeps_float16=True, limit=_OF_INTEGERS)
 for _n in (2, 3):
     images(f"max_pool{_n}d_with_indices", first_result_only=True)(functools.partial(_max_pool, _n))
     images(f"avg_pool{_n}d", limit=_DIVISOR)(functools.partial(_avg_pool, _n))

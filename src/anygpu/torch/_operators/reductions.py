@@ -9,8 +9,8 @@ from typing import Any
 
 import anygpu as ag
 from anygpu import nn
-from anygpu._array import dtypes
-from anygpu._array.array import Array
+from anygpu._core import dtypes
+from anygpu._core.array import Array
 from anygpu.torch._memory_order import cast
 from anygpu.torch._operators.table import maps, neural
 from anygpu.torch._tensors import held_as

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import anygpu as ag
-from anygpu._array.array import Array
-from anygpu._array.layout import Layout
+from anygpu._core.array import Array
+from anygpu._core.layout import Layout
 from anygpu.torch._memory_order import inverse, memory_order, permuted
 from anygpu.torch._operators.table import maps
 
-moves = functools.partial(maps, keeps_halves=True)
+moves = functools.partial(maps, keeps_float16=True)
 
 moves("view _unsafe_view")(ag.reshape)
 moves("permute")(ag.permute_dims)

@@ -30,7 +30,7 @@ class Mapping:
     # At fast precision: the positions of the arguments that are rounded to float16, and whether a
     # result stays float16 if its arguments were.
     rounds: tuple[int, ...] = ()
-    keeps_halves: bool = False
+    keeps_float16: bool = False
     first_result_only: bool = False
     takes_float64: bool = True
     limit: Limit | None = None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch, Cache, PagedState, State
 from anygpu.llm._errors import ModelError
-from anygpu.llm._families.shared.parts import Parts, as_stored
+from anygpu.llm._families.shared.builder import Builder, as_stored
 from anygpu.llm._families.shared.rotary import Rotary
 
 _WIDEST_HEAD, _HEAD_MULTIPLE = 1024, 8
@@ -20,44 +20,48 @@ class Heads:
     size: int
 
     @classmethod
-    def read(cls, parts: Parts) -> Heads:
-        size, count = parts.settings.size, head_count(parts)
+    def read(cls, builder: Builder) -> Heads:
+        size, count = builder.settings.size, head_count(builder)
         return cls(
             count,
             size("{arch}.attention.head_count_kv", "num_key_value_heads", default=count),
-            size("{arch}.attention.key_length", "head_dim", default=parts.width // count),
-        ).checked(parts)
+            size("{arch}.attention.key_length", "head_dim", default=builder.width // count),
+        ).checked(builder)
 
-    def checked(self, parts: Parts) -> Heads:
+    def checked(self, builder: Builder) -> Heads:
         if self.kv_count < 1 or self.count % self.kv_count:
-            origin = parts.settings.origin
+            origin = builder.settings.origin
             raise ModelError(f"{origin}: {self.count} heads cannot share {self.kv_count} keys")
         if not 0 < self.size <= _WIDEST_HEAD or self.size % _HEAD_MULTIPLE:
-            raise parts.refusal(
+            raise builder.refusal(
                 f"a head size of {self.size}, which is no multiple of {_HEAD_MULTIPLE} up to"
                 f" {_WIDEST_HEAD},"
             )
         return self
 
 
-def head_count(parts: Parts) -> int:
-    return parts.settings.size("{arch}.attention.head_count", "num_attention_heads", "n_head")
+def head_count(builder: Builder) -> int:
+    return builder.settings.size("{arch}.attention.head_count", "num_attention_heads", "n_head")
 
 
-def window_of(parts: Parts, layer: int, period: int = 0) -> int | None:
+def window_of(builder: Builder, layer: int, period: int = 0) -> int | None:
     """A layer's sliding window, unless it spans the longest context."""
-    context = parts.settings.size("{arch}.context_length", "max_position_embeddings")
-    return _window(parts) if _window(parts) < context and is_local(parts, layer, period) else None
+    context = builder.settings.size("{arch}.context_length", "max_position_embeddings")
+    return (
+        _window(builder)
+        if _window(builder) < context and is_local(builder, layer, period)
+        else None
+    )
 
 
-def _window(parts: Parts) -> int:
-    return parts.settings.integer("{arch}.attention.sliding_window", "sliding_window", default=0)
+def _window(builder: Builder) -> int:
+    return builder.settings.integer("{arch}.attention.sliding_window", "sliding_window", default=0)
 
 
-def is_local(parts: Parts, layer: int, period: int = 0) -> bool:
+def is_local(builder: Builder, layer: int, period: int = 0) -> bool:
     """Unless the file says which layers have a window, each `period`th has none."""
-    settings = parts.settings
-    if _window(parts) <= 0 or not settings.flag("use_sliding_window", default=True):
+    settings = builder.settings
+    if _window(builder) <= 0 or not settings.flag("use_sliding_window", default=True):
         return False
     pattern = "{arch}.attention.sliding_window_pattern", "layer_types", "sliding_window_pattern"
     if isinstance(settings.get(*pattern), list):
@@ -72,7 +76,7 @@ class Attention:
 
     def __init__(
         self,
-        parts: Parts,
+        builder: Builder,
         heads: Heads,
         rotary: Rotary | None,
         window: int | None = None,
@@ -81,18 +85,18 @@ class Attention:
         scale: float | None = None,
         sinks: Array | None = None,
     ) -> None:
-        self.size, self.precision = heads.size, parts.precision
+        self.size, self.precision = heads.size, builder.precision
         self.scale, self.sinks = scale, sinks
         self.state: State = PagedState(heads.kv_count, heads.size, window)
         order = as_stored if rotary is None else rotary.order
-        width, queries, keys = parts.width, heads.count * heads.size, heads.kv_count * heads.size
-        parts.split("attn_qkv", attn_q=queries, attn_k=keys, attn_v=keys)
-        self.q = parts.linear("attn_q", queries, width, order)
-        self.k = parts.linear("attn_k", keys, width, order)
-        self.v = parts.linear("attn_v", keys, width)
-        self.output = parts.linear("attn_output", width, queries)
+        width, queries, keys = builder.width, heads.count * heads.size, heads.kv_count * heads.size
+        builder.split("attn_qkv", attn_q=queries, attn_k=keys, attn_v=keys)
+        self.q = builder.linear("attn_q", queries, width, order)
+        self.k = builder.linear("attn_k", keys, width, order)
+        self.v = builder.linear("attn_v", keys, width)
+        self.output = builder.linear("attn_output", width, queries)
         names = ("attn_q_norm", "attn_k_norm") if head_norms else ()
-        self.norms = [parts.norm(name, heads.size, order) for name in names]
+        self.norms = [builder.norm(name, heads.size, order) for name in names]
 
     def project(
         self, h: Array, batch: Batch, rotation: nn.Rotation | None

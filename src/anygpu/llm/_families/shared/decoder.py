@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import anygpu as ag
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch, Precision, State
-from anygpu.llm._families.shared.parts import Module, Parts
+from anygpu.llm._families.shared.builder import Builder, Module
 from anygpu.llm._families.shared.rotary import Rotary
 from anygpu.llm._files import Checkpoint
 from anygpu.llm._weights import Weights
@@ -59,46 +59,46 @@ class Decoder:
     unlimited_context: int | None = None  # for a model that has no notion of position
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, precision: Precision) -> None:
-        parts, settings = Parts(checkpoint, weights, precision), checkpoint.settings
+        builder, settings = Builder(checkpoint, weights, precision), checkpoint.settings
         if settings.get("{arch}.attention.causal", "is_causal") is False or (
             settings.get("use_bidirectional_attention") in (True, "all")
         ):
-            raise parts.refusal(f"a {checkpoint.architecture} model that attends both ways")
-        self.precision, self.width = precision, parts.width
-        self.vocabulary = parts.length("token_embd.weight")
+            raise builder.refusal(f"a {checkpoint.architecture} model that attends both ways")
+        self.precision, self.width = precision, builder.width
+        self.vocabulary = builder.length("token_embd.weight")
         self.trained_context = settings.size(
             *("{arch}.context_length", "max_position_embeddings", "n_positions"),
             default=self.unlimited_context,
         )
-        self.depth = _depth(parts)
-        self.embedding = parts.matrix("token_embd.weight", self.vocabulary, self.width)
-        self.prepare(parts)
-        self.layers: list[Any] = [self.layer(parts.layer(i), i) for i in range(self.depth)]
+        self.depth = _depth(builder)
+        self.embedding = builder.matrix("token_embd.weight", self.vocabulary, self.width)
+        self.prepare(builder)
+        self.layers: list[Any] = [self.layer(builder.layer(i), i) for i in range(self.depth)]
         self.layers[-1].is_last = True
         self.states = [layer.mixer.state for layer in self.layers]
         self._rotaries: list[Rotary | None] = [layer.rotary for layer in self.layers]
         for rotary in filter(None, self._rotaries):
             self.trained_context = min(self.trained_context, rotary.longest or self.trained_context)
-        self.norm = self.final_norm(parts)
-        tied = not parts.has("output.weight") and settings.flag(
-            "tie_word_embeddings", default=parts.is_gguf
+        self.norm = self.final_norm(builder)
+        tied = not builder.has("output.weight") and settings.flag(
+            "tie_word_embeddings", default=builder.is_gguf
         )
         table = self.vocabulary, self.width
-        self.output = self.embedding if tied else parts.matrix("output.weight", *table)
+        self.output = self.embedding if tied else builder.matrix("output.weight", *table)
         self.softcap = settings.number(
             "{arch}.final_logit_softcapping", "final_logit_softcapping", default=0.0
         )
-        self.widest_row = max(parts.row_widths)
+        self.widest_row = max(builder.row_widths)
         checkpoint.skip(*(f"{start}{name}.*" for name in _NOT_TEXT for start in ("", "model.")))
 
-    def prepare(self, parts: Parts) -> None:
+    def prepare(self, builder: Builder) -> None:
         raise NotImplementedError
 
-    def layer(self, parts: Parts, index: int) -> Layer:
+    def layer(self, builder: Builder, index: int) -> Layer:
         raise NotImplementedError
 
-    def final_norm(self, parts: Parts) -> Module:
-        return parts.norm("output_norm")
+    def final_norm(self, builder: Builder) -> Module:
+        return builder.norm("output_norm")
 
     def embedded(self, batch: Batch) -> Array:
         return nn.embedding(batch.ids, self.embedding)
@@ -121,16 +121,16 @@ class Decoder:
         return self.logits(x)
 
 
-def _depth(parts: Parts) -> int:
+def _depth(builder: Builder) -> int:
     """The number of layers, without those that only guess further tokens ahead."""
-    settings = parts.settings
+    settings = builder.settings
     depth = settings.size("{arch}.block_count", "num_hidden_layers", "n_layer")
     guessing = settings.integer(
         "{arch}.nextn_predict_layers", "num_nextn_predict_layers", default=0
     )
     if not 0 <= guessing < min(depth, 16):
-        raise parts.refusal(f"a model with {guessing} layers that predict further tokens")
-    depth -= guessing * parts.is_gguf
+        raise builder.refusal(f"a model with {guessing} layers that predict further tokens")
+    depth -= guessing * builder.is_gguf
     for index in range(depth, depth + guessing):
-        parts.checkpoint.skip(f"blk.{index}.*", f"model.layers.{index}.*")
+        builder.checkpoint.skip(f"blk.{index}.*", f"model.layers.{index}.*")
     return depth

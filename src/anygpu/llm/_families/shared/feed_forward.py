@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from anygpu import Array, nn
-from anygpu.llm._engine.crossing import beside
+from anygpu.llm._engine.partitions import beside
 from anygpu.llm._errors import ModelError
-from anygpu.llm._families.shared.parts import Module, Parts
+from anygpu.llm._families.shared.builder import Builder, Module
 
 Gate = Callable[[Array, Array], Array]
 
@@ -23,36 +23,40 @@ _ACTIVATIONS: dict[str, Module] = {
 _MOST_EXPERTS = 1024
 
 
-def activation_of(parts: Parts, default: str) -> Module:
+def activation_of(builder: Builder, default: str) -> Module:
     keys = "hidden_activation", "hidden_act", "activation_function"
-    return _ACTIVATIONS[parts.choice("activation", _ACTIVATIONS, *keys, default=default)]
+    return _ACTIVATIONS[builder.choice("activation", _ACTIVATIONS, *keys, default=default)]
 
 
-def gate_of(parts: Parts, default: str = "silu") -> Gate:
-    activation = activation_of(parts, default)
+def gate_of(builder: Builder, default: str = "silu") -> Gate:
+    activation = activation_of(builder, default)
     return lambda gate, up: activation(gate) * up
 
 
-def hidden_size(parts: Parts, default: int | None = None) -> int:
+def hidden_size(builder: Builder, default: int | None = None) -> int:
     keys = "{arch}.feed_forward_length", "intermediate_size", "n_inner"
-    return parts.settings.size(*keys, default=default)
+    return builder.settings.size(*keys, default=default)
 
 
-def plain(parts: Parts, hidden: int, activation: Module) -> Module:
-    up = parts.linear("ffn_up", hidden, parts.width)
-    down = parts.linear("ffn_down", parts.width, hidden)
+def plain(builder: Builder, hidden: int, activation: Module) -> Module:
+    up = builder.linear("ffn_up", hidden, builder.width)
+    down = builder.linear("ffn_down", builder.width, hidden)
     return lambda h: down(activation(up(h)))
 
 
 class Gated:
     def __init__(
-        self, parts: Parts, hidden: int | None = None, gate: Gate | None = None, suffix: str = ""
+        self,
+        builder: Builder,
+        hidden: int | None = None,
+        gate: Gate | None = None,
+        suffix: str = "",
     ) -> None:
-        width, hidden = parts.width, hidden or hidden_size(parts)
-        self.combine = gate or gate_of(parts)
-        self.gate = parts.linear(f"ffn_gate{suffix}", hidden, width)
-        self.up = parts.linear(f"ffn_up{suffix}", hidden, width)
-        self.down = parts.linear(f"ffn_down{suffix}", width, hidden)
+        width, hidden = builder.width, hidden or hidden_size(builder)
+        self.combine = gate or gate_of(builder)
+        self.gate = builder.linear(f"ffn_gate{suffix}", hidden, width)
+        self.up = builder.linear(f"ffn_up{suffix}", hidden, width)
+        self.down = builder.linear(f"ffn_down{suffix}", width, hidden)
 
     def hidden(self, h: Array) -> Array:
         return self.combine(self.gate(h), self.up(h))
@@ -64,35 +68,35 @@ class Gated:
 class Experts:
     """`routing` holds options of `nn.topk_moe`."""
 
-    def __init__(self, parts: Parts, combine: Gate | None = None, **routing: Any) -> None:
-        size, width = parts.settings.size, parts.width
+    def __init__(self, builder: Builder, combine: Gate | None = None, **routing: Any) -> None:
+        size, width = builder.settings.size, builder.width
         count = size("{arch}.expert_count", "num_experts", "n_routed_experts", "num_local_experts")
         used = size("{arch}.expert_used_count", "num_experts_per_tok", "top_k_experts")
         if used > count:
             raise ModelError(
-                f"{parts.settings.origin}: a token cannot use {used} of {count} experts"
+                f"{builder.settings.origin}: a token cannot use {used} of {count} experts"
             )
         if count > _MOST_EXPERTS:
-            raise parts.refusal(f"a mixture of over {_MOST_EXPERTS} experts")
+            raise builder.refusal(f"a mixture of over {_MOST_EXPERTS} experts")
         hidden = size(
             "{arch}.expert_feed_forward_length", "moe_intermediate_size", "intermediate_size"
         )
         self.count, self.used, self.hidden, self.routing = count, used, hidden, routing
-        self.precision, self.combine = parts.precision, combine or gate_of(parts)
-        parts.row_widths.add(used * max(width, hidden))
-        parts.split("ffn_gate_up_exps", ffn_gate_exps=hidden, ffn_up_exps=hidden)
-        self.router = parts.linear("ffn_gate_inp", count, width, delicate=True)
-        self.choice_bias = parts.optional("exp_probs_b.bias", count)
+        self.precision, self.combine = builder.precision, combine or gate_of(builder)
+        builder.row_widths.add(used * max(width, hidden))
+        builder.split("ffn_gate_up_exps", ffn_gate_exps=hidden, ffn_up_exps=hidden)
+        self.router = builder.linear("ffn_gate_inp", count, width, delicate=True)
+        self.choice_bias = builder.optional("exp_probs_b.bias", count)
         shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
         self.matrices = {
-            role: parts.matrix(f"ffn_{role}_exps.weight", count, *shape)
+            role: builder.matrix(f"ffn_{role}_exps.weight", count, *shape)
             for role, shape in shapes.items()
         }
         self.biases = {
-            role: parts.optional(f"ffn_{role}_exps.bias", count, shape[0])
+            role: builder.optional(f"ffn_{role}_exps.bias", count, shape[0])
             for role, shape in shapes.items()
         }
-        self.scales = parts.optional("ffn_down_exps.scale", count)
+        self.scales = builder.optional("ffn_down_exps.scale", count)
 
     def __call__(self, h: Array, logits: Array | None = None) -> Array:
         logits = self.router(h) if logits is None else logits

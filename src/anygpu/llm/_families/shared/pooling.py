@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import anygpu as ag
 from anygpu import Array, nn
 from anygpu.llm._errors import ModelError, printable
-from anygpu.llm._families.shared.parts import Parts
+from anygpu.llm._families.shared.builder import Builder
 from anygpu.llm._files import Settings, layout
 from anygpu.llm._files.reading import parse_object, read_text
 
@@ -24,18 +24,18 @@ class Pooling:
     normalised: bool = False
 
     @classmethod
-    def read(cls, parts: Parts) -> Pooling:
-        if not parts.is_gguf:
-            return cls._from_modules(parts)
-        if "{arch}.pooling_type" not in parts.settings:
+    def read(cls, builder: Builder) -> Pooling:
+        if not builder.is_gguf:
+            return cls._from_modules(builder)
+        if "{arch}.pooling_type" not in builder.settings:
             return cls()
-        if (number := parts.settings.integer("{arch}.pooling_type")) not in _IN_GGUF:
-            raise parts.refusal(f"the pooling type {number}")
+        if (number := builder.settings.integer("{arch}.pooling_type")) not in _IN_GGUF:
+            raise builder.refusal(f"the pooling type {number}")
         return cls(_IN_GGUF[number], True)  # GGUF does not say; llama.cpp normalises
 
     @classmethod
-    def _from_modules(cls, parts: Parts) -> Pooling:
-        folder = parts.checkpoint.path
+    def _from_modules(cls, builder: Builder) -> Pooling:
+        folder = builder.checkpoint.path
         if not (path := folder / layout.MODULES).exists():
             return cls()
         modules = parse_object(f'{{"all": {read_text(path)}}}', path)["all"]

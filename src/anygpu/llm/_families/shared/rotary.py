@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from anygpu import Array, nn
 from anygpu.llm._errors import ModelError, printable
-from anygpu.llm._families.shared.parts import Parts
+from anygpu.llm._families.shared.builder import Builder
 from anygpu.llm._files import Tensor
 from anygpu.llm._files.views import host_values
 
@@ -58,12 +58,12 @@ class Rotary:
 class RotarySettings:
     """`local` reads those of the layers with a sliding window, where they have their own."""
 
-    def __init__(self, parts: Parts, local: bool = False) -> None:
-        self.parts, self.settings, self.local = parts, parts.settings, local
+    def __init__(self, builder: Builder, local: bool = False) -> None:
+        self.builder, self.settings, self.local = builder, builder.settings, local
         stated = self.settings.get("rope_parameters", "rope_scaling")
         if not stated and self.settings.get("model_type") in _NEVER_PLAIN:
             raise ModelError(f"{self.settings.origin} lacks the setting rope_parameters")
-        implied = "linear" if parts.is_gguf else "default"
+        implied = "linear" if builder.is_gguf else "default"
         self.kind = self.settings.text(*self.keys("rope_type"), *self.keys("type"), default=implied)
 
     def keys(self, name: str) -> list[str]:
@@ -71,7 +71,7 @@ class RotarySettings:
         if self.local:
             older = ["{arch}.rope.freq_base_swa", "rope_local_base_freq"] * (name == "rope_theta")
             return [f"rope_parameters.sliding_attention.{name}", *older]
-        if self.parts.is_gguf:
+        if self.builder.is_gguf:
             return [f"{{arch}}.rope.{key}" for key in _IN_GGUF.get(name, [name])]
         places = "rope_scaling", "rope_parameters.full_attention", "rope_parameters"
         return [f"{place}.{name}" for place in places] + [name] * (name in _AT_THE_TOP)
@@ -99,7 +99,7 @@ class RotarySettings:
         strength = self.settings.number(*self.keys("mscale_all_dim"), default=0.0)
         if strength < 0:
             raise ModelError(f"{self.settings.origin}: mscale_all_dim cannot be negative")
-        in_tenths = self.parts.is_gguf and self.parts.checkpoint.architecture == "deepseek2"
+        in_tenths = self.builder.is_gguf and self.builder.checkpoint.architecture == "deepseek2"
         return 10 * strength if in_tenths else strength
 
     def read(self, head_size: int, *, halves: bool = True, interleaved: bool = True) -> Rotary:
@@ -111,11 +111,11 @@ class RotarySettings:
             default=head_size if whole else int(head_size * min(share, 2)),
         )
         if channels % 2 or head_size % 2 or not 0 < channels <= head_size:
-            raise self.parts.refusal(f"rotating {channels} channels of heads of size {head_size}")
+            raise self.builder.refusal(f"rotating {channels} channels of heads of size {head_size}")
         # Both formats define an absent base: files from before the setting existed rely on that.
         base = self.positive("rope_theta", 1e4)
         frequencies, scale, longest = base ** (np.arange(0, channels, 2) / -channels), 1.0, None
-        self.parts.checkpoint.skip("*.rotary_emb.inv_freq")  # which the settings imply
+        self.builder.checkpoint.skip("*.rotary_emb.inv_freq")  # which the settings imply
         if self.settings.get(*self.keys("long_factor")) or self._has("rope_factors_long"):
             frequencies, scale, longest = self._long_rope(frequencies)
         elif self.kind in ("linear", "proportional"):
@@ -127,17 +127,17 @@ class RotarySettings:
         elif self.kind == "yarn":
             frequencies, scale = self._yarn(channels, base)
         elif self.kind not in ("default", "none"):
-            raise self.parts.refusal(f"the rope scaling '{printable(self.kind)}'")
+            raise self.builder.refusal(f"the rope scaling '{printable(self.kind)}'")
         if self._has("rope_freqs") and not self.local:
             frequencies = frequencies / self._divisors("rope_freqs", len(frequencies))
         return Rotary(head_size, frequencies, scale, halves, interleaved, longest)
 
     def _has(self, tensor: str) -> bool:
-        return f"{tensor}.weight" in self.parts.checkpoint.tensors
+        return f"{tensor}.weight" in self.builder.checkpoint.tensors
 
     def _divisors(self, name: str, count: int) -> Frequencies:
         if self._has(name):
-            values = np.array(host_values(self.parts.checkpoint.take(f"{name}.weight")), float)
+            values = np.array(host_values(self.builder.checkpoint.take(f"{name}.weight")), float)
         else:
             values = np.array(self.settings.numbers(*self.keys(name)), float)
         if values.shape != (count,) or not np.all(values > 0):
@@ -152,8 +152,8 @@ class RotarySettings:
 
     def _yarn(self, channels: int, base: float) -> tuple[Frequencies, float]:
         if base <= 1:
-            raise self.parts.refusal(f"YaRN with a rope_theta of {base}")
-        architecture, is_gguf = self.parts.checkpoint.architecture, self.parts.is_gguf
+            raise self.builder.refusal(f"YaRN with a rope_theta of {base}")
+        architecture, is_gguf = self.builder.checkpoint.architecture, self.builder.is_gguf
         # gpt-oss never truncates, and its first GGUF files had no way to say so.
         usual = not (is_gguf and architecture == "gpt-oss")
         frequencies, scale = nn.yarn(
@@ -175,12 +175,12 @@ class RotarySettings:
         """Keys in the cache cannot change frequency, so the context that was asked for decides."""
         first, stretch = self.first_context, max(self.stretch, 1)
         names = ("short_factor", "long_factor")
-        if self.parts.is_gguf:
+        if self.builder.is_gguf:
             names = ("rope_factors_short", "rope_factors_long")
         short, long = (self._divisors(name, len(frequencies)) for name in names)
         scale = math.sqrt(1 + math.log(stretch) / math.log(max(first, 2)))
         keys = "{arch}.rope.scaling.attn_factor", *self.keys("attention_factor")
         scale = self.settings.number(*keys, default=scale)
-        if (self.parts.weights.context or first) > first:
+        if (self.builder.weights.context or first) > first:
             return frequencies / long, scale, None
         return frequencies / short, scale, first

@@ -1,1 +1,0 @@
-"""Mathematical functions of single values, in the kernel language."""

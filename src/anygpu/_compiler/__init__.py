@@ -1,0 +1,1 @@
+"""Tracing, fusion, memory planning and `jit`."""

@@ -1,0 +1,1 @@
+"""The array, its dtypes and layouts, and how an operator is applied."""

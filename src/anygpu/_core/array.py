@@ -1,0 +1,414 @@
+"""The array: a typed, strided view of device memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygpu._core import dtypes
+from anygpu._core.dtypes import DType
+from anygpu._core.layout import Layout, Shape, as_shape, resolve_shape
+from anygpu._core.operator import is_tracing, new_storage
+from anygpu._errors import DeviceError
+from anygpu._runtime.devices import Device
+from anygpu._runtime.discovery import get_device
+from anygpu._runtime.storage import Storage
+from anygpu.lang._arguments import Binding
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_BASIC_INDICES = frozenset({int, slice, type(None), type(...)})
+
+
+# Operators are built on the array, so the package tells its methods where to find them.
+function_finders: list[Callable[[str], Any]] = []
+
+
+@functools.cache
+def _function(name: str) -> Callable[..., Any]:
+    found: Callable[..., Any] = function_finders[0](name)
+    return found
+
+
+def _is_basic(key: Any) -> bool:
+    if type(key) is tuple:
+        return _BASIC_INDICES.issuperset(map(type, key))
+    return type(key) in _BASIC_INDICES
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
+    def method(self: Array, other: Any, /) -> Any:
+        if not isinstance(other, _OPERANDS):
+            return NotImplemented
+        return _function(name)(other, self) if reflected else _function(name)(self, other)
+
+    return method
+
+
+def _arithmetic(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
+    def in_place(self: Array, other: Any, /) -> Array:
+        _function(name)(self, other, out=self)
+        return self
+
+    return _binary(name), _binary(name, True), in_place
+
+
+def _unary(name: str) -> Callable[[Array], Array]:
+    def method(self: Array, /) -> Any:
+        return _function(name)(self)
+
+    return method
+
+
+def _method(name: str) -> Callable[..., Array]:
+    def method(self: Array, /, *arguments: Any, **keywords: Any) -> Any:
+        return _function(name)(self, *arguments, **keywords)
+
+    method.__name__ = name
+    method.__doc__ = f"As `anygpu.{method.__name__}`."
+    return method
+
+
+class Array:
+    """An n-dimensional array on a device. Make one with `asarray`; read it with `numpy.asarray`."""
+
+    __slots__ = ("__weakref__", "_layout", "_storage", "dtype")
+
+    dtype: DType
+    """The type of its elements."""
+
+    def __init__(self, storage: Storage, dtype: DType, layout: Layout) -> None:
+        self._storage = storage
+        self._layout = layout
+        self.dtype = dtype
+
+    @property
+    def shape(self) -> Shape:
+        """The extent of each axis."""
+        return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self._layout.shape)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element."""
+        return self.dtype.itemsize
+
+    @property
+    def strides(self) -> Shape:
+        """In bytes, as in NumPy."""
+        return tuple(stride * self.dtype.itemsize for stride in self._layout.strides)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all its elements."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def device(self) -> Device:
+        """Where it lives."""
+        return self._storage.device
+
+    @property
+    def T(self) -> Array:
+        """A view with the axes reversed."""
+        return self._view(self._layout.permuted(range(self.ndim)[::-1]))
+
+    @property
+    def mT(self) -> Array:
+        """A view with the last two axes exchanged."""
+        if self.ndim < 2:
+            raise ValueError(f"mT needs two dimensions or more, not shape {self.shape}")
+        return self._view(self._layout.permuted([*range(self.ndim - 2), -1, -2]))
+
+    @property
+    def real(self) -> Array:
+        """A view of the real parts."""
+        return cast(Array, _function("real")(self))
+
+    @real.setter
+    def real(self, values: Any) -> None:
+        self.real[...] = values
+
+    @property
+    def imag(self) -> Array:
+        """A view of the imaginary parts; zeros if the array is real."""
+        return cast(Array, _function("imag")(self))
+
+    @imag.setter
+    def imag(self, values: Any) -> None:
+        if not dtypes.is_complex(self.dtype):
+            raise TypeError(f"an array of {self.dtype} has no imaginary parts to set")
+        self.imag[...] = values
+
+    def _filled(self, value: complex) -> Array:
+        return cast(Array, _function("full_like")(self, value))
+
+    def _view(self, layout: Layout) -> Array:
+        return Array(self._storage, self.dtype, layout)
+
+    def _binding(self) -> Binding:
+        low, high = self._layout.bounds
+        size = self.dtype.itemsize
+        return Binding(self._storage, low * size, (high - low) * size, dtypes.ELEMENT[self.dtype])
+
+    def _identity(self) -> Hashable:
+        return self._storage, self.dtype, self._layout
+
+    def _read_later(self) -> Callable[[], NDArray[Any]]:
+        """Queue a copy to the host. Calling the result waits for that, but not for later work."""
+        if is_tracing():
+            raise RuntimeError(
+                "an array's values cannot be read while `jit` traces; "
+                "return the array, or choose with `where`"
+            )
+        source = self if self._layout.is_dense else self.copy()
+        _, offset, size, _ = source._binding()
+        wait = self.device._download(source._storage, offset, size)
+        return lambda: wait().view(self.dtype).reshape(self.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        values = self._read_later()() if copy is not False else _function("host_view")(self)
+        if values is None:
+            raise ValueError(f"an array on {self.device} reaches NumPy only as a copy")
+        return np.asarray(values, dtype, copy=False if copy is False else None)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *API_VERSIONS):
+            raise ValueError(
+                f"the Array API's versions are {', '.join(API_VERSIONS)}, not {api_version!r}"
+            )
+        return sys.modules["anygpu"]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if not all(isinstance(value, _OPERANDS) for value in inputs):
+            return NotImplemented
+        return _function("call_ufunc")(self, ufunc, method, inputs, keywords)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        if not all(issubclass(kind, Array | np.ndarray) for kind in types):
+            return NotImplemented
+        return _function("call_function")(self, function, arguments, keywords)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return _function("exported")(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return cast(tuple[int, int], _function("dlpack_device")(self))
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self.copy()
+
+    def __repr__(self) -> str:
+        return str(_function("as_text")(self, labelled=True))
+
+    def __str__(self) -> str:
+        return str(_function("as_text")(self, labelled=False))
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item() if specification else str(self), specification)
+
+    def item(self, *index: Any) -> Any:
+        """One element as a Python number: the only one, or that at a flat or a full index."""
+        if index:
+            key = index[0] if len(index) == 1 else index
+            return (self if isinstance(key, tuple) else self.reshape(-1))[key].item()
+        if self.size != 1:
+            raise ValueError(f"an array of shape {self.shape} is not one number")
+        return self._read_later()().item()
+
+    def tolist(self) -> Any:
+        """The values as nested Python lists."""
+        return np.asarray(self).tolist()
+
+    def tobytes(self) -> bytes:
+        """The elements' bytes, in row-major order."""
+        return np.asarray(self).tobytes()
+
+    def __bool__(self, /) -> bool:
+        return bool(self.item())
+
+    def __int__(self, /) -> int:
+        return int(self.item())
+
+    def __float__(self, /) -> float:
+        return float(self.item())
+
+    def __complex__(self, /) -> complex:
+        return complex(self.item())
+
+    def __round__(self, digits: int | None = None, /) -> Any:
+        return round(self.item(), digits)
+
+    def __index__(self, /) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"an array of {self.dtype} and shape {self.shape} is not one integer")
+        return int(self.item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array of no dimensions has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[i] for i in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __getitem__(self, key: Any, /) -> Array:
+        if _is_basic(key):
+            return Array(self._storage, self.dtype, self._layout.indexed(key))
+        return cast(Array, _function("get_item")(self, key))
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        if _is_basic(key):
+            _function("assign")(self if key is ... else self[key], value)
+        else:
+            _function("set_item")(self, key, value)
+
+    def reshape(self, *shape: Any) -> Array:
+        """The same elements in another shape: a view where strides allow, else a copy."""
+        wanted = resolve_shape(as_shape(shape[0] if len(shape) == 1 else shape), self.shape)
+        layout = self._layout.reshaped(wanted)
+        return self.copy().reshape(wanted) if layout is None else self._view(layout)
+
+    def transpose(self, *axes: Any) -> Array:
+        """A view with the axes in another order; by default, reversed."""
+        order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None
+        return cast(Array, _function("transpose")(self, order))
+
+    def flatten(self) -> Array:
+        """A copy in one dimension."""
+        return self.copy().reshape(self.size)
+
+    def view(self, dtype: Any = None) -> Array:
+        """The same bytes as another dtype. If its size differs, so does the last axis."""
+        wanted = self.dtype if dtype is None else dtypes.check(dtype, self.device)
+        return cast(Array, _function("reinterpreted")(self, wanted))
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
+        """The values converted to another dtype."""
+        return cast(Array, _function("astype")(self, dtype, copy=copy))
+
+    def copy(self) -> Array:
+        """The same values in new, contiguous memory."""
+        return self.astype(self.dtype)
+
+    def fill(self, value: Any) -> None:
+        """Set every element."""
+        self[...] = value
+
+    def sort(self, axis: int = -1) -> None:
+        """Sort in place."""
+        self[...] = _function("sort")(self, axis=axis)
+
+    def to_device(self, device: Device | str, /, *, stream: Any = None) -> Array:
+        """The same values on another device."""
+        if stream is not None:
+            raise ValueError("to_device: there are no streams, so stream must be None")
+        return cast(Array, _function("asarray")(self, device=device))
+
+    sum, prod, mean = _method("sum"), _method("prod"), _method("mean")
+    var, std = _method("var"), _method("std")
+    max, min = _method("max"), _method("min")
+    any, all = _method("any"), _method("all")
+    argmax, argmin, argsort = _method("argmax"), _method("argmin"), _method("argsort")
+    cumsum, cumprod = _method("cumsum"), _method("cumprod")
+    take, repeat, searchsorted = _method("take"), _method("repeat"), _method("searchsorted")
+    ravel, squeeze, swapaxes = _method("ravel"), _method("squeeze"), _method("swapaxes")
+    dot, diagonal, trace = _method("dot"), _method("diagonal"), _method("trace")
+    clip, round = _method("clip"), _method("round")
+    conj = conjugate = _method("conj")
+    nonzero: Callable[..., Any] = _method("nonzero")
+
+    __neg__, __pos__, __abs__ = _unary("negative"), _unary("positive"), _unary("abs")
+    __invert__ = _unary("bitwise_invert")
+    __add__, __radd__, __iadd__ = _arithmetic("add")
+    __sub__, __rsub__, __isub__ = _arithmetic("subtract")
+    __mul__, __rmul__, __imul__ = _arithmetic("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic("floor_divide")
+    __mod__, __rmod__, __imod__ = _arithmetic("remainder")
+    __pow__, __rpow__, __ipow__ = _arithmetic("pow")
+    __and__, __rand__, __iand__ = _arithmetic("bitwise_and")
+    __or__, __ror__, __ior__ = _arithmetic("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _arithmetic("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _arithmetic("bitwise_right_shift")
+    __matmul__, __rmatmul__ = _binary("matmul"), _binary("matmul", True)
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __eq__ = _binary("equal")  # type: ignore[assignment]
+    __ne__ = _binary("not_equal")  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
+
+    def __divmod__(self, other: Any, /) -> tuple[Array, Array]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any, /) -> tuple[Array, Array]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
+    def __imatmul__(self, other: Any, /) -> Array:
+        product = self @ other
+        if product.shape != self.shape or not np.can_cast(product.dtype, self.dtype, "same_kind"):
+            raise ValueError(
+                f"@=: {product.dtype} of shape {product.shape} does not fit in "
+                f"{self.dtype} of shape {self.shape}"
+            )
+        self[...] = product
+        return self
+
+
+_OPERANDS = (Array, int, float, complex, np.generic, np.ndarray, list, tuple)
+
+
+def check_arrays(name: str, *arrays: object) -> None:
+    for array in arrays:
+        if not isinstance(array, Array):
+            raise TypeError(f"{name} takes anygpu arrays, not {type(array).__name__}")
+
+
+def saved_device(name: str) -> Device:
+    """The device that a pickle names; the default one, if it was written on another machine."""
+    try:
+        return get_device(name)
+    except DeviceError:
+        return get_device()
+
+
+def allocate(shape: Shape, dtype: DType, device: Device) -> Array:
+    """An uninitialised, contiguous array."""
+    storage = new_storage(device, math.prod(shape) * dtype.itemsize)
+    return Array(storage, dtype, Layout.dense(shape))
+
+
+def upload(values: NDArray[Any], device: Device) -> Array:
+    """Host values on a device, at once: inside a trace, the result is a captured constant."""
+    storage = Storage(device, values.nbytes)
+    device._upload(storage.span, np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+    return Array(storage, values.dtype, Layout.dense(values.shape))

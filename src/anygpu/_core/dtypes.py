@@ -1,0 +1,115 @@
+"""The dtypes that arrays can have, and how they combine."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias, cast
+
+import ml_dtypes
+import numpy as np
+
+from anygpu._core.complexes import ComplexElement
+from anygpu._runtime.devices import Device
+from anygpu.lang._types import ELEMENTS, Element
+
+DType: TypeAlias = np.dtype[Any]
+
+bool_ = np.dtype(np.bool_)
+int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
+complex64, complex128 = (np.dtype(f"complex{bits}") for bits in (64, 128))
+bfloat16 = np.dtype(ml_dtypes.bfloat16)
+
+_PARTS: dict[DType, DType] = {complex64: float32, complex128: float64}
+ELEMENT: dict[DType, Element] = {np.dtype(name): element for name, element in ELEMENTS.items()} | {
+    whole: cast(Element, ComplexElement(whole.name, whole.name, ELEMENTS[part.name]))
+    for whole, part in _PARTS.items()
+}
+KINDS = "bifc"  # bool, integer, real float and complex; each can hold the ones before it
+_KIND = {dtype: {"u": "i", "V": "f"}.get(dtype.kind, dtype.kind) for dtype in ELEMENT}
+_NARROWER: dict[DType, DType] = {
+    int64: int32,
+    uint64: uint32,
+    float64: float32,
+    complex128: complex64,
+}
+
+
+def kind_of(dtype: DType) -> str:
+    """One of `KINDS`."""
+    return _KIND[dtype]
+
+
+def is_float(dtype: DType) -> bool:
+    """Real, that is."""
+    return _KIND[dtype] == "f"
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    return _KIND[dtype] in "fc"
+
+
+def real_of(dtype: DType) -> DType:
+    """The dtype of a complex number's parts. Any other dtype stays."""
+    return _PARTS.get(dtype, dtype)
+
+
+def complex_of(dtype: DType) -> DType:
+    return complex128 if real_of(dtype) == float64 else complex64
+
+
+def widened(dtype: DType) -> DType:
+    """The dtype of 32 bits or more in which arithmetic on this one is done."""
+    return dtype if dtype.itemsize >= 4 else float32 if is_float(dtype) else int32
+
+
+def _offers(device: Device, dtype: DType) -> bool:
+    if dtype not in _NARROWER:
+        return True
+    return device.target.float64 if is_inexact(dtype) else device.target.int64
+
+
+def supported(device: Device) -> list[DType]:
+    return [dtype for dtype in ELEMENT if _offers(device, dtype)]
+
+
+def as_dtype(dtype: Any) -> DType:
+    found: DType = np.dtype(dtype)
+    if found not in ELEMENT:
+        raise TypeError(f"anygpu has no dtype {found}")
+    return found
+
+
+def check(dtype: Any, device: Device) -> DType:
+    """The dtype itself, if arrays on this device can have it."""
+    found = as_dtype(dtype)
+    if not _offers(device, found):
+        narrower = _NARROWER[found]
+        raise TypeError(f'{device} has no {found}; pass dtype=ag.{narrower} or device="cpu"')
+    return found
+
+
+def index_dtype(device: Device) -> DType:
+    return int64 if device.target.int64 else int32
+
+
+def promote(a: DType, b: DType) -> DType:
+    """As NumPy, except that a float beside an integer keeps its dtype, as in PyTorch."""
+    if a == b:
+        return a
+    if is_inexact(a) != is_inexact(b):
+        return a if is_inexact(a) else b
+    return np.promote_types(*(float32 if dtype == bfloat16 else dtype for dtype in (a, b)))
+
+
+def promote_with_number(dtype: DType, number: complex, device: Device) -> DType:
+    """A Python number adopts the array's dtype unless it is of a wider kind."""
+    if isinstance(number, complex):
+        return complex_of(dtype)
+    if isinstance(number, float):
+        return dtype if is_inexact(dtype) else float32
+    return index_dtype(device) if dtype == bool_ and not isinstance(number, bool) else dtype

@@ -1,1 +1,0 @@
-"""Operator records, tracing, rewriting and memory planning, for no operator in particular."""

@@ -1,0 +1,1 @@
+"""NumPy's functions, as plain array code over the primitives."""

@@ -1,0 +1,112 @@
+"""How many values fall in each bin."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from anygpu._core import dtypes
+from anygpu._core.array import Array, check_arrays, upload
+from anygpu._core.operator import is_tracing
+from anygpu._ops.components import check_ordered
+from anygpu._ops.index.compaction import refuse_while_tracing
+from anygpu._ops.index.tallies import count_keys, fold_into
+from anygpu._ops.map.creation import zeros
+from anygpu._ops.operands import beside, comparable, widest_float
+from anygpu._ops.reduce import reduction
+from anygpu._ops.reduce.reduction import total_dtype
+from anygpu._ops.sort.searching import places_in
+from anygpu._runtime.launcher import MAX_ELEMENTS
+
+
+def _tally(name: str, keys: Array, bins: int, weights: Any) -> Array:
+    if weights is None:
+        return count_keys(keys.reshape(-1), bins).astype(
+            dtypes.index_dtype(keys.device), copy=False
+        )
+    if weights.shape != keys.shape:
+        raise ValueError(f"{name}: weights of shape {weights.shape} for values of {keys.shape}")
+    dtype = total_dtype(weights, None)
+    totals = zeros((bins, 1), dtype=dtypes.widened(dtype), device=keys.device)
+    fold_into(totals, "sum", keys.reshape(-1), weights.reshape(weights.size, 1))
+    return totals.reshape(bins).astype(dtype, copy=False)
+
+
+def bincount(x: Array, /, weights: Any = None, minlength: int = 0) -> Array:
+    """How often each of 0, 1, 2, ... occurs in `x`, or the sum of its `weights`."""
+    check_arrays("bincount", x)
+    if x.dtype.kind not in "biu":
+        raise TypeError(f"bincount takes integers, not {x.dtype}")
+    if x.ndim != 1:
+        raise ValueError(f"bincount takes one dimension, not shape {x.shape}")
+    if operator.index(minlength) < 0:
+        raise ValueError(f"bincount: minlength is {minlength}, which is negative")
+    refuse_while_tracing("bincount", "use `scatter_reduce`, or call it outside")
+    least, greatest = (int(reduction.min(x)), int(reduction.max(x))) if x.size else (0, -1)
+    bins = max(greatest + 1, minlength)
+    if least < 0 or bins > MAX_ELEMENTS:
+        raise ValueError(
+            f"bincount counts from 0 to 2**31 - 2, not {least if least < 0 else bins - 1}"
+        )
+    return _tally("bincount", x, bins, None if weights is None else beside("bincount", x, weights))
+
+
+def _even_edges(x: Array, bins: int, bounds: tuple[float, float] | None) -> Array:
+    if bins < 1:
+        raise ValueError(f"histogram needs one bin or more, not {bins}")
+    if bounds is None and x.size:
+        if is_tracing():
+            raise RuntimeError(
+                "histogram: `jit` cannot trace the search for a range; pass `range=`"
+            )
+        bounds = float(reduction.min(x)), float(reduction.max(x))
+    low, high = map(float, (0, 1) if bounds is None else bounds)
+    if not (math.isfinite(low) and math.isfinite(high) and low <= high):
+        raise ValueError(f"histogram: the range {low} to {high} is not finite and rising")
+    if low == high:
+        low, high = low - 0.5, high + 0.5
+    dtype = dtypes.widened(x.dtype) if dtypes.is_float(x.dtype) else widest_float(x.device)
+    edges = np.linspace(low, high, bins + 1).astype(dtype)
+    if np.any(edges[:-1] >= edges[1:]):
+        raise ValueError(f"histogram: {dtype} cannot tell {bins} bins apart from {low} to {high}")
+    return upload(edges, x.device).copy()
+
+
+def _edges(x: Array, bins: Any, bounds: tuple[float, float] | None) -> Array:
+    if isinstance(bins, str):
+        raise ValueError(f"histogram: bins is a number or the edges, not a rule such as {bins!r}")
+    if not (bins.ndim if isinstance(bins, Array) else np.ndim(bins)):
+        return _even_edges(x, operator.index(bins), bounds)
+    edges = comparable("histogram", x, bins)
+    check_ordered("histogram", edges)
+    if edges.ndim != 1 or edges.size < 2:
+        raise ValueError(f"histogram takes a row of two edges or more, not shape {edges.shape}")
+    if not is_tracing() and not reduction.all(edges[:-1] <= edges[1:]):
+        raise ValueError("histogram: the edges must rise")
+    return edges
+
+
+def histogram(
+    x: Array,
+    /,
+    bins: Any = 10,
+    range: tuple[float, float] | None = None,
+    density: bool = False,
+    weights: Any = None,
+) -> tuple[Array, Array]:
+    """The counts and the edges of equal `bins` over `range`, or of the bins between given edges.
+
+    A bin includes its left edge, and the last one its right edge too.
+    """
+    check_arrays("histogram", x)
+    check_ordered("histogram", x)
+    edges = _edges(x, bins, range)
+    weights = None if weights is None else beside("histogram", x, weights)
+    # Place 0 is for the values below the first edge.
+    counts = _tally("histogram", places_in(edges, x, edges.size - 1), edges.size, weights)[1:]
+    if density:
+        return counts / (edges[1:] - edges[:-1]) / reduction.sum(counts), edges
+    return counts, edges

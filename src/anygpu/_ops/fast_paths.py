@@ -1,0 +1,120 @@
+"""Catches a driver that computes wrongly with matrix units, int8 dots or subgroups.
+
+An operator declares a small seeded call of itself, and makes its choices under it:
+
+    @fast_path("matmul")
+    def _probe(device, dtype): return matmul(drawn(device, 20, 40, dtype=dtype), ...)
+
+    with _probe.verified(device, dtype):
+        ...  # `device.target`, and `target()` in kernels, lack whatever was found wrong
+        apply(Matmul(...))  # a `Fusable` remembers that until `jit` asks for its commands
+
+The probe runs with those features and without them, once for each driver and set of choices.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygpu._core.array import Array, upload
+from anygpu._core.compare import nmse
+from anygpu._core.operator import tracing
+from anygpu._errors import DeviceError, DeviceLostError
+from anygpu._runtime import cache
+from anygpu._runtime.backend import Kind
+from anygpu._runtime.devices import Device
+from anygpu._runtime.masking import SAFE, masked, turned_off
+
+# Tried in order, so that no more is given up than must be.
+_RETREATS = {
+    "": "nothing",
+    "no-matrix": "matrix units",
+    "no-dot": "int8 dot products",
+    "no-subgroups": "subgroups",
+    SAFE: "optional hardware",
+}
+_probing: ContextVar[bool] = ContextVar("probing", default=False)
+
+
+@dataclass(frozen=True, eq=False)
+class FastPath:
+    name: str
+    probe: Callable[..., Array]
+    limit: float
+
+    def verified(self, device: Device, *choices: Hashable) -> AbstractContextManager[None]:
+        """`choices` go to the probe and name the variant, so each must print alike every run."""
+        if device.adapter.kind is Kind.CPU or device.capabilities.simd_registers or _probing.get():
+            return nullcontext()  # on a CPU the code is our own, and weights are laid out for it
+        variant = " ".join([self.name, *map(str, choices)])
+        retreat = device._verdicts.get(variant)
+        if retreat is None:
+            retreat = device._verdicts[variant] = self._verdict(device, variant, choices)
+            if retreat:
+                warnings.warn(
+                    f"{variant} is wrong with {_RETREATS[retreat]} on {device} "
+                    f"({device.adapter.description}, {device.adapter.driver}), and runs without. "
+                    "Please report this, with the output of `anygpu check`.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return turned_off(retreat) if retreat else nullcontext()
+
+    def _verdict(self, device: Device, variant: str, choices: tuple[Hashable, ...]) -> str:
+        offered = device.capabilities
+        if masked(offered, SAFE) == offered:
+            return ""
+        with device._locked as driver:
+            place = (device.adapter.description, device.adapter.driver, driver.identity)
+        source = cache.source_stamp(Path(__file__).parents[1])
+        entry = ("verdict", variant, *place, *sorted(device._options), source)
+        if (remembered := cache.load(*entry)) is not None:
+            return remembered.decode()
+        plain = self._run(device, choices, SAFE)
+        retreat = next(
+            option
+            for option in _RETREATS
+            if option == SAFE or self._agrees(device, choices, option, plain)
+        )
+        cache.store(retreat.encode(), *entry)
+        return retreat
+
+    def _agrees(
+        self, device: Device, choices: tuple[Hashable, ...], option: str, plain: NDArray[Any]
+    ) -> bool:
+        try:
+            return nmse(self._run(device, choices, option), plain) <= self.limit
+        except DeviceLostError:
+            raise
+        except DeviceError:  # the driver refuses the kernel
+            return False
+
+    def _run(self, device: Device, choices: tuple[Hashable, ...], option: str) -> NDArray[Any]:
+        token = _probing.set(True)
+        try:
+            with tracing(None), turned_off(option) if option else nullcontext():
+                return np.asarray(self.probe(device, *choices))
+        finally:
+            _probing.reset(token)
+
+
+def fast_path(name: str, limit: float = 1e-6) -> Callable[[Callable[..., Array]], FastPath]:
+    """Declare a probe. `limit` is the NMSE by which the two results may differ."""
+    return lambda probe: FastPath(name, probe, limit)
+
+
+def drawn(device: Device, *shape: int, dtype: Any = np.float32) -> Array:
+    """An input for a probe: the same small numbers whenever the shape is the same."""
+    values = np.random.default_rng(shape).standard_normal(shape)
+    return upload(
+        (values if np.dtype(dtype).kind in "fV" else abs(values) * 9).astype(dtype), device
+    )

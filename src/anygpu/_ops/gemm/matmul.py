@@ -1,0 +1,352 @@
+"""The dense matrix product."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+from anygpu._compiler import fused_io, terms
+from anygpu._compiler.rewrite import Graph, Stage, rule
+from anygpu._compiler.splitting import bisected, widest_axis
+from anygpu._compiler.terms import Call, Input, Output, Term
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.complexes import Complex
+from anygpu._core.dtypes import DType
+from anygpu._core.layout import Shape, broadcast_shapes
+from anygpu._core.operator import apply
+from anygpu._integers import ceil_div
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._ops.gemm.matmul_kernels import (
+    FLOAT16_RUN,
+    multiply_on_matrix_units,
+    multiply_panels,
+    multiply_tiles,
+)
+from anygpu._ops.gemm.matmul_streams import stream_words, streamed_commands
+from anygpu._ops.gemm.matmul_tiles import RUN, Factor, Product, Tile
+from anygpu._ops.gemm.matmul_tiling import (
+    Sizes,
+    cheapest,
+    fewest_splits,
+    matrix_offers,
+    panel,
+    register_offers,
+)
+from anygpu._ops.gemm.matrix_layout import common_layout
+from anygpu._ops.index.views import as_pairs, broadcast_to
+from anygpu._ops.launch_cache import launch_cached
+from anygpu._ops.map.applying import operands_of
+from anygpu._ops.map.creation import assign
+from anygpu._ops.map.elementwise import write
+from anygpu._ops.map.fusion import Fusable, inline_operand
+from anygpu._ops.reduce.reducing import Reduction, fold_of
+from anygpu._ops.reduce.reduction import reduce_into
+from anygpu._runtime.devices import Device
+from anygpu._runtime.launcher import MAX_ELEMENTS, Command, Kernel, binding_limit, device_of
+from anygpu._runtime.storage import Storage
+
+_FEWEST_TILED = 64  # results in one matrix; fewer are plain sums of products
+_PANEL_TILES = 64  # of rows that pass each panel, to repay copying it
+_SHALLOWEST_PANEL = 256
+_USES_PER_COPY = 3000  # with fewer, streaming saves less time than its copies take
+_SHALLOWEST_STREAM = 2048
+_CHEAP_TERM = 4  # nodes; a factor is loaded again for each tile
+
+
+def _is_transposed(term: Term) -> bool:
+    strides = [leaf.array._layout.strides for leaf in terms.inputs(term)]
+    return any(0 < abs(own[-2]) < abs(own[-1]) for own in strides[:1])
+
+
+@dataclass(eq=False)
+class Matmul(Fusable):
+    """`left` has the shape (*batch, m, k) and `right` (*batch, k, n); both are of one dtype."""
+
+    left: Term
+    right: Term
+    batch: Shape
+    m: int
+    n: int
+    k: int
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.batch) * self.m
+
+    def operands(self) -> list[Storage]:
+        return terms.storages(self.left) + terms.storages(self.right)
+
+    def commands(self) -> Iterable[Command]:
+        device = self.output.array.device
+        dtype = terms.dtype_of(self.left)
+        with verified(device, dtype):
+            return self._commands(device, dtype == dtypes.float16)
+
+    def _factor(self, term: Term, extent: int, is_left: bool, device: Device) -> Factor:
+        """Read along whichever axis is closer together in memory."""
+        shape = (*self.batch, extent, self.k) if is_left else (*self.batch, self.k, extent)
+        flipped = not device.capabilities.simd_registers and _is_transposed(term)
+        if flipped:
+            order = [*range(len(self.batch)), -1, -2]
+            term = terms.viewed(term, lambda layout: layout.permuted(order))
+            shape = (*self.batch, shape[-1], shape[-2])
+        values = fused_io.reader(term, shape, len(shape) - 1)
+        in_float16 = (
+            device.target.matrix is not None and terms.dtype_of(self.left) == dtypes.float16
+        )
+        # Only matrix units take the longer runs, and each length is a kernel to compile.
+        longest = FLOAT16_RUN if in_float16 else RUN
+        return Factor(values, extent, is_left != flipped, math.gcd(shape[-1], longest))
+
+    def _is_huge(self) -> bool:
+        """Whether each value is used so often that it pays to lay both factors out anew."""
+        return (
+            self.m * self.n >= _USES_PER_COPY * (self.m + self.n) and self.k >= _SHALLOWEST_STREAM
+        )
+
+    def _streams(self, device: Device, tile: Tile) -> bool:
+        if not self._is_huge() or common_layout(device) is None:
+            return False
+        extents = enumerate((self.m, self.n))
+        words = max(
+            stream_words(math.prod(self.batch), n, self.k, tile, side) for side, n in extents
+        )
+        with _streaming_probe.verified(device):
+            return device.target.matrix is not None and 4 * words <= binding_limit(device)
+
+    def _most_splits(self, device: Device, dtype: DType) -> int:
+        return binding_limit(device) // (self.rows * self.n * dtype.itemsize)
+
+    def _plan(
+        self, device: Device, dtype: DType, in_float16: bool
+    ) -> tuple[Kernel, Tile, int, int]:
+        """The kernel, its tile and workgroup, and the split-K count."""
+        sizes = Sizes(math.prod(self.batch), self.m, self.n, self.k)
+        fewest, most = (
+            fewest_splits(device, dtype, self.k, self.n),
+            self._most_splits(device, dtype),
+        )
+        if device.capabilities.simd_registers:
+            tile = panel(device, dtype, self.n)
+            groups = (
+                sizes.batches
+                * ceil_div(self.m, tile.rows * _PANEL_TILES)
+                * ceil_div(self.n, tile.columns)
+            )
+            wanted = min(
+                2 * device.capabilities.compute_units // groups, self.k // _SHALLOWEST_PANEL
+            )
+            return (
+                multiply_panels,
+                tile,
+                device.target.subgroup_size,
+                max(fewest, min(wanted, most)),
+            )
+        on_matrix = matrix_offers(device) if in_float16 else []
+        offers = on_matrix or register_offers(device, dtype)
+        offer, splits = cheapest(device, offers, sizes, fewest, most)
+        return (
+            multiply_on_matrix_units if on_matrix else multiply_tiles,
+            offer.tile,
+            offer.workgroup,
+            splits,
+        )
+
+    def _commands(self, device: Device, in_float16: bool) -> list[Command]:
+        """`in_float16` allows both factors to be rounded to float16."""
+        dtype = dtypes.widened(terms.dtype_of(self.left))
+        kernel, tile, workgroup, splits = self._plan(device, dtype, in_float16)
+        on_simd = kernel is multiply_panels
+        span = ceil_div(self.k, splits)
+        span += -span % (RUN if on_simd else tile.depth)
+        splits, batches = ceil_div(self.k, span), math.prod(self.batch)
+        partial = allocate((splits, self.rows, self.n), dtype, device) if splits > 1 else None
+        job = Product(
+            self._destination(partial),
+            *self._factors(device, dtype),
+            batches,
+            self.k,
+            span,
+            dtypes.ELEMENT[dtype],
+            self.n % RUN == 0 or on_simd,
+        )
+        work = 2.0 * self.rows * self.n * self.k
+        if kernel is multiply_on_matrix_units and splits == 1 and self._streams(device, tile):
+            return list(streamed_commands(device, self._adapted(job), tile, work))
+        rows = tile.rows * _PANEL_TILES if on_simd else tile.rows
+        command = kernel(
+            *(self._adapted(job), tile, *[rows] * on_simd),
+            groups=(ceil_div(self.n, tile.columns), ceil_div(self.m, rows), splits * batches),
+            workgroup=workgroup,
+            work=work,
+        )
+        return [command] if partial is None else [command, *self._total(partial).commands()]
+
+    # Other operators replace some of these, and share the rest.
+    def _adapted(self, job: Product) -> Product:
+        return job
+
+    def _factors(self, device: Device, dtype: DType) -> tuple[Factor, Factor]:
+        return (
+            self._factor(terms.converted(self.left, dtype), self.m, True, device),
+            self._factor(terms.converted(self.right, dtype), self.n, False, device),
+        )
+
+    def _destination(self, partial: Array | None) -> fused_io.Writer:
+        return self.writer() if partial is None else fused_io.writer(Output.plain(partial), 2)
+
+    def _total(self, partial: Array) -> Reduction:
+        fold = fold_of("sum", partial.dtype)
+        return Reduction(self.output, fold, Input(partial), partial.shape, (0,), columns=self.n)
+
+
+@fast_path("float16 matmul")
+def _probe(device: Device) -> Array:
+    left, right = (drawn(device, *shape, dtype=dtypes.float16) for shape in ((40, 72), (72, 36)))
+    return matmul(left, right)
+
+
+class _AlwaysHuge(Matmul):
+    def _is_huge(self) -> bool:
+        return True
+
+
+@fast_path("streamed matmul")
+def _streaming_probe(device: Device) -> Array:
+    left, right = (drawn(device, *shape, dtype=dtypes.float16) for shape in ((40, 72), (72, 36)))
+    out = allocate((40, 36), dtypes.float32, device)
+    apply(_AlwaysHuge(Output.plain(out), Input(left), Input(right), (), 40, 36, 72))
+    return out
+
+
+def verified(device: Device, dtype: DType) -> AbstractContextManager[None]:
+    """Within this, a device lacks its matrix units if they are wrong for this dtype."""
+    return _probe.verified(device) if dtype == dtypes.float16 else nullcontext()
+
+
+@rule(Matmul, Stage.LOAD)
+def _compute_while_loading(graph: Graph, product: Matmul) -> bool:
+    # A CPU reads the left factor one value at a time, in its innermost loop.
+    on_simd = product.output.array.device.capabilities.simd_registers
+    for side in ("right",) if on_simd else ("left", "right"):
+        term = inline_operand(graph, product, getattr(product, side))
+        if term is not None and len(terms.nodes(term)) <= _CHEAP_TERM:
+            changed = (
+                replace(product, left=term) if side == "left" else replace(product, right=term)
+            )
+            graph.replace(product, changed)
+            return True
+    return False
+
+
+def _spread(out: Array, left: Array, right: Array) -> tuple[Shape, Array, Array]:
+    """The shape (*batch, m, n, k), and both factors in it."""
+    shape = (*out.shape, left.shape[-1])
+    return (
+        shape,
+        broadcast_to(left[..., None, :], shape),
+        broadcast_to(right.mT[..., None, :, :], shape),
+    )
+
+
+def _multiply(out: Array, left: Array, right: Array, dtype: DType) -> None:
+    """All three have one batch shape. The factors are converted to `dtype` first."""
+    *batch, m, n = out.shape
+    k, device, wide = left.shape[-1], out.device, dtypes.widened(dtype)
+    shape, *spread = _spread(out, left, right)
+    if min(m, n) == 1 or m * n < _FEWEST_TILED:
+        factors = tuple(terms.converted(terms.converted(Input(x), dtype), wide) for x in spread)
+        products = Call(operator.mul, factors, wide)
+        reduce_into(out[..., None], fold_of("sum", wide), products, shape, (out.ndim,))
+        return
+    axis = widest_axis([out[..., None], *spread])
+    splits = fewest_splits(device, wide, k, n)
+    scratch = splits * out.size * wide.itemsize if splits > 1 else 0
+    too_many = math.prod(batch) * max(k, m, n) > MAX_ELEMENTS
+    if axis is None and (too_many or scratch > min(binding_limit(device), MAX_ELEMENTS)):
+        axis = out.shape.index(max(out.shape))
+    if axis is None:
+        a, b = (terms.converted(Input(x), dtype) for x in (left, right))
+        apply(Matmul(Output.plain(out), a, b, tuple(batch), m, n, k))
+    elif axis < out.ndim:
+        for key in bisected(shape, axis):
+            rows, columns = key[: out.ndim - 1], (*key[: len(batch)], ..., *key[out.ndim - 1 :])
+            _multiply(out[key], left[rows], right[columns], dtype)
+    else:
+        both = allocate((2, *out.shape), wide, device)
+        for half, (*_, depths) in enumerate(bisected(shape, axis)):
+            _multiply(both[half], left[..., depths], right[..., depths, :], dtype)
+        reduce_into(out[None], fold_of("sum", wide), Input(both), both.shape, (0,))
+
+
+def _times_i(z: Complex) -> Complex:
+    return Complex(-z.imag, z.real)
+
+
+def _multiply_complex(out: Array, left: Array, right: Array) -> None:
+    """As one real product, which doubles either the result or the right factor: the smaller."""
+
+    def rotated(z: Array) -> Term:
+        return Call(_times_i, (Input(z),), z.dtype)
+
+    def reals(z: Array) -> Array:
+        return as_pairs(z).reshape(*z.shape[:-1], -1)
+
+    part = dtypes.real_of(out.dtype)
+    if out.size < right.size:
+        both = allocate((*out.shape[:-1], 2, out.shape[-1]), out.dtype, out.device)
+        rows = as_pairs(left).mT.reshape(*left.shape[:-2], -1, left.shape[-1])
+        _multiply(
+            *_batched(reals(both.reshape(*out.shape[:-2], -1, out.shape[-1])), rows, reals(right)),
+            part,
+        )
+        whole = Call(operator.add, (Input(both[..., 0, :]), rotated(both[..., 1, :])), out.dtype)
+        write("matmul", Output(out, whole))
+    else:
+        both = allocate((*right.shape[:-1], 2, right.shape[-1]), out.dtype, out.device)
+        write("matmul", Output(both[..., 0, :], Input(right)))
+        write("matmul", Output(both[..., 1, :], rotated(right)))
+        rows = reals(both.reshape(*right.shape[:-2], -1, right.shape[-1]))
+        _multiply(*_batched(reals(out), reals(left), rows), part)
+
+
+@launch_cached
+def matmul(x1: Array, x2: Array, /) -> Array:
+    """The matrix product, as in NumPy. Narrow floats are summed in float32."""
+    operands, device = operands_of("matmul", [x1, x2])
+    if not all(isinstance(x, Array) and x.ndim for x in operands):
+        raise ValueError("matmul takes arrays of one dimension or more; scale with `*`")
+    x1, x2 = operands
+    device_of("matmul", [x1._storage, x2._storage])
+    left, right = x1[None] if x1.ndim == 1 else x1, x2[:, None] if x2.ndim == 1 else x2
+    (m, k), (depth, n) = left.shape[-2:], right.shape[-2:]
+    if k != depth:
+        raise ValueError(f"matmul: shapes {x1.shape} and {x2.shape} differ in depth: {k}, {depth}")
+    batch = broadcast_shapes("matmul", [left.shape[:-2], right.shape[:-2]])
+    dtype = dtypes.check(dtypes.promote(x1.dtype, x2.dtype), device)
+    out = allocate((*batch, m, n), dtype, device)
+    if out.size and k and dtypes.is_complex(dtype):
+        _multiply_complex(out, *(x.astype(dtype, copy=False) for x in (left, right)))
+    elif out.size and k:
+        _multiply(*_batched(out, left, right), dtype)
+    elif out.size:
+        assign(out, 0)
+    return out.reshape((*batch, *[m] * (x1.ndim > 1), *[n] * (x2.ndim > 1)))
+
+
+def _batched(out: Array, left: Array, right: Array) -> tuple[Array, Array, Array]:
+    """One batch shape for all. Batch axes that share the right factor become rows, if they can."""
+    batch = out.shape[:-2]
+    a = left._layout.broadcast((*batch, *left.shape[-2:]))
+    b = right._layout.broadcast((*batch, *right.shape[-2:]))
+    while len(a.shape) > 2 and (not b.strides[-3] or a.shape[-3] == 1):
+        *outer, count, m, k = a.shape
+        merged = a.reshaped((*outer, count * m, k))
+        if merged is None:
+            break
+        a, b = merged, b.indexed((..., 0, slice(None), slice(None)))
+    return out.reshape(*a.shape[:-1], -1), left._view(a), right._view(b)

@@ -1,0 +1,1 @@
+"""Views, gathers and scatters."""

@@ -1,0 +1,153 @@
+"""Reading and writing along an axis, with indices that differ from place to place."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from anygpu._compiler import fused_io
+from anygpu._compiler.fused_io import Reader, Writer
+from anygpu._compiler.splitting import batches
+from anygpu._compiler.terms import Input, Output, Result, converted
+from anygpu._core.array import Array, allocate, check_arrays
+from anygpu._core.kernel import launch
+from anygpu._core.layout import Shape, axis_index, broadcast_shapes
+from anygpu._core.operator import apply
+from anygpu._ops.index.indexing import check_indices, check_writable, on_device, values_for
+from anygpu._ops.index.producing import Operand, Produced, Run, Source
+from anygpu._ops.index.views import broadcast_to
+from anygpu._ops.launch_cache import launch_cached
+from anygpu._ops.sizing import run_width
+from anygpu._runtime.launcher import Kernel, device_of
+from anygpu.lang import Const, Vector, checked_index, global_id, i32, struct
+
+
+@struct
+class _Axis:
+    """Finds what an index names. The indexed axis is the columns, or else the last of the rows."""
+
+    length: i32
+    count: i32 | None  # of indices along the axis; None where it is the columns
+    whole_rows: Const[bool]  # whether all columns of a row have one index
+
+    def places(
+        self, indices: Reader, row: int, column: int, width: int, otherwise: int
+    ) -> list[tuple[int, int, int, int]]:
+        """For each run that stays together: its checked index, row, column and width."""
+        found = indices.load(row, 0) if self.whole_rows else indices.load(row, column, width)
+        chosen = [checked_index(index, self.length, otherwise) for index in found]
+        if self.count is None:
+            return [(index, row, index, 1) for index in chosen]
+        top, run = row // self.count * self.length, width // len(chosen)
+        return [(index, top + index, column + i, run) for i, index in enumerate(chosen)]
+
+
+@struct
+class _Gathered(Source):
+    axis: _Axis
+    source: Reader
+    indices: Reader
+
+    def block(self, row: int, run: Run) -> list[Vector[Any]]:
+        places = self.axis.places(self.indices, row, run.column, run.width, 0)
+        return [Vector(value for _, *place in places for value in self.source.load(*place))]
+
+
+@dataclass(eq=False)
+class TakeAlong(Produced):
+    def reserved_buffers(self) -> int:
+        return 1  # the error word
+
+
+@Kernel
+def _put(
+    out: Writer,
+    axis: _Axis,
+    indices: Reader,
+    source: Reader,
+    rows: i32,
+    columns: i32,
+    width: Const[int],
+) -> None:
+    column, row = global_id(0) * width, global_id(1)
+    if column < columns and row < rows:
+        values = list(source.load(row, column, width))
+        for i, place in enumerate(axis.places(indices, row, column, width, -1)):
+            index, to_row, to_column, run = place
+            if index >= 0:
+                out.store(to_row, to_column, Vector(values[i : i + run]))
+
+
+def _with_extent(shape: Shape, axis: int, extent: int) -> Shape:
+    return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
+def _checked(name: str, x: Array, indices: Any, axis: int) -> tuple[Array, int, Shape]:
+    """The indices, the axis, and the shape of the values that they name."""
+    check_arrays(name, x)
+    axis = axis_index(name, axis, x.ndim)
+    indices = on_device(indices, x, x.shape[axis])
+    check_indices(name, indices, x.shape[axis])
+    device_of(name, [x._storage, indices._storage])
+    if indices.ndim != x.ndim:
+        raise ValueError(
+            f"{name}: indices of shape {indices.shape} need as many axes as shape {x.shape}"
+        )
+    shapes = [_with_extent(x.shape, axis, indices.shape[axis]), indices.shape]
+    return indices, axis, broadcast_shapes(name, shapes)
+
+
+def _arranged(x: Array, indices: Array, axis: int) -> tuple[_Axis, int]:
+    """How kernels see the axis, and how many axes are then rows."""
+    if math.prod(x.shape[axis + 1 :]) == 1:
+        return _Axis(x.shape[axis], None, False), axis
+    inner = indices._layout.strides[axis + 1 :]
+    return _Axis(x.shape[axis], indices.shape[axis], not any(inner)), axis + 1
+
+
+@launch_cached
+def take_along_axis(x: Array, indices: Any, /, axis: int | None = -1) -> Array:
+    """The entries of `x` that `indices` names along an axis. The other axes broadcast.
+
+    So `take_along_axis(x, rows[..., None], -2)` reads whole rows, different ones from each matrix.
+    """
+    if axis is None:
+        check_arrays("take_along_axis", x)
+        x, axis = x.reshape(-1), 0
+    indices, axis, shape = _checked("take_along_axis", x, indices, axis)
+    result = allocate(shape, x.dtype, x.device)
+    arrays = broadcast_to(x, _with_extent(shape, axis, x.shape[axis])), broadcast_to(indices, shape)
+    for out, source, chosen in batches([result, *arrays], [axis]) if result.size else ():
+        seen, split = _arranged(source, chosen, axis)
+        inputs = Operand.of(source, split), Operand.of(chosen, split, fuses=True)
+        make = functools.partial(_Gathered, seen)
+        apply(TakeAlong(Output.plain(out), make, inputs, math.prod(out.shape[split:])))
+    return result
+
+
+def put_along_axis(x: Array, indices: Any, values: Any, /, axis: int) -> None:
+    """Write `values` into `x`, where `take_along_axis` would read.
+
+    What a place holds is unspecified if several indices name it with different values.
+    """
+    name = "put_along_axis"
+    indices, axis, shape = _checked(name, x, indices, axis)
+    if _with_extent(shape, axis, x.shape[axis]) != x.shape:
+        raise ValueError(f"{name}: indices of shape {indices.shape} exceed shape {x.shape}")
+    check_writable(name, x)
+    values = values_for(name, x, values)
+    if broadcast_shapes(name, [values.shape, shape]) != shape:
+        raise ValueError(f"{name}: values of shape {values.shape} do not fit in {shape}")
+    arrays = [
+        broadcast_to(array.copy() if array._storage is x._storage else array, shape)
+        for array in (indices, values)
+    ]
+    for chosen, source, out in batches([*arrays, x], [axis]) if 0 not in shape else ():
+        seen, split = _arranged(out, chosen, axis)
+        rows, columns = math.prod(chosen.shape[:split]), math.prod(chosen.shape[split:])
+        width = run_width(x.device, columns)
+        writer = fused_io.writer(Output(out, converted(Result(0, source.dtype), x.dtype)), split)
+        readers = [fused_io.reader(Input(array), array.shape, split) for array in (chosen, source)]
+        launch(_put(writer, seen, *readers, rows, columns, width, threads=(columns // width, rows)))

@@ -1,0 +1,168 @@
+"""Counting and folding the values that share a slot, with the same result on every run."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from anygpu._compiler import fused_io, terms
+from anygpu._compiler.fused_io import Reader, Writer
+from anygpu._compiler.splitting import batches, bisected, widest_axis
+from anygpu._compiler.terms import Input, Number
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.dtypes import DType
+from anygpu._core.kernel import launch
+from anygpu._integers import ceil_div
+from anygpu._ops.map.arithmetic import greater_of, lesser_of
+from anygpu._ops.map.creation import zeros
+from anygpu._ops.map.mapping import mapped
+from anygpu._ops.ordering import order_of
+from anygpu._ops.reduce.reduction_kernels import FoldKind
+from anygpu._ops.rows import row_reader, row_writer
+from anygpu._ops.sizing import busy_groups, full_workgroup
+from anygpu._ops.sort.sorting import sort_rows
+from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel
+from anygpu.lang import (
+    Buffer,
+    Const,
+    Vector,
+    atomic_add,
+    barrier,
+    global_id,
+    group_id,
+    i32,
+    local_id,
+    select,
+    shared,
+    u32,
+    workgroup_size,
+)
+
+_SHARED_SLOTS = 2048
+_MOST_TURNS = 4096  # keeps loops within any driver's limit
+_CHUNK = 8
+_COMBINE = {"sum": operator.add, "prod": operator.mul, "max": greater_of, "min": lesser_of}
+
+
+@Kernel
+def _count(
+    counts: Buffer[i32], keys: Reader, size: i32, slots: i32, span: i32, is_few: Const[bool]
+) -> None:
+    """Few slots are counted in shared memory first, since every workgroup would fight over them."""
+    own, threads, first = local_id(), workgroup_size(), group_id() * span
+    tally = shared(i32, _SHARED_SLOTS) if is_few else counts
+    if is_few:
+        for slot in range(own, slots, threads):
+            tally[slot] = 0
+        barrier()
+    count = min(span, size - first)
+    for done in range(0, count, threads):
+        if done + own < count:
+            key = i32(keys.load(0, first + done + own)[0])
+            if (key >= 0) & (key < slots):
+                atomic_add(tally, key, 1)
+    if is_few:
+        barrier()
+        for slot in range(own, slots, threads):
+            if tally[slot] != 0:
+                atomic_add(counts, slot, tally[slot])
+
+
+def count_keys(keys: Array, slots: int) -> Array:
+    """How often each slot is among the flat `keys`, as int32. Other keys are left out."""
+    if keys.size > MAX_ELEMENTS:
+        raise ValueError(f"at most 2**31 - 1 values can be counted, not {keys.size:,}")
+    device = keys.device
+    counts, threads = zeros(slots, dtype=dtypes.int32, device=device), full_workgroup(device)
+    for (part,) in batches([keys], []) if keys.size and slots else ():
+        turns = min(max(16, part.size // (2 * busy_groups(device) * threads)), _MOST_TURNS)
+        job = row_reader(part), part.size, slots, turns * threads, slots <= _SHARED_SLOTS
+        groups = ceil_div(part.size, turns * threads)
+        launch(_count(counts, *job, groups=groups, workgroup=threads, work=32 * part.size))
+    return counts
+
+
+def neutral_of(kind: FoldKind, dtype: DType) -> float:
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
+    if dtypes.is_float(dtype):
+        return -math.inf if kind == "max" else math.inf
+    return np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max
+
+
+@Kernel
+def _fold_runs(
+    totals: Writer,
+    earlier: Reader,  # the totals so far
+    kind: Const[FoldKind],
+    dtype: Const[DType],
+    keys: Reader,  # sorted
+    origins: Buffer[i32] | None,  # the row of `values` for each key
+    values: Reader,
+    unfinished: Writer | None,
+    count: i32,
+    slots: i32,
+    columns: i32,
+) -> None:
+    """An invocation folds a chunk. It adds the runs that end there to the totals, which no other
+    can be doing for those slots, and leaves the last run to the next launch if that goes on."""
+    column, first = global_id(0), global_id(1) * _CHUNK
+    combine, neutral = _COMBINE[kind], dtypes.ELEMENT[dtype](neutral_of(kind, dtype))
+    if column < columns and global_id(1) <= (count - 1) // _CHUNK:
+        key, total = i32(keys.load(0, first)[0]), neutral
+        for entry in range(first, first + min(_CHUNK, count - first)):
+            origin = entry if origins is None else origins[entry]
+            total = combine(total, values.load(origin, column)[0])
+            following = i32(keys.load(0, entry + 1)[0]) if entry + 1 < count else -1
+            if following != key:
+                if key < slots:
+                    totals.store(
+                        key, column, Vector([combine(earlier.load(key, column)[0], total)])
+                    )
+                total = neutral
+            key = following
+        if unfinished is not None and key >= 0:
+            unfinished.store(global_id(1), column, Vector([total]))
+
+
+def _bounded(key: Any, slots: Any) -> Any:
+    return select((i32(key) >= 0) & (i32(key) < slots), u32(key), u32(slots))
+
+
+def fold_into(totals: Array, kind: FoldKind, keys: Array, values: Array) -> None:
+    """Fold each row of `values` into the row of `totals` that its key names, if it names one.
+
+    Sorting the keys, unlike atomics, suits every dtype and leaves nothing to the order of arrival.
+    """
+    (slots, columns), device = totals.shape, totals.device
+    if not values.size or not slots:
+        return
+    bounded = allocate(keys.shape, dtypes.uint32, device)
+    if len(keys) > 1 and any(widest_axis([array]) is not None for array in (keys, values, bounded)):
+        for key in bisected(keys.shape, 0):
+            fold_into(totals, kind, keys[key], values[key])
+        return
+    bounded = mapped("scatter", _bounded, dtypes.uint32, keys, Number(slots, dtypes.int32))
+    keys, order = (allocate(keys.shape, dtype, device) for dtype in (dtypes.uint32, dtypes.int32))
+    sort_rows(
+        order_of(keys.dtype, False, digits=ceil_div(slots.bit_length(), 8)), bounded, keys, order
+    )
+    origins: Array | None = order
+    while keys.size:
+        chunks = ceil_div(keys.size, _CHUNK)
+        rest = allocate((chunks - 1, columns), totals.dtype, device)
+        source = fused_io.reader(terms.converted(Input(values), totals.dtype), values.shape, 1)
+        launch(
+            _fold_runs(
+                *(row_writer(totals), row_reader(totals), kind, totals.dtype),
+                *(row_reader(keys), origins, source, row_writer(rest) if rest.size else None),
+                *(keys.size, slots, columns),
+                threads=(columns, chunks),
+                work=32 * values.size,
+            )
+        )
+        keys, origins, values = keys[_CHUNK - 1 : -1 : _CHUNK], None, rest

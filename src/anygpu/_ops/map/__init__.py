@@ -1,0 +1,1 @@
+"""Elementwise work and copies."""

@@ -1,0 +1,269 @@
+"""Making arrays, and copying into them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygpu._compiler import terms
+from anygpu._compiler.terms import Input, Number, Output, Term
+from anygpu._core import dtypes, sharing
+from anygpu._core.array import Array, allocate, upload
+from anygpu._core.dtypes import DType
+from anygpu._core.layout import Shape, as_shape
+from anygpu._core.operator import is_tracing
+from anygpu._ops.launch_cache import cached_call
+from anygpu._ops.map import elementwise
+from anygpu._runtime.backend import Span
+from anygpu._runtime.devices import Device
+from anygpu._runtime.discovery import get_device
+
+__all__ = [
+    "array",
+    "asarray",
+    "ascontiguousarray",
+    "astype",
+    "copy",
+    "empty",
+    "empty_like",
+    "from_dlpack",
+    "full",
+    "full_like",
+    "ones",
+    "ones_like",
+    "zeros",
+    "zeros_like",
+]
+
+DeviceLike = Device | str | None
+
+
+def _default_dtype(found: DType, device: Device) -> DType:
+    """What stands for the dtype that NumPy gives to Python's numbers, which have no width."""
+    if found == dtypes.int64:
+        return dtypes.index_dtype(device)
+    return {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}.get(found, found)
+
+
+def _first_item(data: Any) -> Any:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return data
+
+
+def _host_values(data: Any, dtype: Any, device: Device) -> NDArray[Any]:
+    first = _first_item(data)
+    if dtype is None and type(first) in (int, float, complex, bool, list, tuple, range):
+        dtype = _default_dtype(np.asarray(data).dtype, device)
+    elif dtype is not None and np.dtype(dtype).kind in "iufV" and np.iscomplexobj(first):
+        raise TypeError(f"complex values would lose their imaginary parts as {np.dtype(dtype)}")
+    with np.errstate(over="ignore"):
+        values = np.asarray(data, dtype)
+    return values.astype(dtypes.check(values.dtype.newbyteorder("="), device), copy=False)
+
+
+def _nested(items: Any, dtype: Any, device: Device) -> Array:
+    """Lists of arrays are joined where they are."""
+    parts = [
+        item
+        if isinstance(item, int | float | complex)
+        else asarray(item, dtype=dtype, device=device)
+        for item in items
+    ]
+    shapes = {getattr(part, "shape", ()) for part in parts}
+    if len(shapes) > 1:
+        raise ValueError(f"asarray: the items have different shapes, {sorted(shapes)}")
+    result = empty(
+        (len(parts), *shapes.pop()), dtype=dtype or result_dtype(parts, device), device=device
+    )
+    for index, part in enumerate(parts):
+        assign(result[index], part)
+    return result
+
+
+def result_dtype(values: Iterable[Any], device: Device) -> DType:
+    """Of arrays and Python numbers together."""
+    dtype = dtypes.bool_
+    for value in sorted(values, key=lambda value: not isinstance(value, Array)):
+        if isinstance(value, Array):
+            dtype = dtypes.promote(dtype, value.dtype)
+        else:
+            dtype = dtypes.promote_with_number(dtype, value, device)
+    return dtypes.check(dtype, device)
+
+
+def asarray(
+    obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: bool | None = None
+) -> Array:
+    """`obj` as an array. Python floats become float32.
+
+    Values from the host are copied, unless `copy=False` asks the CPU to share their memory.
+    """
+    if isinstance(obj, Array) and (device is None or get_device(device) is obj.device):
+        result = astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy))
+        if copy is False and result is not obj:
+            raise ValueError(f"asarray: {obj.dtype} cannot become {result.dtype} without a copy")
+        return result
+    first = _first_item(obj)
+    place = get_device(first.device if device is None and isinstance(first, Array) else device)
+    if copy is False:
+        shared = sharing.adopted(np.asarray(obj, dtype, copy=False), place)
+        if shared is None:
+            raise ValueError(f"asarray: these values reach {place} only as a copy")
+        return shared
+    if first is not obj and isinstance(first, Array):
+        return _nested(obj, dtype, place)
+    result = upload(_host_values(obj, dtype, place), place)
+    # A traced function may change the array, and each call must start from the same values.
+    return result.copy() if is_tracing() else result
+
+
+def array(
+    obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: bool | None = True
+) -> Array:
+    """A new array with the values of `obj`."""
+    return asarray(obj, dtype=dtype, device=device, copy=copy)
+
+
+def copy(x: Array, /) -> Array:
+    """The same values in new, contiguous memory."""
+    return array(x)
+
+
+def ascontiguousarray(obj: Any, /, dtype: Any = None) -> Array:
+    """`obj` as an array whose elements lie in order, copied only if they do not."""
+    x = asarray(obj, dtype)
+    return x if x._layout.is_dense else x.copy()
+
+
+def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Array:
+    """Another library's array. In host memory it stays on the CPU, shared rather than copied."""
+    if isinstance(x, Array):
+        return asarray(x[...], device=device, copy=copy)
+    place = get_device("cpu" if device is None else device)
+    values = sharing.imported(x, copy)
+    shared = None if copy else sharing.adopted(values, place)
+    if shared is None and copy is False:
+        raise BufferError(f"from_dlpack: these values reach {place} only as a copy")
+    return asarray(values, device=place) if shared is None else shared
+
+
+def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: DeviceLike = None) -> Array:
+    """The values converted to another dtype; floats truncate to integers."""
+    if not isinstance(x, Array):
+        raise TypeError(f"astype takes an anygpu array, not {type(x).__name__}")
+    if device is not None and get_device(device) is not x.device:
+        return asarray(x, dtype=dtype, device=device)
+    wanted = dtypes.check(dtype, x.device)
+    if wanted == x.dtype and not copy:
+        return x
+    return cached_call((astype, wanted), (x,), _converted, x, wanted)
+
+
+def _converted(x: Array, dtype: DType) -> Array:
+    return elementwise.evaluate("astype", terms.converted(Input(x), dtype), x.shape, x.device)
+
+
+def empty(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """An uninitialised array, of float32 by default."""
+    place, extents = get_device(device), as_shape(shape)
+    if min(extents, default=0) < 0:
+        raise ValueError(f"shape {extents} has a negative extent")
+    return allocate(extents, dtypes.check(dtypes.float32 if dtype is None else dtype, place), place)
+
+
+def full(
+    shape: int | Iterable[int], fill_value: Any, dtype: Any = None, *, device: DeviceLike = None
+) -> Array:
+    """An array of one value, or of an array broadcast to the shape."""
+    if isinstance(fill_value, np.generic):
+        dtype, fill_value = fill_value.dtype if dtype is None else dtype, fill_value.item()
+    if type(fill_value) not in (bool, int, float, complex):
+        fill_value = asarray(fill_value, dtype=dtype, device=device)
+        dtype, device = fill_value.dtype, fill_value.device
+    elif dtype is None:
+        dtype = result_dtype([fill_value], get_device(device))
+    result = empty(shape, dtype, device=device)
+    assign(result, fill_value)
+    return result
+
+
+def zeros(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """An array of zeros, of float32 by default."""
+    return full(shape, 0, dtypes.float32 if dtype is None else dtype, device=device)
+
+
+def ones(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """An array of ones, of float32 by default."""
+    return full(shape, 1, dtypes.float32 if dtype is None else dtype, device=device)
+
+
+def _like(x: Array, dtype: Any, device: DeviceLike) -> dict[str, Any]:
+    if not isinstance(x, Array):
+        raise TypeError(f"the model for a new array is an anygpu array, not {type(x).__name__}")
+    return {
+        "shape": x.shape,
+        "dtype": x.dtype if dtype is None else dtype,
+        "device": device or x.device,
+    }
+
+
+def empty_like(x: Array, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """An uninitialised array with the shape of `x`, and by default its dtype and device."""
+    return empty(**_like(x, dtype, device))
+
+
+def full_like(
+    x: Array, /, fill_value: Any, dtype: Any = None, *, device: DeviceLike = None
+) -> Array:
+    """As `full`, with the shape of `x`, and by default its dtype and device."""
+    return full(fill_value=fill_value, **_like(x, dtype, device))
+
+
+def zeros_like(x: Array, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """Zeros with the shape of `x`, and by default its dtype and device."""
+    return zeros(**_like(x, dtype, device))
+
+
+def ones_like(x: Array, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+    """Ones with the shape of `x`, and by default its dtype and device."""
+    return ones(**_like(x, dtype, device))
+
+
+def as_term(value: Any, shape: Shape, dtype: DType, device: Device) -> Term:
+    """A number or array as part of an expression of this shape and dtype."""
+    if isinstance(value, np.generic) and value.dtype in dtypes.ELEMENT:
+        value = value.item()
+    if isinstance(value, complex):
+        return terms.converted(Number(value, dtypes.complex_of(dtype)), dtype)
+    if isinstance(value, int | float):
+        return terms.number(value, dtype)
+    source = value if isinstance(value, Array) else asarray(value, dtype=dtype, device=device)
+    return terms.converted(Input(source._view(source._layout.broadcast(shape))), dtype)
+
+
+def assign(target: Array, values: Any) -> None:
+    """`target[...] = values`."""
+    if isinstance(values, Array) and values._identity() == target._identity():
+        return  # the last step of `x[key] += y`
+    if isinstance(values, Array | np.ndarray) and values.ndim > target.ndim:
+        extra = values.ndim - target.ndim
+        if set(values.shape[:extra]) == {1}:  # NumPy lets these go
+            values = values[(0,) * extra]
+    from_host = isinstance(values, np.ndarray) and values.shape == target.shape
+    if from_host and target._layout.is_dense and not is_tracing():
+        storage, offset, size, _ = target._binding()
+        if offset % 4 == size % 4 == 0:
+            data = np.ascontiguousarray(_host_values(values, target.dtype, target.device))
+            span = Span(storage.span.allocation, storage.span.offset + offset, size)
+            target.device._upload(span, data.reshape(-1).view(np.uint8))
+            return
+    cached_call(assign, (target, values), _write, target, values)
+
+
+def _write(target: Array, values: Any) -> None:
+    term = as_term(values, target.shape, target.dtype, target.device)
+    elementwise.write("assignment", Output(target, term))

@@ -1,0 +1,306 @@
+"""An open device: its memory, its compiled kernels and its queue."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from anygpu._errors import DeviceError, DeviceLostError
+from anygpu._runtime import profiler
+from anygpu._runtime.backend import (
+    Adapter,
+    Bytes,
+    Capabilities,
+    Driver,
+    HostDriver,
+    Kind,
+    Launch,
+    Span,
+)
+from anygpu._runtime.compiling import compiled
+from anygpu._runtime.hazards import Hazards
+from anygpu._runtime.launcher import Command, Program
+from anygpu._runtime.masking import SAFE, currently_off, in_safe_mode, masked
+from anygpu._runtime.pool import Allocator, Pool
+from anygpu._runtime.recording import Recording
+from anygpu._runtime.storage import Storage
+from anygpu.lang._builder import Shape
+from anygpu.lang._function import Function
+from anygpu.lang._target import Target
+
+CHECKED = "checked"  # tests every memory access of every kernel
+_MOST_DISCARDED = 16
+_WORTH_STARTING = 2e8  # operations that take a fast GPU longer than a submission takes the host
+_NO_PLACES: Mapping[Storage, Span] = {}
+
+
+class _DriverLock:
+    """`with device._locked as driver` holds the driver, opening it on first use."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def __enter__(self) -> Driver:
+        device = self._device
+        if device._failure is not None:
+            raise type(device._failure)(*device._failure.args)
+        device._lock.acquire()
+        if device._driver is None:
+            try:
+                device._driver = device.adapter.open(device._options & device.adapter.options)
+            except BaseException:
+                device._lock.release()
+                raise
+        return device._driver
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        device = self._device
+        if error is not None and isinstance(error, DeviceLostError) and device._failure is None:
+            device._failure = DeviceLostError(f"{device} was lost, and its arrays with it: {error}")
+        device._lock.release()
+
+
+class Device:
+    """Where arrays live and kernels run. Get one from `anygpu.devices()` or `array.device`."""
+
+    name: str
+    """What `device=` takes, such as "vulkan:0"."""
+    adapter: Adapter
+    """The product, its driver and its kind."""
+
+    def __init__(self, name: str, adapter: Adapter, options: frozenset[str] = frozenset()) -> None:
+        self.name = name
+        self.adapter = adapter
+        self._options = options
+        self._discarded: deque[Any] = deque()
+        self._allocator: Allocator | None = None  # replaces the pool while operators are checked
+        self._verdicts: dict[str, str] = {}  # for each fast path tried, the option that it needs
+        self._locked = _DriverLock(self)
+        self._lock = threading.RLock()
+        self._failure: DeviceError | None = None
+        self._driver: Driver | None = None
+        self._capabilities: dict[tuple[str, ...], Capabilities] = {}
+        self._programs: dict[Hashable, Program] = {}
+        self._compilations = 0  # of kernels that the disk cache lacked
+        self._hazards = Hazards()
+        self._queued_work = 0.0
+        self._worth_starting = _WORTH_STARTING
+        self._error_possible = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name}: {self.adapter.description}>"
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        if self.adapter.kind is not Kind.CPU:
+            self._failure = DeviceError(
+                f"{self} cannot be used in a forked process; start workers with "
+                'multiprocessing.get_context("spawn")'
+            )
+
+    @property
+    def _is_open(self) -> bool:
+        return self._driver is not None and self._failure is None
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """Its memory and limits. Asking opens the device."""
+        off = currently_off.get()
+        if off not in self._capabilities:
+            safe = [SAFE] * (self.adapter.kind is not Kind.CPU and in_safe_mode())
+            with self._locked as driver:
+                self._capabilities[off] = masked(driver.capabilities, *self._options, *safe, *off)
+        return self._capabilities[off]
+
+    @property
+    def target(self) -> Target:
+        """The features that kernels may use on it, as `lang.target()` gives them."""
+        return self.capabilities.target
+
+    @functools.cached_property
+    def _work_per_submission(self) -> float:
+        """Operations that even a slow device of this kind finishes well inside a 2 s watchdog."""
+        discrete = self.adapter.kind is Kind.DISCRETE
+        return max(4e10, 4e9 * self.capabilities.compute_units * discrete)
+
+    @functools.cached_property
+    def _pool(self) -> Pool:
+        with self._locked as driver:
+            return Pool(self.name, driver, self.capabilities)
+
+    @functools.cached_property
+    def _host(self) -> HostDriver | None:
+        """The driver, if the device's memory is the host's own."""
+        with self._locked as driver:
+            return cast(HostDriver, driver) if hasattr(driver, "adopt") else None
+
+    @functools.cached_property
+    def _error_word(self) -> Span:
+        with self._locked as driver:
+            span = self._pool.allocate(16)._replace(size=16)
+            driver.upload(span, np.zeros(16, np.uint8))
+        return span
+
+    def _program(
+        self, function: Function, arguments: tuple[Any, ...], key: Hashable, workgroup: Shape
+    ) -> Program:
+        key = (function, key, workgroup, currently_off.get())
+        try:
+            program = self._programs.get(key)
+        except TypeError as error:
+            raise TypeError(f"kernel {function.name}: a Const argument is {error}") from None
+        if program is None:
+            with self._locked as driver:  # so that threads do not each compile it
+                program = self._programs.get(key)
+                if program is None:
+                    checked = function.checked or CHECKED in self._options
+                    found, code, was_cached = compiled(
+                        driver, function, arguments, key[1:], self.target, workgroup, checked
+                    )
+                    self._compilations += not was_cached
+                    program = self._programs[key] = Program(found, driver.load(found.kernel, code))
+        return program
+
+    @property
+    def _program_count(self) -> int:
+        return len(self._programs)
+
+    def _run(self, command: Command) -> None:
+        if 0 in command.groups:
+            return
+        if profiler.active:
+            profiler.run([command], _NO_PLACES)
+            return
+        with self._locked as driver:
+            launches = command.launches(_NO_PLACES, self._hazards)
+            self._error_possible |= command.program.reports_errors
+            for launch in launches:
+                self._dispatch(driver, launch, command.work / len(launches))
+
+    def _dispatch_alone(self, driver: Driver, launch: Launch, work: float) -> None:
+        """Queue a launch between barriers, which cost less than looking for conflicts would."""
+        self._hazards.seen = None
+        self._dispatch(driver, launch, work)
+
+    def _dispatch(self, driver: Driver, launch: Launch, work: float) -> None:
+        self._queued_work += work
+        if self._queued_work > self._work_per_submission:
+            driver.flush()
+            self._queued_work = work
+        driver.dispatch(launch)
+        # An idle device should start early; the busier it is, the longer the next batch may wait.
+        if self._worth_starting <= self._queued_work < self._work_per_submission:
+            driver.flush()
+            self._worth_starting, self._queued_work = 2 * self._queued_work, 0.0
+
+    def _expect_errors(self) -> Span:
+        """The error word, which the next read will now look at."""
+        self._error_possible = True
+        return self._error_word
+
+    def _record(self, commands: Sequence[Command], places: Mapping[Storage, Span]) -> Recording:
+        with self._locked as driver:
+            if len(self._discarded) > _MOST_DISCARDED:
+                self.synchronize()
+            hazards, work = Hazards(), 0.0
+            parts: list[list[Launch]] = []
+            for command in commands:
+                launches = command.launches(places, hazards)
+                for launch in launches:
+                    work += command.work / len(launches)
+                    if not parts or work > self._work_per_submission:
+                        parts.append([])
+                        work = command.work / len(launches)
+                    parts[-1].append(launch)
+            prepared = [driver.record(part) for part in parts]
+        return Recording(commands, places, prepared, [launch for part in parts for launch in part])
+
+    def _replay(self, recording: Recording) -> None:
+        if profiler.active:
+            profiler.run(recording.commands, recording.places)
+            return
+        with self._locked as driver:
+            self._error_possible |= recording.reports_errors
+            # Whatever is queued may be long as well, so a second replay starts a new submission.
+            for part in recording.parts:
+                if self._queued_work >= self._work_per_submission:
+                    driver.flush()
+                driver.replay(part)
+                self._queued_work = self._work_per_submission
+
+    def _measure(
+        self, commands: Sequence[Command], places: Mapping[Storage, Span] = _NO_PLACES
+    ) -> list[tuple[float, float]]:
+        """Run commands one after another: the start and duration of each, in seconds."""
+        with self._locked as driver:
+            self._error_possible |= any(command.program.reports_errors for command in commands)
+            sliced = [command.launches(places, Hazards()) for command in commands]
+            times = iter(driver.measure([launch for slices in sliced for launch in slices]))
+        grouped = [[next(times) for _ in slices] for slices in sliced]
+        return [(parts[0][0], sum(duration for _, duration in parts)) for parts in grouped]
+
+    def _upload(self, span: Span, data: Bytes) -> None:
+        """Write at the start of `span`, and zeros up to the next whole word."""
+        if data.size % 4:
+            data = np.concatenate([data, np.zeros(-data.size % 4, np.uint8)])
+        if data.size:
+            with self._locked as driver:
+                driver.upload(Span(span.allocation, span.offset, data.size), data)
+
+    def _copy(self, destination: Span, source: Span, size: int) -> None:
+        size += -size % 4
+        if size:
+            with self._locked as driver:
+                driver.copy(destination._replace(size=size), source._replace(size=size))
+
+    def _download(self, storage: Storage, offset: int, size: int) -> Callable[[], Bytes]:
+        """Queue a read. Calling the result waits for it, but not for work queued later."""
+        lead = offset % 4
+        allocation, start, _ = storage.span
+        spans = [Span(allocation, start + offset - lead, max(4, (lead + size + 3) // 4 * 4))]
+        with self._locked as driver:
+            if self._error_possible:
+                spans.append(self._error_word._replace(size=4))
+            self._error_possible, self._queued_work = False, 0.0
+            self._worth_starting = _WORTH_STARTING
+            wait = driver.download(spans)
+
+        def finish() -> Bytes:
+            with self._locked as driver:
+                data, *error = wait()
+                if error and error[0][0]:
+                    driver.upload(self._error_word, np.zeros(16, np.uint8))
+                    if error[0][0] == 2:  # as `random` writes it
+                        raise ValueError(
+                            f"a parameter was out of range in an earlier random draw on {self}; "
+                            "call it without `jit` to see which"
+                        )
+                    raise IndexError(f"an index was out of range in an earlier operation on {self}")
+            return data[lead : lead + size]
+
+        return finish
+
+    def synchronize(self) -> None:
+        """Wait for all work queued on it."""
+        with self._locked as driver:
+            driver.synchronize()
+            self._queued_work, self._worth_starting = 0.0, _WORTH_STARTING
+            while self._discarded:
+                driver.discard(self._discarded.popleft())
+
+    def trim(self) -> None:
+        """Give unused memory back to the driver."""
+        with self._locked:
+            self.synchronize()
+            self._pool.trim()

@@ -1,0 +1,65 @@
+"""Masks features of a device: for its whole life, or for one operator."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from anygpu._runtime.backend import Capabilities
+from anygpu.lang._target import Target
+
+SAFE = "safe"
+
+
+def _without(offered: Capabilities, **features: Any) -> Capabilities:
+    target = replace(offered.target, **features)
+    registers = offered.simd_registers if target.subgroup_size else 0
+    return replace(offered, target=target, simd_registers=registers)
+
+
+def _at_floor(offered: Capabilities) -> Capabilities:
+    return Capabilities(
+        target=Target(native_exp=offered.target.native_exp),
+        memory_bytes=offered.memory_bytes,
+        compute_units=offered.compute_units,
+    )
+
+
+# Options that any device takes, as in "vulkan+no-matrix".
+MASKS: dict[str, Callable[[Capabilities], Capabilities]] = {
+    "floor": _at_floor,
+    "no-matrix": lambda offered: _without(offered, matrix=None),
+    "no-subgroups": lambda offered: _without(offered, matrix=None, subgroup_size=0),
+    "no-dot": lambda offered: _without(offered, int8_dot=False),
+    SAFE: lambda offered: _without(offered, matrix=None, subgroup_size=0, int8_dot=False),
+}
+
+
+def masked(offered: Capabilities, *options: str) -> Capabilities:
+    for option in sorted(MASKS.keys() & options):
+        offered = MASKS[option](offered)
+    if len(offered.target.narrow) < 3 and offered.target.binding_alignment < 16:
+        # Narrow elements are then reached through whole words, so bindings start on one.
+        offered = _without(offered, binding_alignment=16)
+    return offered
+
+
+def in_safe_mode() -> bool:
+    return os.environ.get("ANYGPU_SAFE_MODE", "") not in ("", "0")
+
+
+currently_off: ContextVar[tuple[str, ...]] = ContextVar("currently_off", default=())
+
+
+@contextmanager
+def turned_off(*options: str) -> Iterator[None]:
+    """Within this, devices seem to have these options, and kernels are specialised to match."""
+    token = currently_off.set(tuple(sorted({*currently_off.get(), *options})))
+    try:
+        yield
+    finally:
+        currently_off.reset(token)

@@ -1,0 +1,78 @@
+"""The tiles of `register_flash`, and where they lie in shared memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anygpu._ops.gemm.matmul_tiles import PADDING
+from anygpu._ops.gemm.matrix_layout import TileLayout, common_layout
+from anygpu._runtime.devices import Device
+from anygpu.lang._packed import is_emulated
+from anygpu.nn._attention.matrix import MOST_EMULATED_KEYS, SUBGROUPS, heads_together
+
+_MOST_REGISTERS = 192  # for tiles, of an invocation's 255
+_WIDEST_EMULATED = 16  # head; emulated tiles take minutes to compile, and nothing here is rolled
+_SPARE_BYTES = 512  # of shared memory, for reductions
+
+
+class Tiling(NamedTuple):
+    threads: int
+    rows: int
+    keys: int
+    heads: int
+    key_size: int
+    value_size: int
+    layout: TileLayout
+    parked: int = 0  # channels of the queries that stay in shared memory, to spare registers
+    by_channel: bool = True  # whether the same channels of neighbouring keys lie side by side
+    screens: bool = False  # whether values after a causal query's position may be NaN
+
+    @property
+    def tokens(self) -> int:
+        return self.rows // self.heads
+
+    @property
+    def strides(self) -> list[int]:
+        """Of the keys, the values and the parked queries."""
+        return [size // 2 + PADDING for size in (self.key_size, self.value_size, self.parked)]
+
+    @property
+    def words(self) -> list[int]:
+        lines = self.keys, self.keys, self.rows
+        return [count * stride for count, stride in zip(lines, self.strides, strict=True)]
+
+    @property
+    def registers(self) -> int:
+        """Sums, scores, queries, and the keys or values on their way."""
+        row = self.value_size + self.keys + (self.key_size - self.parked) // 2
+        coming = self.keys * max(self.key_size, self.value_size) // 2
+        return (self.rows * row + coming) // self.threads
+
+
+def choose_tiling(
+    device: Device, sharing: int, sizes: tuple[int, int], longest: int, queries: int
+) -> Tiling | None:
+    """`queries` counts those of all heads. None where the device or the heads do not suit."""
+    target = device.target
+    (m, n, k), threads = target.matrix or (0, 0, 0), SUBGROUPS * target.subgroup_size
+    if not n or n != k or sizes[0] % k or sizes[1] % n or threads > target.max_workgroup:
+        return None
+    emulated = is_emulated(target)
+    if emulated and (max(sizes) > _WIDEST_EMULATED or longest > MOST_EMULATED_KEYS):
+        return None
+    if (layout := common_layout(device)) is None:
+        return None
+    # With two tiles of rows, a subgroup reads keys and values from shared memory half as often.
+    tall = not emulated and queries >= 3 * SUBGROUPS * m * device.capabilities.compute_units
+    parkings = range(0, sizes[0] + 1, k)
+    tilings = (
+        Tiling(
+            threads, SUBGROUPS * m * tiles, keys, heads_together(sharing), *sizes, layout, parked
+        )
+        for tiles in ((2, 1) if tall else (1,))
+        for keys in ((2 * n,) if emulated else (4 * n, 2 * n))
+        for parked in (parkings[::-1] if tiles == 2 else parkings)
+    )
+    room = (target.shared_bytes - _SPARE_BYTES) // 4
+    fitting = (t for t in tilings if t.registers <= _MOST_REGISTERS and sum(t.words) <= room)
+    return next((tiling for tiling in fitting if tiling.rows <= threads), None)

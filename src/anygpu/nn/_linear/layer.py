@@ -1,0 +1,87 @@
+"""The linear layer: its checks, and the choice between GEMV, GEMM and batched products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from anygpu._compiler.jit import jit
+from anygpu._compiler.terms import Output
+from anygpu._core.array import Array, allocate
+from anygpu._core.operator import apply, derive_once
+from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._runtime.devices import Device
+from anygpu._runtime.launcher import binding_limit, device_of
+from anygpu.nn._checking import Precision, check_floats, is_fast
+from anygpu.nn._experts.operator import batched_linear
+from anygpu.nn._linear import matvec
+from anygpu.nn._linear.operator import MatMul, MatVec, as_float16
+from anygpu.nn._norm import rms_norm
+from anygpu.quant._format import Format
+from anygpu.quant._loading import from_bytes
+from anygpu.quant._packed_array import PackedArray
+from anygpu.quant._samples import random_blocks
+
+
+def _packed_product(x: Array, weight: PackedArray, result: Array, fast: bool) -> None:
+    format, output, many = weight._format, Output.plain(result), x.shape[0] > matvec.FEW_TOKENS
+    with _probe.verified(x.device, format, "many" if many else "few", "fast" if fast else "exact"):
+        target = x.device.target
+        if fast and target.matrix and many and format.name != "F32":
+            padded = weight._chunks * format.chunk
+            key = ("halves", x._identity(), padded)
+            halves = derive_once(key, [x._storage], lambda: as_float16(x, padded))
+            apply(MatMul(output, (weight,), halves))
+        else:
+            rounded = fast and target.int8_dot and not format.dense
+            apply(MatVec(output, (weight,), x, rounded=rounded))
+
+
+@fast_path("linear", limit=5e-4)  # the plain kernels do not round the activations
+def _probe(device: Device, format: Format, tokens: str, precision: Precision) -> Array:
+    rows, columns = 48, 512
+    raw = random_blocks(format, np.random.default_rng(0), rows, columns)
+    weight = from_bytes(raw, format.name, (rows, columns), device)
+    if tokens == "many":
+        return linear(drawn(device, 20, columns), weight, precision=precision)
+    x = drawn(device, 1, columns)
+    return jit(lambda: linear(rms_norm(x), weight, precision=precision))()
+
+
+def linear(
+    x: Array,
+    weight: Array | PackedArray,
+    bias: Array | None = None,
+    *,
+    precision: Precision = "exact",
+) -> Array:
+    """`x @ weight.T + bias`, with sums in float32.
+
+    With packed weights, precision "fast" may round the factors to int8 or float16. They may also
+    be a stack of matrices, with as many axes as `x`: each batch axis of `x` is then a multiple of
+    theirs, and neighbours along it share a matrix, as heads do in grouped-query attention.
+    """
+    fast = is_fast("linear", precision)
+    check_floats(
+        "linear", x=x, bias=bias, weight=None if isinstance(weight, PackedArray) else weight
+    )
+    stacked = isinstance(weight, PackedArray) and len(weight.shape) > 2
+    if not stacked and (len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]):
+        raise ValueError(f"linear: x of shape {x.shape} does not go with weights of {weight.shape}")
+    rows, columns = weight.shape[-2:]
+    if bias is not None and bias.shape != (rows,):
+        raise ValueError(f"linear: a bias of shape {bias.shape} does not go with {rows} outputs")
+    if isinstance(weight, Array):
+        result = x @ weight.T
+    elif stacked:
+        result = batched_linear(x, weight, precision)
+    else:
+        device = device_of("linear", [x._storage, weight._shards[0].data._storage])
+        flat = x.reshape(-1, columns)
+        result = allocate((flat.shape[0], rows), x.dtype, device)
+        step = max(
+            1, binding_limit(device) // (4 * max(rows, columns + 512, flat._layout.strides[0]))
+        )
+        for start in range(0, flat.shape[0], step):
+            _packed_product(flat[start : start + step], weight, result[start : start + step], fast)
+        result = result.reshape(*x.shape[:-1], rows)
+    return result if bias is None else result + bias

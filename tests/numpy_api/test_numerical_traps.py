@@ -1,0 +1,121 @@
+"""The numerical faults that GPU libraries are known for, each at the input that shows it."""
+
+import numpy as np
+import pytest
+
+import anygpu as ag
+from anygpu import nn
+from anygpu._core.dtypes import supported
+
+NAN, INF = np.nan, np.inf
+assert_equal = np.testing.assert_array_equal
+
+
+@pytest.fixture
+def put(device):
+    return lambda values, dtype=np.float32: ag.asarray(values, dtype=dtype, device=device)
+
+
+def test_half_floats_are_summed_in_single_precision(put):
+    x = put(np.full(256, 20), np.float16)
+    signs = put(np.repeat([20, -20], 256), np.float16)
+    assert (ag.concat([x, x]) @ signs).item() == 0  # by way of 102,400, which no half holds
+    assert ag.mean(x * x).item() == 400
+    np.testing.assert_allclose(np.asarray(nn.rms_norm(x, x), np.float32), 20, rtol=1e-3)
+
+
+def test_nan_and_infinity_survive_the_compiler(put):
+    x = put([NAN, 1, INF, 0])
+    for run in (lambda f: f(x), lambda f: ag.jit(f)(x)):
+        assert run(lambda x: x != x).tolist() == [True, False, False, False]
+        assert_equal(run(lambda x: x * INF), [NAN, INF, INF, NAN])
+        assert_equal(run(lambda x: x - x), [NAN, 0, NAN, 0])
+
+
+@pytest.mark.parametrize("length", [3, 5000])
+def test_nan_sorts_last_and_propagates(put, length):
+    values = np.linspace(2, 0, length, dtype=np.float32)
+    values[length // 2] = NAN
+    x = put(values)
+    assert_equal(ag.sort(x), np.sort(values))
+    assert np.isnan([x.max().item(), x.min().item()]).all()
+    assert x.argmax().item() == length // 2
+    assert_equal(ag.cumsum(x) != ag.cumsum(x), np.isnan(np.cumsum(values)))
+    assert_equal(ag.maximum(x, 1.0), np.maximum(values, 1))
+
+
+def test_tanh_saturates(put):
+    assert ag.tanh(put([44, 50, -50, 1e30, -INF])).tolist() == [1, 1, -1, 1, -1]
+
+
+def test_powers_of_negative_numbers_and_of_zero(put):
+    bases, exponents = put([-3, 0, -2, -2]), put([2, 0, 3, 0.5])
+    np.testing.assert_allclose(bases**exponents, [9, 1, -8, NAN], rtol=1e-6)
+    assert (bases**2).tolist() == [9, 0, 4, 4]
+    assert (bases**0).tolist() == [1, 1, 1, 1]
+    whole = put([2, 1, -1, -1, -3], np.int32) ** put([-2, -5, -3, -4, 3], np.int32)
+    assert whole.tolist() == [0, 1, -1, 1, -27]
+
+
+def test_sine_and_cosine_far_from_zero(put):
+    angles = np.array([1e5, 30_000, -3e9], np.float32)
+    np.testing.assert_allclose(ag.sin(put(angles)), np.sin(angles.astype(float)), atol=2e-7)
+    np.testing.assert_allclose(ag.cos(put(angles)), np.cos(angles.astype(float)), atol=2e-7)
+
+
+def test_integer_division_rounds_down_and_takes_zero(put):
+    a, b = put([-7, -7, 5, 7, -(2**31)], np.int32), put([2, 3, 0, -2, -1], np.int32)
+    assert (a // b).tolist() == [-4, -3, 0, -4, -(2**31)]
+    assert (a % b).tolist() == [1, 2, 0, -1, 0]
+
+
+def test_masked_keys_count_for_nothing(put):
+    q, keys = put(np.ones((1, 1, 2, 32))), np.ones((1, 1, 6, 32), np.float32)
+    keys[..., 4:, :] = NAN  # rows of a cache that are not yet in use
+    cache = put(keys)[..., :4, :]
+    mask = put([[True] * 4, [False] * 4], bool)
+    out = np.asarray(nn.attention(q, cache, cache, mask=mask))
+    np.testing.assert_allclose(out[0, 0], [[1] * 32, [0] * 32], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("values", "change", "narrower"),
+    [
+        (np.array([1.0]), lambda x: x * 0.1, "float32"),
+        (np.array([2**40]), lambda x: x + 2**33 + 1, "int32"),
+    ],
+)
+@pytest.mark.parametrize("option", ["", "+floor"])
+def test_wide_numbers_are_kept_whole_or_refused(device, values, change, narrower, option):
+    name = device.name + option
+    if values.dtype in supported(ag.empty(0, device=name).device):
+        assert change(ag.asarray(values, device=name)).item() == change(values).item()
+    else:
+        with pytest.raises(TypeError, match=f'dtype=ag.{narrower} or device="cpu"'):
+            ag.asarray(values, device=name)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x.T, lambda x: x[::2], lambda x: x[:, ::-1], lambda x: x[:9, :20]]
+)
+def test_strides_are_followed_in_and_out(put, view):
+    values = np.arange(24 * 24, dtype=np.float32).reshape(24, 24) % 13
+    x, out, wanted = view(put(values)), put(np.zeros_like(values)), np.zeros_like(values)
+    ag.add(x, 1, out=view(out))
+    np.add(view(values), 1, out=view(wanted))
+    assert_equal(out, wanted)
+    assert_equal(x.sum(axis=0), view(values).sum(axis=0))
+
+
+def test_overlap_broadcast_views_and_bad_indices(put):
+    values = np.arange(20_000, dtype=np.int32)
+    x = put(values, np.int32)
+    for _ in range(3):  # the later calls take the shortcut
+        x[1:] += x[:-1]
+        values[1:] += values[:-1]
+    assert_equal(x, values)
+    with pytest.raises(ValueError, match="read-only"):
+        ag.broadcast_to(x[:5], (2, 5))[...] = 0
+    for index in ([7], put([7], np.int32)):
+        with pytest.raises(IndexError, match="out of range"):
+            x[:5][index].tolist()

@@ -1,0 +1,71 @@
+import math
+
+import numpy as np
+import pytest
+
+import anygpu as ag
+from anygpu import nn, quant
+from anygpu._compiler.terms import Input, Output
+from anygpu._errors import KernelError
+from anygpu._ops.map.elementwise import Elementwise
+from anygpu._runtime import tuning
+from anygpu._runtime.discovery import get_device
+from anygpu.nn._linear.trials import time_tilings
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYGPU_CACHE_DIR", str(tmp_path))
+    tuning._remembered.cache_clear()
+    yield
+    tuning._remembered.cache_clear()
+
+
+def never(option):
+    raise AssertionError("an ordinary run must not search")
+
+
+def test_the_default_holds_until_a_search_and_the_winner_after_it():
+    device, options = get_device("cpu"), ["default", "wrong", "fast"]
+
+    def trial(options):
+        return [2.0, math.inf, 1.0]
+
+    assert tuning.tuned(device, "problem", options, never) == "default"
+    findings = []
+    with tuning.searching(findings.append):
+        assert tuning.tuned(device, "problem", options, trial) == "fast"
+        assert tuning.tuned(device, "problem", options, never) == "fast"
+    assert findings == [("problem", "'fast'", 1.0, 2.0)]
+    tuning._remembered.cache_clear()  # as in a new process
+    assert tuning.tuned(device, "problem", options, never) == "fast"
+    assert tuning.tuned(device, "problem", ["default", "new"], never) == "default"
+    assert tuning.tuned(get_device("cpu+floor"), "problem", options, never) == "default"
+
+
+def test_a_product_is_searched_while_jit_traces_it_and_stays_right():
+    rng = np.random.default_rng(0)
+    x, gate, up = (rng.standard_normal((n, 64), np.float32) for n in (9, 32, 32))
+    weights = [quant.from_bytes(w, "F32", w.shape, "cpu") for w in (gate, up)]
+    findings = []
+    with tuning.searching(findings.append):
+        both = ag.jit(lambda x: nn.linear(x, weights[0]) * nn.linear(x, weights[1]))
+        result = both(ag.asarray(x, device="cpu"))
+    np.testing.assert_allclose(np.asarray(result), (x @ gate.T) * (x @ up.T), atol=1e-3)
+    (found,) = findings
+    assert found.problem == "MatVec of 9 x 64 to 2 x 32 F32"
+    assert 0 < found.seconds <= found.default_seconds < math.inf
+
+
+def test_a_tiling_that_is_wrong_or_too_large_cannot_win():
+    x = ag.ones((1, 64), device="cpu")
+
+    def prepare(tiling):
+        if tiling == "too large":
+            raise KernelError("needs more shared memory")
+        result = ag.empty((1, 64), device="cpu")
+        source = x * 2 if tiling == "wrong" else x
+        return Elementwise(Output(result, Input(source))).commands(), result
+
+    times = time_tilings(prepare, ["default", "wrong", "too large", "right"])
+    assert [math.isinf(time) for time in times] == [False, True, True, False]
