@@ -20,6 +20,7 @@ MODULES = (
     ".fft",
     ".random",
     ".special",
+    ".tree_util",
     ".nn",
     ".quant",
     ".llm",

@@ -21,7 +21,18 @@ __array_api_version__ = "2025.12"
 
 __version__ = "0.1.0"
 
-_SUBPACKAGES = ("backend", "fft", "lang", "linalg", "llm", "nn", "quant", "random", "special")
+_SUBPACKAGES = (
+    "backend",
+    "fft",
+    "lang",
+    "linalg",
+    "llm",
+    "nn",
+    "quant",
+    "random",
+    "special",
+    "tree_util",
+)
 _IMPORTED = [name for name in globals() if not name.startswith("_") and name not in _SUBPACKAGES]
 # The rest is these modules' `__all__`, or the names given. Each module is loaded when a name is in
 # none before it.
@@ -73,6 +84,7 @@ if _typing.TYPE_CHECKING:
     from anygpu import quant as quant
     from anygpu import random as random
     from anygpu import special as special
+    from anygpu import tree_util as tree_util
     from anygpu._compiler.jit import *  # noqa: F403
     from anygpu._core.kernel import *  # noqa: F403
     from anygpu._numpy.aliases import *  # noqa: F403
