@@ -22,6 +22,8 @@ MODULES = (
     ".special",
     ".tree_util",
     ".nn",
+    ".nn.mixers",
+    ".nn.sampling",
     ".quant",
     ".llm",
     ".lang",

@@ -2,4 +2,5 @@
 
 
 def ceil_div(a: int, b: int) -> int:
+    """`a / b` rounded up, for integers."""
     return -(-a // b)

@@ -1,5 +1,6 @@
 """The kernel language: all that the body of an `anygpu.kernel` can use."""
 
+from anygpu._integers import ceil_div
 from anygpu.lang._arguments import struct
 from anygpu.lang._floats import (
     ceil,
@@ -109,6 +110,7 @@ __all__ = [
     "bitcast",
     "boolean",
     "ceil",
+    "ceil_div",
     "checked_index",
     "clamp",
     "copysign",

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
 from anygpu.llm._engine.choosing import MOST_ALTERNATIVES, Adjustments, Constraint, Extras
-from anygpu.nn._sampling_settings import sampling_settings
+from anygpu.nn.sampling import sampling_settings
 
 MOST_STOPS, LONGEST_STOP = 64, 1024
 _LARGEST_CHANGE = 1e6  # of a logit; far below the float32 values that mean "banned"

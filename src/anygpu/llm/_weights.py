@@ -22,7 +22,7 @@ from anygpu import Array, Device, quant
 from anygpu.llm._files import Tensor
 from anygpu.llm._files.gguf_header import STORAGE_TYPES
 from anygpu.llm._files.views import FLOATS, check_type, host_values
-from anygpu.quant._loading import from_rows
+from anygpu.quant import from_rows
 
 _BLOCKS = {kind.name: kind for kind in STORAGE_TYPES.values()}
 _MOST_READERS = 4  # reading releases the GIL, so these overlap one another and the uploads

@@ -139,6 +139,12 @@ def _format_named(type: str, shape: Shape) -> Format:
     return format
 
 
+def block_size(type: str) -> tuple[int, int]:
+    """How many weights a block of this type holds, and its bytes."""
+    format = _format_named(type, (256,))  # a row that every type's blocks divide
+    return format.block, format.block_bytes
+
+
 def _check_encodes(format: Format) -> None:
     if format.encode is None:
         able = ", ".join(name for name, other in FORMATS.items() if other.encode)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu._errors import install_command
-from anygpu._integers import ceil_div
+from anygpu.lang import ceil_div
 from anygpu.llm._chat.calls import Parameters
 from anygpu.llm._chat.syntax import TAGGED_JSON, Thinking
-from anygpu.llm._errors import ModelError
+from anygpu.llm._errors import ModelError, install_command
 from anygpu.llm._text import Tokenizer
 
 try:

@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 import anygpu as ag
 from anygpu import Array
 from anygpu.llm._engine.step import Step
-from anygpu.nn._logits import EDIT, edit_logits, mask_logits
-from anygpu.nn._sampling import sample
+from anygpu.nn.sampling import EDIT, edit_logits, mask_logits, sample
 
 MOST_ALTERNATIVES = 20
 

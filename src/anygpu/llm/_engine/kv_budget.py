@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anygpu import Device
-from anygpu._integers import ceil_div
+from anygpu.lang import ceil_div
 from anygpu.llm._engine.network import (
     PAGE_SIZE,
     SPARE_SLOT,
@@ -101,7 +101,4 @@ class States:
 
     def copy_page(self, group: Window, source: int, target: int) -> None:
         for cache in self._caches[group]:
-            for array in (cache._keys,) if cache.latent else (cache._keys, cache._values):
-                span, size = array._storage.span, array.nbytes // cache.pages
-                spans = (span._replace(offset=span.offset + at * size) for at in (target, source))
-                cache.device._copy(next(spans), next(spans), size)
+            cache.copy_page(source, target)

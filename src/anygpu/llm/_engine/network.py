@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 import anygpu as ag
-from anygpu import Array, Device, nn
-from anygpu.quant._formats import FORMATS
+from anygpu import Array, Device, nn, quant
 
 Precision = Literal["fast", "exact"]
 PAGE_SIZE = 64
@@ -34,9 +33,8 @@ class PagedState:
 
     def page_bytes(self, dtype: Any) -> int:
         """Of the keys alone. `dtype` is a float type or "Q8_0"."""
-        size = self.head_size
-        row = FORMATS[dtype].row_bytes(size) if isinstance(dtype, str) else size * dtype.itemsize
-        return PAGE_SIZE * self.kv_heads * row
+        numbers, size = quant.block_size(dtype) if isinstance(dtype, str) else (1, dtype.itemsize)
+        return PAGE_SIZE * self.kv_heads * (self.head_size * size // numbers)
 
     def allocate(self, pages: int, dtype: Any, device: Device) -> Cache:
         shape = pages, PAGE_SIZE, self.kv_heads, self.head_size

@@ -18,7 +18,7 @@ from anygpu.llm._engine.engine import Engine, size_for
 from anygpu.llm._engine.network import PAGE_SIZE
 from anygpu.llm._engine.pages import UNKNOWN, Sequence
 from anygpu.llm._engine.step import Feed, Step
-from anygpu.nn._sampling import NO_TOKEN
+from anygpu.nn.sampling import NO_TOKEN
 
 MOST_UNREAD = 32  # tokens; then a request rests until its reader has caught up
 # The tokens of prompts that a step takes while other replies stream.

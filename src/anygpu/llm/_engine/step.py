@@ -23,8 +23,7 @@ from anygpu.llm._engine.network import (
 )
 from anygpu.llm._engine.pages import SPARE_PAGE, Sequence
 from anygpu.llm._engine.partitions import Recorded
-from anygpu.nn._sampling import sample
-from anygpu.nn._sampling_settings import COUNTER, SETTINGS_WORDS
+from anygpu.nn.sampling import COUNTER, SETTINGS_WORDS, sample
 
 _ALIGNMENT = 4  # words, for kernels that load vectors
 

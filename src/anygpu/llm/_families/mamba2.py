@@ -8,7 +8,7 @@ from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch, RecurrentState, State
 from anygpu.llm._families.shared.builder import Builder
 from anygpu.llm._families.shared.decoder import Decoder, Layer
-from anygpu.nn._recurrent.mixers import MixerSizes, selective_mixer
+from anygpu.nn.mixers import MixerSizes, selective_mixer
 
 _NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}], None)
 

@@ -9,7 +9,7 @@ from anygpu.llm._families.shared.builder import Builder
 from anygpu.llm._families.shared.decoder import Decoder, Layer, Mixer
 from anygpu.llm._families.shared.feed_forward import Experts, Gated
 from anygpu.llm._families.shared.rotary import Rotary, RotarySettings
-from anygpu.nn._recurrent.mixers import DeltaSizes, delta_mixer
+from anygpu.nn.mixers import DeltaSizes, delta_mixer
 
 
 class DeltaNet:

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu._integers import ceil_div
+from anygpu.lang import ceil_div
 from anygpu.llm._errors import ModelError, printable
 from anygpu.llm._files.tensor import Tensor
 

@@ -11,6 +11,7 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.kernel import launch
 from anygpu._core.layout import Shape
+from anygpu._core.operator import is_tracing
 from anygpu._ops.index.indexing import check_indices
 from anygpu._ops.index.views import moveaxis
 from anygpu._ops.map import elementwise
@@ -140,6 +141,21 @@ class KVCache:
         for target, source in writes:
             term = terms.converted(Input(source.reshape(slots.size, *target.shape[2:])), self.dtype)
             elementwise.write(name, Output(target, term, slots, row_axes=2))
+
+    def copy_page(self, source: int, target: int) -> None:
+        """Give page `target` the keys and values of page `source`."""
+        if source == target or not (0 <= source < self.pages and 0 <= target < self.pages):
+            raise IndexError(
+                f"KVCache.copy_page takes two of the {self.pages} pages, not {source} and {target}"
+            )
+        for array in (self._keys,) if self.latent else (self._keys, self._values):
+            if is_tracing():
+                array[target] = array[source]
+                continue
+            # The driver's own copy, for which no kernel has to be compiled.
+            span, size = array._storage.span, array.nbytes // self.pages
+            into, origin = (span._replace(offset=span.offset + n * size) for n in (target, source))
+            self.device._copy(into, origin, size)
 
     def _view(self) -> Pages:
         arrays = fused_io.as_buffer(self._keys), fused_io.as_buffer(self._values)

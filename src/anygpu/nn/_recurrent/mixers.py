@@ -26,6 +26,9 @@ from anygpu.nn._recurrent.segments import Filter, Segments, convolve, packed_run
 
 @dataclass(frozen=True)
 class MixerSizes:
+    """The `heads` of a layer, the `key_heads` that they share, the `keys` and `values` of each
+    state, and the `taps` of the convolution."""
+
     heads: int
     key_heads: int
     keys: int
@@ -34,6 +37,7 @@ class MixerSizes:
 
     @property
     def problem(self) -> str | None:
+        """What the kernels lack for these sizes, if anything."""
         if self.heads % self.key_heads:
             return f"sharing {self.key_heads} groups among {self.heads} heads"
         if self.keys > MOST_KEYS or self.values < 1:
@@ -42,14 +46,17 @@ class MixerSizes:
 
     @property
     def channels(self) -> int:
+        """Of the convolution."""
         return 2 * self.key_heads * self.keys + self.heads * self.values
 
     @property
     def histories(self) -> int:
+        """How many copies of the convolution's history a state holds."""
         return 1
 
     @property
     def state_size(self) -> int:
+        """The numbers in one slot of the pool."""
         history = self.histories * (self.taps - 1) * self.channels
         return self.heads * self.values * self.keys + history
 
@@ -64,10 +71,13 @@ class MixerSizes:
 
 @dataclass(frozen=True)
 class DeltaSizes(MixerSizes):
-    grouped: bool  # as in `gated_delta_net`
+    """Those of a gated delta net; `grouped` is as in `gated_delta_net`."""
+
+    grouped: bool
 
     @property
     def histories(self) -> int:
+        """How many copies of the convolution's history a state holds."""
         return self.heads // self.key_heads
 
 
