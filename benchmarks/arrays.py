@@ -101,7 +101,7 @@ CASES = [
     Case(
         "normal draws",
         (SQUARE,),
-        lambda x: ag.random.default_rng(0, device=x.device).standard_normal(x.shape),
+        lambda x: ag.random.default_rng(0, device=x.device).standard_normal(x.shape, x.dtype),
         lambda torch, x: torch.randn_like(x),
         limit=1e-4,
         error=distance_from_normal,

@@ -87,6 +87,7 @@ def report(device, ours, name, theirs, wait):
 
 
 def main(name=None, side=8192):
+    ag.set_default_float(ag.float32)
     device, shape = ag.random.default_rng(device=name).device, (int(side),) * 2
     report(device, checked_draws(device, shape), *peer(device, shape))
 

@@ -30,7 +30,8 @@ def main(side: int = 2048) -> None:
     angle = np.pi * max(1, side // 32) / (side - 1)
     wave = np.sin(angle * np.arange(side))
     start, factor = np.outer(wave, wave), 1 - 4 * RATE * (1 - np.cos(angle))
-    plate, spare = ag.asarray(start, dtype=ag.float32), ag.zeros((side, side))
+    plate = ag.asarray(start, dtype=ag.float32)
+    spare = ag.zeros_like(plate)
 
     two_steps(plate, spare)  # the first call compiles
     ag.synchronize()

@@ -30,6 +30,7 @@ def improve(points: ag.Array, centres: ag.Array) -> ag.Array:
 
 
 def main(count: int = 500_000) -> None:
+    ag.set_default_float(ag.float32)
     rng = ag.random.default_rng(0)
     truth = rng.normal(0, 5, (CLUSTERS, FEATURES))
     points = rng.normal(rng.choice(truth, count))

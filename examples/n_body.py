@@ -40,6 +40,7 @@ def leapfrog(bodies: ag.Array, velocities: ag.Array, accelerations: ag.Array) ->
 
 
 def main(count: int = 16384) -> None:
+    ag.set_default_float(ag.float32)
     bodies = ag.random.default_rng(0).standard_normal((count, 4))
     bodies[:, 3] = 1 / count
     velocities, accelerations = ag.zeros((count, 4)), ag.zeros((count, 4))

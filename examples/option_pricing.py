@@ -19,7 +19,7 @@ DISCOUNT = math.exp(-RATE * YEARS)
 @ag.jit
 def estimate(rng: ag.random.Generator, paths: int) -> ag.Array:
     """Every call draws new paths, in the same launch that computes their payoffs."""
-    final = SPOT * ag.exp(rng.normal(DRIFT, SPREAD, paths))
+    final = SPOT * ag.exp(rng.normal(DRIFT, SPREAD, paths, dtype=ag.float32))
     return ag.maximum(final - STRIKE, 0).mean() * DISCOUNT
 
 

@@ -123,6 +123,7 @@ def seconds_for(step: Callable[[], None]) -> float:
 def main(n: int = 2048) -> None:
     if n % 64:
         sys.exit(f"the size must be a multiple of 64, not {n}")
+    ag.set_default_float(ag.float32)
     c, (a, b) = ag.empty((n, n)), ag.random.default_rng(0).standard_normal((2, n, n))
     wanted, named = np.asarray(a) @ np.asarray(b), steps(c, a, b)
     for name, step in named.items():

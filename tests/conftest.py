@@ -42,6 +42,14 @@ def device(request):
         pytest.skip(str(error))
 
 
+@pytest.fixture(autouse=True)
+def _default_float(request):
+    """Also undoes what a test or an example sets."""
+    is_marked = request.node.get_closest_marker("default_float32")
+    with ag.set_default_float(ag.float32 if is_marked else ag.float64):
+        yield
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield

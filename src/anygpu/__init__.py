@@ -6,6 +6,7 @@ from importlib import import_module as _import_module
 from anygpu._array import array as _array_pickling  # noqa: F401
 from anygpu._core.array import Array as Array
 from anygpu._core.array import function_finders as _function_finders
+from anygpu._core.default_float import set_default_float as set_default_float
 from anygpu._core.unsupported import unsupported as _unsupported
 from anygpu._errors import DeviceError as DeviceError
 from anygpu._errors import DeviceLostError as DeviceLostError

@@ -17,6 +17,7 @@ from anygpu._runtime.backend import Span
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import Buffer, Const, f16, f32, global_id, i32, u32, unroll
 
+pytestmark = pytest.mark.default_float32
 PLAIN = "webgpu+no-f16+no-immediates+no-int64+whole-vectors"
 
 kernel = partial(ag.kernel, checked=False)

@@ -18,6 +18,8 @@ from driver_commands import (
 import anygpu as ag
 from anygpu._runtime.backend import Span
 
+pytestmark = pytest.mark.default_float32
+
 
 @pytest.fixture(scope="module", params=["webgpu", "opencl"])
 def driver(request):

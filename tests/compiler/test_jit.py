@@ -10,6 +10,7 @@ from random_arrays import assert_same, twins
 import anygpu as ag
 from anygpu._core import dtypes
 
+pytestmark = pytest.mark.default_float32
 SIDE = 12
 # Each takes a namespace and two square arrays. The last five update the first in place.
 STEPS = [

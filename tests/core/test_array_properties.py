@@ -180,7 +180,7 @@ def test_a_bad_index_writes_nothing(device):
 )
 def test_errors_name_the_cause(action, error, message):
     with pytest.raises(error, match=message):
-        action(ag.ones((2, 3), device="cpu"))
+        action(ag.ones((2, 3), ag.float32, device="cpu"))
 
 
 def test_wide_numbers_are_not_narrowed():

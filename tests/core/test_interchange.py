@@ -168,7 +168,7 @@ def test_printing_is_numpys_and_reads_only_what_it_shows():
     for values in (VALUES, np.arange(7 * 50 * 9).reshape(7, 50, 9), np.array(1j), np.ones((0, 3))):
         assert str(ag.asarray(values, device="cpu")) == np.array2string(values)
     x = ag.asarray([1.5, 2], device="cpu")
-    assert repr(x) == "Array([1.5, 2. ], dtype=float32, device='cpu')"
+    assert repr(x) == "Array([1.5, 2. ], dtype=float64, device='cpu')"
     assert round(x[0] / 7, 2) == 0.21
     assert f"{x[0]:.2f} {x}" == "1.50 [1.5 2. ]"
     assert "shape=(1000000, 1000000, 2)" in repr(ag.broadcast_to(x, (10**6, 10**6, 2)))

@@ -100,11 +100,11 @@ def test_random_axes_lengths_and_views(device, name):
 
 @many_kernels
 def test_other_dtypes_and_empty_arrays(device):
-    for dtype in (dtypes.int16, dtypes.float16):
+    for dtype, wanted in ((dtypes.int16, dtypes.complex128), (dtypes.float16, dtypes.complex64)):
         result = fft.fft(ag.asarray([1, 2], dtype=dtype, device=device))
-        assert (result.dtype, result.tolist()) == (dtypes.complex64, [3, -1])
-    assert fft.rfft(ag.ones((0, 8), device=device)).shape == (0, 5)
-    assert fft.fft(ag.ones(0, device=device), n=2).tolist() == [0, 0]
+        assert (result.dtype, result.tolist()) == (wanted, [3, -1])
+    assert fft.rfft(ag.ones((0, 8), ag.float32, device=device)).shape == (0, 5)
+    assert fft.fft(ag.ones(0, ag.float32, device=device), n=2).tolist() == [0, 0]
 
 
 @many_kernels
@@ -138,7 +138,7 @@ def test_every_tile_fits_the_weakest_gpu(itemsize):
 def test_frequencies_and_shifts(device):
     for name in ("fftfreq", "rfftfreq"):
         got = getattr(fft, name)(7, d=0.25, device=device)
-        np.testing.assert_array_equal(got, getattr(np.fft, name)(7, 0.25).astype("f4"), strict=True)
+        np.testing.assert_array_equal(got, getattr(np.fft, name)(7, 0.25), strict=True)
     x = signal((4, 5), "complex64")
     for name in ("fftshift", "ifftshift"):
         for axes in (None, -1):
@@ -164,7 +164,7 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 def test_refusals_name_the_cause(message):
     with pytest.raises((TypeError, ValueError, IndexError), match=message):
-        REFUSED[message](ag.ones((2, 3), device="cpu"))
+        REFUSED[message](ag.ones((2, 3), ag.float32, device="cpu"))
 
 
 THROUGH_SCIPY = """

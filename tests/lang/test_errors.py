@@ -10,6 +10,7 @@ import pytest
 import anygpu as ag
 from anygpu.lang import Buffer, Const, f32, global_id, helper, i32
 
+pytestmark = pytest.mark.default_float32
 HEADER = """\
 import math
 from anygpu.lang import *

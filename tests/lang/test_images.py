@@ -10,7 +10,7 @@ from anygpu._errors import KernelError
 from anygpu._runtime.devices import Device
 from anygpu.lang import Buffer, Image, f32, global_id, i32
 
-pytestmark = pytest.mark.smoke
+pytestmark = [pytest.mark.smoke, pytest.mark.default_float32]
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import anygpu as ag
 from anygpu import lang
 from anygpu.lang import Buffer, Const, f32, f64, global_id
 
+pytestmark = pytest.mark.default_float32
 ULP = 2.0**-23
 RANDOM = np.random.default_rng(0)
 SIZES = np.exp2(RANDOM.uniform(-125, 127, 4000))  # of every exponent

@@ -137,7 +137,7 @@ def test_byte_offsets_reach_the_end_of_the_largest_binding(device):
     limits = device.capabilities
     size = min(limits.max_binding - 256, limits.memory_bytes // 2, 2**32 + 4096)
     count = size // 16 * 4
-    out = empty(count, device=device)
+    out = empty(count, np.float32, device=device)
     out[-8:] = np.zeros(8, "float32")
     write_far(out, count - 8, threads=1, workgroup=1)
     np.testing.assert_array_equal(out[-8:], [0, 0, 0, 0, 1, 2, 3, 4])

@@ -68,7 +68,7 @@ def test_empty_matrices(device, shape):
             assert_as_numpy(device, name, drawn(shape), jit)
         assert_as_numpy(device, "qr", drawn(shape), jit, mode="complete")
         assert_as_numpy(device, "solve", drawn((6, 6), (6, 0)), jit)
-    p, lower, upper = linalg.lu(ag.ones(shape, device=device))
+    p, lower, upper = linalg.lu(ag.ones(shape, ag.float32, device=device))
     assert (p @ lower @ upper).shape == shape
 
 
@@ -78,7 +78,9 @@ def test_lstsq(device, shape, sides):
 
 
 def test_lstsq_gives_the_shortest_solution(device):
-    found = linalg.lstsq(ag.ones((7, 5), device=device), ag.ones(7, device=device))
+    found = linalg.lstsq(
+        ag.ones((7, 5), ag.float32, device=device), ag.ones(7, ag.float32, device=device)
+    )
     assert int(found.rank) == 1
     np.testing.assert_allclose(found.solution, np.full(5, 0.2), rtol=1e-5)
 
@@ -98,6 +100,7 @@ def test_multi_dot_avoids_the_large_product(device):
     np.testing.assert_allclose(found, np.linalg.multi_dot(factors), rtol=1e-4)
 
 
+@pytest.mark.default_float32
 def test_eig_is_complex_and_refuses_jit(device):
     turn = ag.asarray([[0, -2], [2, 0]], device=device)
     values, vectors = map(np.asarray, linalg.eig(turn))
@@ -108,7 +111,8 @@ def test_eig_is_complex_and_refuses_jit(device):
         ag.jit(linalg.eigvals)(turn)
 
 
-def test_integers_give_float32_and_half_floats_stay(device):
+@pytest.mark.default_float32
+def test_integers_give_the_default_float_and_half_floats_stay(device):
     for dtype, wanted in ((ag.int32, ag.float32), (ag.float16, ag.float16)):
         inverse = linalg.inv(ag.asarray([[2, 0], [2, 4]], dtype=dtype, device=device))
         assert inverse.dtype == wanted and inverse.tolist() == [[0.5, 0], [-0.25, 0.25]]
@@ -163,4 +167,4 @@ def test_a_batch_past_one_binding_goes_in_parts(device, monkeypatch):
 )
 def test_refusals(device, call, error, text):
     with pytest.raises(error, match=text):
-        call(ag.ones((2, 3), device=device))
+        call(ag.ones((2, 3), ag.float32, device=device))

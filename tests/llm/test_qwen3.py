@@ -135,7 +135,7 @@ def test_a_keys_norm_rotation_and_cache_write_are_one_launch():
     x = np.random.default_rng(0).standard_normal((3, 2, 16), np.float32)
     k, slots = ag.asarray(x, device="cpu"), ag.asarray([5, 0, 2], dtype=ag.int32, device="cpu")
     rotation = nn.rotary(slots, np.linspace(0.1, 1, 8), interleaved=True)
-    fused, plain = (ag.zeros((6, 2, 16), device="cpu") for _ in range(2))
+    fused, plain = (ag.zeros((6, 2, 16), ag.float32, device="cpu") for _ in range(2))
 
     def write(cache):
         cache[slots] = nn.rope(nn.rms_norm(k), rotation)

@@ -88,7 +88,7 @@ def test_a_tiled_mask_keeps_its_place_when_sequences_are_cut(device, monkeypatch
 def test_a_quantized_cache_is_small_and_reports_a_bad_slot(device):
     cache = nn.KVCache(2, 64, 2, 64, dtype="Q8_0", device=device)
     assert (cache.dtype, cache.nbytes * 8 / (2 * 128 * 2 * 64)) == ("Q8_0", 8.5)
-    x = ag.ones((1, 2, 64), device=device)
+    x = ag.ones((1, 2, 64), ag.float32, device=device)
     cache.write(ag.asarray([128], dtype="int32", device=device), x, x)
     with pytest.raises(IndexError):
         np.asarray(x)

@@ -75,10 +75,10 @@ def test_divisors_are_exact_up_to_the_largest_index():
 
 
 def test_channels_stay_last(device):
-    x = ag.moveaxis(ag.ones((2, 6, 6, 4), device=device), -1, 1)
+    x = ag.moveaxis(ag.ones((2, 6, 6, 4), ag.float32, device=device), -1, 1)
     for result in (
-        nn.conv2d(x, ag.ones((8, 4, 3, 3), device=device)),
-        nn.conv2d(x, ag.ones((4, 1, 3, 3), device=device), groups=4),
+        nn.conv2d(x, ag.ones((8, 4, 3, 3), ag.float32, device=device)),
+        nn.conv2d(x, ag.ones((4, 1, 3, 3), ag.float32, device=device), groups=4),
         nn.max_pool2d(x, 2),
         nn.interpolate(x, scale_factor=2),
     ):
@@ -149,6 +149,6 @@ def test_refusals(message):
 
 
 def test_arrays_on_two_devices_are_refused():
-    elsewhere = ag.ones(W, device="cpu+floor")
+    elsewhere = ag.ones(W, ag.float32, device="cpu+floor")
     with pytest.raises(ValueError, match="conv2d got arrays on"):
         nn.conv2d(ones(*X), elsewhere)

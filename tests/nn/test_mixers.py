@@ -20,7 +20,7 @@ def test_a_delta_nets_step_is_one_launch_on_a_gpu(device):
         (1, 4, 16),
         (2, sizes.state_size),
     )
-    arrays = [ag.ones(shape, device=device) for shape in shapes]
+    arrays = [ag.ones(shape, ag.float32, device=device) for shape in shapes]
     (step := ag.jit(lambda: delta_mixer(*arrays, one, sizes, 1e-6)))()
     # One more packs the segments, once for all layers.
     assert len(step._last_plan.commands) - 1 == (4 if device.capabilities.simd_registers else 1)

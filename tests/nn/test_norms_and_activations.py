@@ -44,7 +44,7 @@ def test_rounding_is_exact(name, device):
 
 
 def test_halves_away_from_zero(device):
-    x = ag.asarray([0.49999997, -0.5, 2.5, 8388609.0, -np.inf], device=device)
+    x = ag.asarray([0.49999997, -0.5, 2.5, 8388609.0, -np.inf], ag.float32, device=device)
     assert ag.round(x, halves="away").tolist() == [0, -1, 3, 8388609, -np.inf]
 
 

@@ -96,7 +96,7 @@ def test_an_id_outside_the_pool_is_reported(device):
 
 
 def ones(*shapes):
-    return [ag.ones(shape, device="cpu") for shape in shapes]
+    return [ag.ones(shape, ag.float32, device="cpu") for shape in shapes]
 
 
 SSM = (1, 4, 3, 8), (1, 2, 4, 3), (1, 2, 4), (4, 1)

@@ -98,7 +98,8 @@ def test_integers_beyond_the_dtype_compare_but_do_not_add(device):
             x + 300
 
 
-def test_promotion_is_numpys_within_a_kind_and_keeps_the_float_across():
+@pytest.mark.default_float32
+def test_with_default_float32_promotion_keeps_the_float_across_kinds():
     standard = [d for d in supported(ag.empty(0, device="cpu").device) if d != ag.bfloat16]
     for a, b in itertools.product(standard, repeat=2):
         inexact = [d for d in (a, b) if d.kind in "fc"]
@@ -108,4 +109,4 @@ def test_promotion_is_numpys_within_a_kind_and_keeps_the_float_across():
     assert ag.result_type(ag.bfloat16, 1j) == ag.result_type(ag.int64, 1j) == ag.complex64
     assert ag.result_type(ag.float64, 1j) == ag.complex128
     assert ag.result_type(ag.int64, 0.5) == ag.float32
-    assert ag.result_type(ag.ones(1, dtype=ag.bool, device="cpu+floor"), 1) == ag.int32
+    assert ag.result_type(ag.bool, 1) == ag.int64

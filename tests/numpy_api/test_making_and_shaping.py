@@ -41,7 +41,7 @@ def test_a_long_range_of_fractions_is_rounded_once(device):
 def test_lists_of_arrays_are_joined_on_their_device(device):
     x = ag.arange(2.0, device=device)
     nested = ag.jit(lambda x: ag.asarray([[x[1], 7], x]))(x)
-    assert (nested.tolist(), nested.dtype, nested.device) == ([[1, 7], [0, 1]], ag.float32, device)
+    assert (nested.tolist(), nested.dtype, nested.device) == ([[1, 7], [0, 1]], ag.float64, device)
 
 
 SHAPINGS = [
@@ -125,4 +125,4 @@ def test_limits_and_kinds():
 )
 def test_errors_name_the_cause(action, error, message):
     with pytest.raises(error, match=message):
-        action(ag.ones((2, 3), device="cpu"))
+        action(ag.ones((2, 3), ag.float32, device="cpu"))

@@ -183,7 +183,7 @@ def test_dtypes_of_results(device):
     assert ag.clip(small, -1000, 6).tolist() == [-128, 5, 6]
     assert ag.clip(small, small.astype(dtypes.int32) * 0).dtype == dtypes.int8
     assert ag.clip(small, 5.5).tolist() == [5.5, 5.5, 127]
-    assert ag.sqrt(small).dtype == dtypes.float32
+    assert ag.sqrt(small).dtype == dtypes.float16
     assert ag.isfinite(small).tolist() == [True] * 3
     z = ag.asarray([complex(np.nan, -np.inf)], dtype=dtypes.complex64, device=device)
     assert ag.nan_to_num(z, nan=2, neginf=-3).tolist() == [2 - 3j]
@@ -200,4 +200,4 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 def test_refusals_name_the_cause(message):
     with pytest.raises((TypeError, ValueError), match=message):
-        REFUSED[message](ag.ones(3, device="cpu"))
+        REFUSED[message](ag.ones(3, ag.float32, device="cpu"))

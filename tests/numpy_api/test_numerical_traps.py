@@ -88,7 +88,7 @@ def test_masked_keys_count_for_nothing(put):
 @pytest.mark.parametrize("option", ["", "+floor"])
 def test_wide_numbers_are_kept_whole_or_refused(device, values, change, narrower, option):
     name = device.name + option
-    if values.dtype in supported(ag.empty(0, device=name).device):
+    if values.dtype in supported(ag.empty(0, ag.float32, device=name).device):
         assert change(ag.asarray(values, device=name)).item() == change(values).item()
     else:
         with pytest.raises(TypeError, match=f'dtype=ag.{narrower} or device="cpu"'):

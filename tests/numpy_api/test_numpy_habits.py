@@ -102,9 +102,9 @@ def test_changing_lists_and_numbers_are_never_taken_for_earlier_ones():
 
 
 def test_lists_go_beside_the_calls_arrays_and_keep_their_precision():
-    floor = ag.ones(1, device="cpu+floor")
-    assert ag.searchsorted([0.5, 2], floor).device is floor.device
-    assert ag.where([True], floor, 0).device is floor.device
+    other = ag.ones(1, device="cpu+no-dot")
+    assert ag.searchsorted([0.5, 2], other).device is other.device
+    assert ag.where([True], other, 0).device is other.device
     assert ag.concat([[0.1], ag.ones(1, ag.float64)]).tolist() == [0.1, 1]
 
 

@@ -302,7 +302,7 @@ def test_python_floats_beside_float64_keep_their_precision(device):
 )
 def test_refusals(device, action, error, message):
     with pytest.raises(error, match=message):
-        action(ag.ones((2, 3), device=device))
+        action(ag.ones((2, 3), ag.float32, device=device))
 
 
 @many_kernels

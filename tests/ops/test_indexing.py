@@ -8,6 +8,8 @@ from fake_gpu import fake_gpu
 import anygpu as ag
 from anygpu._core import dtypes
 
+pytestmark = pytest.mark.default_float32
+
 
 def some_key(draw, shape):
     """Any mixture of parts, and whether it holds a mask that is on the device."""

@@ -11,6 +11,8 @@ import anygpu as ag
 from anygpu._ops import launch_cache
 from anygpu._ops.map import elementwise
 
+pytestmark = pytest.mark.default_float32
+
 
 @pytest.fixture
 def plans(monkeypatch):

@@ -13,6 +13,8 @@ from anygpu._ops.gemm.matmul import Matmul
 from anygpu._ops.gemm.matmul_tiling import Sizes, cheapest, register_offers
 from anygpu._ops.gemm.matrix_layout import common_layout, fit_layout
 
+pytestmark = pytest.mark.default_float32
+
 
 @pytest.mark.many_kernels
 @pytest.mark.parametrize("seed", range(8))

@@ -8,7 +8,7 @@ from random_arrays import assert_same, some_dtype, some_shape, twins
 import anygpu as ag
 from anygpu import linalg, nn
 
-pytestmark = pytest.mark.many_kernels
+pytestmark = [pytest.mark.many_kernels, pytest.mark.default_float32]
 
 SEEDS = pytest.mark.parametrize("seed", range(8))
 

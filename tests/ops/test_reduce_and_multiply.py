@@ -9,7 +9,10 @@ import anygpu as ag
 from anygpu._core import dtypes
 from anygpu._core.dtypes import is_float
 
-pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|Mean of empty|overflow)")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:(invalid value|Mean of empty|overflow)"),
+    pytest.mark.default_float32,
+]
 NAMES = ["sum", "prod", "mean", "max", "min", "any", "all", "argmax", "argmin"]
 
 

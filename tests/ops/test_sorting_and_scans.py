@@ -8,7 +8,7 @@ import anygpu as ag
 from anygpu._checks.cases import sorting as reference
 from anygpu._ops.sort import selection
 
-pytestmark = pytest.mark.many_kernels
+pytestmark = [pytest.mark.many_kernels, pytest.mark.default_float32]
 
 SEEDS = pytest.mark.parametrize("seed", range(8))
 

@@ -9,7 +9,7 @@ from anygpu import random
 from anygpu._core import dtypes
 
 stats = pytest.importorskip("scipy.stats")
-pytestmark = [pytest.mark.oracle, pytest.mark.many_kernels]
+pytestmark = [pytest.mark.oracle, pytest.mark.many_kernels, pytest.mark.default_float32]
 
 SAMPLES = 2_000_000 if os.environ.get("ANYGPU_TEST_FULL") else 100_000
 UNLIKELY = 1e-5

@@ -9,6 +9,8 @@ import pytest
 import anygpu as ag
 from anygpu import random
 
+pytestmark = pytest.mark.default_float32
+
 
 @pytest.fixture
 def rng(device):

@@ -14,6 +14,7 @@ from anygpu.random import _draw
 from anygpu.random._philox import philox
 from anygpu.random._variates import standard_exponential
 
+pytestmark = pytest.mark.default_float32
 # Counter, key and result, from the known answers of Random123.
 KNOWN = np.array(
     [

@@ -15,6 +15,7 @@ import anygpu as ag
 from anygpu._runtime import cache
 from anygpu._runtime.pool import Pool
 
+pytestmark = pytest.mark.default_float32
 MIB = 1 << 20
 
 
@@ -43,7 +44,7 @@ def test_idle_memory_is_freed_before_giving_up():
 
     driver.before["allocate"] = allocate
     for mebibytes in (5, 7, 11):
-        assert float(filled(mebibytes, device)[-1]) == 1
+        assert float(filled(mebibytes, device)[-1, ...]) == 1
     names = [call[0] for call in driver.calls]
     assert names.count("free") == 2
     assert names[names.index("free") - 1] == "synchronize"

@@ -13,6 +13,8 @@ from anygpu._runtime.launcher import fit_workgroup
 from anygpu.backend import Capabilities
 from anygpu.lang import Buffer, atomic_add, group_count, group_id, i32, local_id
 
+pytestmark = pytest.mark.default_float32
+
 
 @ag.kernel
 def count_visits(visits: Buffer[i32]):

@@ -23,7 +23,7 @@ from anygpu.lang._function import Function
 fingerprint._STARTED = float("inf")  # the copy is new, but nobody is editing it
 traced, specialize = [], Function.specialize
 Function.specialize = lambda *arguments: traced.append(0) or specialize(*arguments)
-x = ag.asarray([5.0, 7.0], device="cpu")
+x = ag.asarray([5.0, 7.0], ag.float32, device="cpu")
 print((x + 2).tolist(), (x - 2).tolist(), len(traced))
 """
 

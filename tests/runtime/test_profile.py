@@ -6,6 +6,8 @@ import pytest
 import anygpu as ag
 from anygpu import nn, quant
 
+pytestmark = pytest.mark.default_float32
+
 
 def layer(x, weight):
     return nn.silu(nn.linear(x, weight))

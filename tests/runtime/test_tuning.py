@@ -12,6 +12,8 @@ from anygpu._runtime import tuning
 from anygpu._runtime.discovery import get_device
 from anygpu.nn._linear.trials import time_tilings
 
+pytestmark = pytest.mark.default_float32
+
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):

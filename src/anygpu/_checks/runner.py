@@ -16,6 +16,7 @@ from anygpu._checks.placing import VIEWS, Placed
 from anygpu._compiler.jit import Jitted
 from anygpu._core import dtypes
 from anygpu._core.compare import nmse
+from anygpu._core.default_float import local_default_float
 from anygpu._errors import DeviceLostError
 from anygpu._runtime.devices import Device
 
@@ -85,7 +86,7 @@ class _Trial:
         self.worst = 0.0
 
     def run(self, view: str, jit: bool) -> None:
-        with guarded(self.device) as guards:
+        with guarded(self.device) as guards, local_default_float(dtypes.float32):
             others = {
                 index: given.build(self.device) if isinstance(given, Built) else given
                 for index, given in enumerate(self.inputs)

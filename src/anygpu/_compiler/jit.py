@@ -12,6 +12,7 @@ import numpy as np
 
 from anygpu._compiler.plan import Plan
 from anygpu._core.array import Array
+from anygpu._core.default_float import default_float
 from anygpu._core.dtypes import DType
 from anygpu._core.layout import Layout
 from anygpu._core.operator import Trace, is_tracing, tracing
@@ -168,7 +169,7 @@ class Jitted:
         if is_tracing():
             return self._function(*arguments, **keywords)
         arrays: list[Array] = []
-        others = _describe((arguments, keywords), arrays)
+        others = _describe((arguments, keywords), arrays), default_float()
         numbers: dict[Storage, int] = {}
         places = [
             (a.device, a.dtype, a._layout, numbers.setdefault(a._storage, len(numbers)))

@@ -41,6 +41,13 @@ def _is_basic(key: Any) -> bool:
     return type(key) in _BASIC_INDICES
 
 
+def names_one_element(key: Any, found: Array) -> bool:
+    """Whether NumPy gives a scalar for this index, which later writes to the array leave alone."""
+    return not found._layout.shape and not any(
+        item is ... for item in (key if type(key) is tuple else (key,))
+    )
+
+
 def _binary(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any, /) -> Any:
         if not isinstance(other, _OPERANDS):
@@ -282,12 +289,13 @@ class Array:
 
     def __getitem__(self, key: Any, /) -> Array:
         if _is_basic(key):
-            return Array(self._storage, self.dtype, self._layout.indexed(key))
+            view = Array(self._storage, self.dtype, self._layout.indexed(key))
+            return view.copy() if names_one_element(key, view) else view
         return cast(Array, _function("get_item")(self, key))
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         if _is_basic(key):
-            _function("assign")(self if key is ... else self[key], value)
+            _function("assign")(self._view(self._layout.indexed(key)), value)
         else:
             _function("set_item")(self, key, value)
 

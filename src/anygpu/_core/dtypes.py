@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
 from typing import Any, TypeAlias, cast
 
 import ml_dtypes
 import numpy as np
 
 from anygpu._core.complexes import ComplexElement
+from anygpu._core.default_float import default_float
 from anygpu._runtime.devices import Device
 from anygpu.lang._types import ELEMENTS, Element
 
@@ -97,19 +100,43 @@ def index_dtype(device: Device) -> DType:
     return int64 if device.target.int64 else int32
 
 
+def follows_numpy() -> bool:
+    """False under `set_default_float(float32)`, where only a float64 array leads to float64."""
+    return default_float() is float64
+
+
+def inexact(dtype: DType) -> DType:
+    """That of a mean or a quotient: integers and bools give the default float."""
+    return dtype if is_inexact(dtype) else default_float()
+
+
+def least_float(dtype: DType) -> DType:
+    """That of a function such as `sqrt`: NumPy takes the narrowest float that holds an integer."""
+    if is_inexact(dtype):
+        return dtype
+    return np.promote_types(dtype, float16) if follows_numpy() else float32
+
+
 def promote(a: DType, b: DType) -> DType:
-    """As NumPy, except that a float beside an integer keeps its dtype, as in PyTorch."""
+    """As NumPy. With float32 as the default, a float beside an integer keeps its dtype."""
     if a == b:
         return a
     if is_inexact(a) != is_inexact(b):
-        return a if is_inexact(a) else b
+        floating, whole = (a, b) if is_inexact(a) else (b, a)
+        if whole.itemsize == 1 or not follows_numpy():
+            return floating
     return np.promote_types(*(float32 if dtype == bfloat16 else dtype for dtype in (a, b)))
+
+
+def promote_all(all_dtypes: Iterable[DType]) -> DType:
+    """Floats come first, as in NumPy: float16 holds an int8 and a uint8, but not their int16."""
+    return functools.reduce(promote, sorted(all_dtypes, key=is_inexact, reverse=True), bool_)
 
 
 def promote_with_number(dtype: DType, number: complex, device: Device) -> DType:
     """A Python number adopts the array's dtype unless it is of a wider kind."""
     if isinstance(number, complex):
-        return complex_of(dtype)
+        return complex_of(inexact(dtype))
     if isinstance(number, float):
-        return dtype if is_inexact(dtype) else float32
+        return inexact(dtype)
     return index_dtype(device) if dtype == bool_ and not isinstance(number, bool) else dtype

@@ -146,9 +146,7 @@ def einsum(*operands: Any, optimize: Any = True) -> Array:
     arrays = arrays_of("einsum", *given)
     inputs, result = _parse(subscripts, arrays)
     extents = _extents(inputs, arrays)
-    dtype = dtypes.check(
-        functools.reduce(dtypes.promote, (x.dtype for x in arrays)), arrays[0].device
-    )
+    dtype = dtypes.check(dtypes.promote_all(x.dtype for x in arrays), arrays[0].device)
     wide = dtypes.widened(dtype) if len(arrays) > 2 and dtypes.is_float(dtype) else dtype
     factors = [
         _factor(x.astype(wide, copy=False), labels, extents)

@@ -96,7 +96,7 @@ def trapezoid(y: Array, /, x: Any = None, dx: float = 1.0, axis: int = -1) -> Ar
     """The integral along an axis by the trapezoidal rule, of samples at `x`, or `dx` apart."""
     check_arrays("trapezoid", y)
     axis = axis_index("trapezoid", axis, y.ndim)
-    y = y if dtypes.is_inexact(y.dtype) else y.astype(dtypes.float32)
+    y = y.astype(dtypes.inexact(y.dtype), copy=False)
     lower, upper = ((slice(None),) * axis + (part,) for part in (slice(-1), slice(1, None)))
     widths: Any = dx
     if x is not None:

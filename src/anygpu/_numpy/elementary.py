@@ -1,4 +1,4 @@
-"""Roots, exponentials, logarithms and angles of each element. Integers give float32."""
+"""Roots, exponentials, logarithms and angles of each element. Integers give floats."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ atanh = _analytic("atanh", reals.atanh, "The inverse hyperbolic tangent.")
 
 exp2 = unary("exp2", plain.exp2, "F", "Two to the power `x`.")
 cbrt = unary("cbrt", reals.cbrt, "F", "The real cube root.")
-sinc = unary("sinc", reals.sinc, "F", "`sin(pi * x) / (pi * x)`, and 1 at zero.")
+sinc = unary("sinc", reals.sinc, "D", "`sin(pi * x) / (pi * x)`, and 1 at zero.")
 deg2rad = unary("deg2rad", lambda x: x * (math.pi / 180), "F", "Degrees as radians.")
 rad2deg = unary("rad2deg", lambda x: x * (180 / math.pi), "F", "Radians as degrees.")
 atan2 = binary("atan2", reals.atan2, "F", "The angle of the point (`x2`, `x1`), from -π to π.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from anygpu._core import dtypes
 from anygpu._core.array import Array
+from anygpu._core.default_float import default_float
 from anygpu._core.dtypes import KINDS, DType, as_dtype, kind_of
 from anygpu._core.layout import MAX_DIMENSIONS
 from anygpu._ops.map.creation import DeviceLike
@@ -98,7 +98,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     ]
     if not others:
         raise ValueError("result_type needs at least one array or dtype")
-    dtype = functools.reduce(dtypes.promote, map(_dtype_of, others))
+    dtype = dtypes.promote_all(map(_dtype_of, others))
     device = next((value.device for value in others if isinstance(value, Array)), None)
     for number in numbers:
         dtype = dtypes.promote_with_number(dtype, number, get_device(device))
@@ -140,8 +140,8 @@ class Info:
         """What Python's numbers become on a device."""
         index = dtypes.index_dtype(get_device(device))
         return {
-            "real floating": dtypes.float32,
-            "complex floating": dtypes.complex64,
+            "real floating": default_float(),
+            "complex floating": dtypes.complex_of(default_float()),
             "integral": index,
             "indexing": index,
         }

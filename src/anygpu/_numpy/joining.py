@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -45,7 +44,7 @@ def concat(arrays: Iterable[Array], /, axis: int | None = 0) -> Array:
             raise ValueError(
                 f"concat: shapes {first.shape} and {part.shape} may differ only in axis {axis}"
             )
-    dtype = dtypes.check(functools.reduce(dtypes.promote, (p.dtype for p in parts)), first.device)
+    dtype = dtypes.check(dtypes.promote_all(p.dtype for p in parts), first.device)
     result = allocate((*before, sum(p.shape[axis] for p in parts), *after), dtype, first.device)
     start = 0
     for part in parts:

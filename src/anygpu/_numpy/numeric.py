@@ -20,7 +20,15 @@ from anygpu._core.array import Array
 from anygpu._core.complexes import Complex, by_kind
 from anygpu._core.dtypes import DType
 from anygpu._ops.map import analytic
-from anygpu._ops.map.applying import Operand, Unary, binary, compute, operands_of, unary
+from anygpu._ops.map.applying import (
+    Operand,
+    Unary,
+    binary,
+    compute,
+    operand_dtype,
+    operands_of,
+    unary,
+)
 from anygpu._ops.map.arithmetic import greater_of, lesser_of
 from anygpu._ops.map.creation import result_dtype
 from anygpu.lang import _floats, bitcast, select
@@ -194,8 +202,8 @@ def _next_in(dtype: DType) -> Callable[[Any, Any], Any]:
 
 def nextafter(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
     """The next float after `x1` towards `x2`."""
-    dtype = result_dtype(*operands_of("nextafter", [x1, x2]))
-    step = _next_in(dtype if dtypes.is_float(dtype) else dtypes.float32)
+    operands, device = operands_of("nextafter", [x1, x2])
+    step = _next_in(dtypes.real_of(operand_dtype(operands, "F", device)))
     return compute("nextafter", step, x1, x2, takes="F", out=out)
 
 
@@ -239,7 +247,7 @@ signbit = unary("signbit", _floats.signbit, "F", "Whether the sign is set, as in
 sign = unary("sign", by_kind(_sign, analytic.sign), "ifc", "`x / abs(x)`, and 0 for zero.")
 copysign = binary("copysign", lang.copysign, "F", "`x1` with the sign of `x2`.")
 square = unary("square", lambda x: x * x, "ifc", "`x * x`.")
-reciprocal = unary("reciprocal", lambda x: 1.0 / x, "Fc", "`1 / x`.")
+reciprocal = unary("reciprocal", lambda x: 1.0 / x, "Dc", "`1 / x`.")
 floor = unary("floor", _whole(lang.floor), "bif", "The greatest whole number not above `x`.")
 ceil = unary("ceil", _whole(lang.ceil), "bif", "The least whole number not below `x`.")
 trunc = unary("trunc", _whole(lang.trunc), "bif", "`x` without its fraction.")

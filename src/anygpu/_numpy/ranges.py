@@ -40,7 +40,7 @@ def _defaults(
         raise ValueError(f"{name}: each end is one number, not an array of them")
     place = get_device(arrays[0].device if arrays and device is None else device)
     if dtype is None:
-        dtype = result_dtype([v if isinstance(v, Array) else _number(v) for v in values], place)
+        dtype = result_dtype([v[()] if isinstance(v, np.ndarray) else v for v in values], place)
     return dtypes.check(dtype, place), place
 
 

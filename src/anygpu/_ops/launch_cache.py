@@ -18,6 +18,7 @@ from anygpu._compiler.direct import DirectLaunches
 from anygpu._compiler.terms import Number
 from anygpu._core import dtypes
 from anygpu._core.array import Array
+from anygpu._core.default_float import default_float
 from anygpu._core.dtypes import DType
 from anygpu._core.operator import Trace, current_trace, tracing
 from anygpu._ops.map.elementwise import Elementwise
@@ -107,7 +108,7 @@ def cached_call(
     """
     if current_trace() is not None or profiler.active:
         return function(*arguments)
-    parts: list[Any] = [what, currently_off.get()]
+    parts: list[Any] = [what, currently_off.get(), default_float()]
     storages: list[Storage] = []
     numbers = []
     for value in values:
@@ -126,7 +127,7 @@ def cached_call(
             parts.append(None)
         elif isinstance(value, np.generic) and type(number := value.item()) in _NUMBERS:
             numbers.append(number)
-            parts.append(type(number))
+            parts.append(kind)
         else:
             return function(*arguments)
     key = tuple(parts)

@@ -83,6 +83,7 @@ def over_axes(
     if real == "input" and dtypes.is_complex(x.dtype):
         raise TypeError(f"{name} takes real numbers, not {x.dtype}")
     steps = _lengths(name, x, s, axes, real)
+    x = x.astype(dtypes.inexact(x.dtype), copy=False)
     if not steps:
         return x.astype(dtypes.complex_of(x.dtype))
     if not dtypes.is_complex(x.dtype):

@@ -10,13 +10,14 @@ import numpy as np
 
 from anygpu._core import dtypes
 from anygpu._core.array import Array, check_arrays
+from anygpu._core.default_float import default_float
 from anygpu._core.layout import axis_index
 from anygpu._ops.index.padding import roll
 from anygpu._ops.map.creation import DeviceLike, asarray
 
 
 def _frequencies(name: str, n: int, d: float, dtype: Any, device: DeviceLike) -> Array:
-    dtype = dtypes.float32 if dtype is None else dtypes.as_dtype(dtype)
+    dtype = default_float() if dtype is None else dtypes.as_dtype(dtype)
     if not dtypes.is_float(dtype):
         raise TypeError(f"{name} gives real floats, not {dtype}")
     if operator.index(n) < 1 or float(d) == 0:

@@ -105,7 +105,13 @@ class _Array(Kind):
             raise TypeError(f"expected an anygpu array, got {type(value).__name__}")
         binding: Binding = value._binding()
         if self.element not in (None, binding.element):
-            raise TypeError(f"expected an array of {self.element}, got {binding.element.dtype}")
+            problem = f"expected an array of {self.element}, got {binding.element.dtype}"
+            if self.element is ELEMENTS["float32"] and binding.element.dtype == "float64":
+                problem += (
+                    "; make the array with `dtype=ag.float32`, "
+                    "or call `ag.set_default_float(ag.float32)` first"
+                )
+            raise TypeError(problem)
         flat.key.append(binding.element)
         flat.bindings.append(binding)
 

@@ -39,11 +39,11 @@ def check_matrices(name: str, x: Array, square: bool = False) -> None:
 
 
 def float_dtype(name: str, *arrays: Array) -> DType:
-    """That of the results. Integers give float32, as in all of anygpu."""
+    """That of the results. Integers count as the default float."""
     check_arrays(name, *arrays)
     device_of(name, [x._storage for x in arrays])
-    dtype = dtypes.promote(arrays[0].dtype, arrays[-1].dtype)
-    return dtype if dtypes.is_inexact(dtype) else dtypes.float32
+    given = [dtypes.inexact(x.dtype) if dtypes.follows_numpy() else x.dtype for x in arrays]
+    return dtypes.check(dtypes.inexact(dtypes.promote_all(given)), arrays[0].device)
 
 
 def narrowed(x: Array, dtype: DType) -> Array:

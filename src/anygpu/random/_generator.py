@@ -50,7 +50,7 @@ class Generator:
     """A stream of random numbers on one device; see `default_rng`.
 
     Parameters are numbers or arrays, which broadcast to `size`. Without a size, the result has
-    their shape. Floats are float32 unless `dtype`, or a parameter on the device, is float64.
+    their shape. Floats have `dtype`, or else the default float, or float64 if a parameter has.
     """
 
     def __init__(self, seed: Seed = None, *, device: DeviceLike = None) -> None:

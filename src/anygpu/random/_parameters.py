@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from anygpu._core import dtypes
 from anygpu._core.array import Array
+from anygpu._core.default_float import default_float
 from anygpu._core.dtypes import DType
 from anygpu._core.kernel import Prepared
 from anygpu._core.layout import Shape, broadcast_shapes
@@ -106,10 +107,10 @@ def shapes_of(values: Iterable[Any]) -> list[Shape]:
 
 
 def float_dtype(name: str, dtype: Any, device: Device, values: Iterable[Any] = ()) -> DType:
-    """float32, unless float64 is asked for or is the dtype of a parameter on the device."""
+    """As asked; else float64 if a parameter on the device is; else the default float."""
     if dtype is None:
         wide = any(isinstance(value, Array) and value.dtype == dtypes.float64 for value in values)
-        return dtypes.float64 if wide else dtypes.float32
+        return dtypes.float64 if wide else dtypes.check(default_float(), device)
     if np.dtype(dtype) not in (dtypes.float32, dtypes.float64):
         raise TypeError(f"{name} draws float32 or float64, not {np.dtype(dtype)}; use `astype`")
     return dtypes.check(dtype, device)

@@ -11,6 +11,7 @@ from torch.fx import Node, map_arg
 
 from anygpu._core import dtypes
 from anygpu._core.array import Array
+from anygpu._core.default_float import local_default_float
 from anygpu._core.dtypes import DType
 from anygpu._core.layout import broadcast_shapes
 from anygpu.torch._constants import Constants
@@ -35,8 +36,9 @@ class Segment:
 
     def trace(self, constants: Constants, *inputs: Any) -> list[Any]:
         run = _Run(dict(zip(self.inputs, inputs, strict=True)), constants, self.settings)
-        for node in self.nodes:
-            run.values[node] = run.on_device(node) if node in self.ours else run.on_host(node)
+        with local_default_float(dtypes.float32):  # under which promotion is PyTorch's
+            for node in self.nodes:
+                run.values[node] = run.on_device(node) if node in self.ours else run.on_host(node)
         taken = {x._storage for x in inputs if isinstance(x, Array)}
         results = []
         for node in self.outputs:

@@ -100,7 +100,7 @@ def _positions(mask: Array, dtype: DType, origin: int = 0) -> Array:
     counts = allocate((parts,), dtypes.int32, device)
     launch(_compact(None, counts, *job, **grid))
     ends = cumsum(counts, dtype=dtypes.int32) if parts > 1 else counts
-    result = allocate((int(ends[-1]),), dtype, device)
+    result = allocate((int(ends[-1, ...]),), dtype, device)
     if result.size:
         launch(_compact(result, ends, *job, **grid))
     return result

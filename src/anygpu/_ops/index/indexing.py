@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from anygpu._compiler.splitting import widest_axis
 from anygpu._compiler.terms import Output
-from anygpu._core.array import Array, check_arrays, upload
+from anygpu._core.array import Array, check_arrays, names_one_element, upload
 from anygpu._core.layout import Shape, axis_index, broadcast_shapes
 from anygpu._core.operator import is_tracing
 from anygpu._ops.index.compaction import true_positions
@@ -87,10 +87,10 @@ def _slots(chosen: Selection) -> Array:
 
 
 def get_item(x: Array, key: Any) -> Array:
-    """`x[key]`: a view if the key is basic, else a copy."""
+    """`x[key]`: a view if the key is basic, but a copy of one element or of what arrays select."""
     chosen = selection(x, key)
     if not chosen.indices:
-        return chosen.view
+        return chosen.view.copy() if names_one_element(key, chosen.view) else chosen.view
     return read_slots(chosen.view, _slots(chosen), chosen.axis, chosen.axes)
 
 
@@ -112,7 +112,7 @@ def values_for(name: str, target: Array, values: Any) -> Array:
 def _fitted(values: Array, shape: Shape) -> Array:
     """As in NumPy, surplus leading axes of extent 1 are dropped."""
     while values.ndim > len(shape) and values.shape[0] == 1:
-        values = values[0]
+        values = values[0, ...]
     pairs = zip(values.shape[::-1], shape[::-1], strict=False)
     if values.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in pairs):
         raise ValueError(f"assignment: values of shape {values.shape} do not fit in {shape}")

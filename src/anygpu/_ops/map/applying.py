@@ -7,15 +7,16 @@ from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
-from anygpu._compiler.terms import Call, Output
+from anygpu._compiler import terms
+from anygpu._compiler.terms import Call, Output, Term
 from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.dtypes import KINDS, DType, kind_of
 from anygpu._core.layout import Shape, broadcast_shapes
 from anygpu._ops.launch_cache import cached_call
 from anygpu._ops.map import elementwise
-from anygpu._ops.map.creation import as_term, asarray, result_dtype
-from anygpu._ops.operands import first_operand
+from anygpu._ops.map.creation import as_term, has_dtype, result_dtype
+from anygpu._ops.operands import beside, first_operand
 from anygpu._runtime.devices import Device
 
 Operand: TypeAlias = Array | complex
@@ -31,18 +32,36 @@ class Binary(Protocol):
 
 
 def operands_of(name: str, values: Sequence[Any]) -> tuple[list[Any], Device]:
-    """Arrays and Python numbers, and the device that they are for."""
+    """Arrays and numbers, and the device that they are for."""
     device = next((value.device for value in values if isinstance(value, Array)), None)
     if device is None:
         # Numbers stay numbers if they can, so that they take the dtype of the other operands.
         at = next((i for i, value in enumerate(values) if not np.isscalar(value)), 0)
         values = [*values[:at], first_operand(name, values[at]), *values[at + 1 :]]
         device = values[at].device
-    numbers = [value.item() if isinstance(value, np.generic) else value for value in values]
-    return [
-        value if isinstance(value, Array | int | float | complex) else asarray(value, device=device)
-        for value in numbers
-    ], device
+    first = next(value for value in values if isinstance(value, Array))
+    return [_operand(name, first, value) for value in values], device
+
+
+def _operand(name: str, first: Array, value: Any) -> Any:
+    if isinstance(value, np.generic) and value.dtype not in dtypes.ELEMENT:
+        value = value.item()
+    if isinstance(value, Array | np.generic | int | float | complex):
+        return value
+    return beside(name, first, value)
+
+
+def operand_dtype(operands: Sequence[Any], takes: str, device: Device) -> DType:
+    """The one to which all are converted; `takes` is as in `compute`."""
+    dtype = result_dtype(operands, device)
+    if dtypes.is_inexact(dtype):
+        return dtype
+    if "D" in takes:
+        return dtypes.check(dtypes.inexact(dtype), device)
+    if "F" in takes:
+        own = [x.dtype for x in operands if has_dtype(x) and x.dtype != dtypes.bool_] or [dtype]
+        return dtypes.check(dtypes.promote_all(map(dtypes.least_float, own)), device)
+    return dtype
 
 
 def compute(
@@ -56,7 +75,8 @@ def compute(
     """Apply a function of the kernel language to operands promoted to one dtype.
 
     `takes` lists the kinds allowed: bool, integer, float, and complex, which the function gets as
-    `Complex`. "F" is float, and makes floats of bools and integers. `gives` is the result's dtype,
+    `Complex`. "F" is float, and makes the narrowest floats of bools and integers, as NumPy's `sqrt`
+    does; "D" makes the default float of them, as its `divide` does. `gives` is the result's dtype,
     or a function from the operands' dtype to it.
     """
     call = name, function, values, takes, gives, out
@@ -85,10 +105,8 @@ def _compute(
     if out is None and (number := _of_numbers(name, values)) is not None:
         return cast(Array, number)
     operands, device = operands_of(name, values)
-    dtype = result_dtype(operands, device)
-    if "F" in takes and not dtypes.is_inexact(dtype):
-        dtype = dtypes.float32
-    if kind_of(dtype) not in takes.lower():
+    dtype = operand_dtype(operands, takes, device)
+    if kind_of(dtype) not in takes.lower().replace("d", "f"):
         raise TypeError(f"{name} does not take {dtype}")
     shape = broadcast_shapes(name, [value.shape for value in operands if isinstance(value, Array)])
     parts = tuple(as_term(value, shape, dtype, device) for value in operands)
@@ -96,15 +114,19 @@ def _compute(
     return finish(name, Call(function, parts, given), shape, device, out)
 
 
-def finish(name: str, term: Call, shape: Shape, device: Device, out: Array | None) -> Array:
+def finish(name: str, term: Term, shape: Shape, device: Device, out: Array | None) -> Array:
     if out is None:
         return elementwise.evaluate(name, term, shape, device)
     if not isinstance(out, Array):
         raise TypeError(f"{name}: out is an anygpu array, not {type(out).__name__}")
     if out.shape != shape:
-        raise ValueError(f"{name}: a result of shape {shape} does not fit in {out.shape}")
-    if KINDS.index(kind_of(term.dtype)) > KINDS.index(kind_of(out.dtype)):
-        raise TypeError(f"{name}: a result of {term.dtype} does not fit in {out.dtype}")
+        trailing = zip(reversed(shape), reversed(out.shape), strict=False)
+        if len(shape) > out.ndim or any(own not in (1, wanted) for own, wanted in trailing):
+            raise ValueError(f"{name}: a result of shape {shape} does not fit in {out.shape}")
+        term = terms.viewed(term, lambda layout: layout.broadcast(out.shape))
+    dtype = terms.dtype_of(term)
+    if KINDS.index(kind_of(dtype)) > KINDS.index(kind_of(out.dtype)):
+        raise TypeError(f"{name}: a result of {dtype} does not fit in {out.dtype}")
     elementwise.write(name, Output(out, term))
     return out
 

@@ -19,7 +19,7 @@ from anygpu._core.layout import broadcast_shapes
 from anygpu._ops.launch_cache import cached_call
 from anygpu._ops.map import analytic
 from anygpu._ops.map.applying import Binary, Operand, binary, compute, finish, operands_of, unary
-from anygpu._ops.map.creation import as_term, result_dtype
+from anygpu._ops.map.creation import as_term, has_dtype, result_dtype
 from anygpu.lang import helper, i32, i64, isinf, isnan, select
 
 __all__ = [
@@ -117,7 +117,7 @@ _SMALL_POWERS = {n: (lambda x, n=n: x**n) for n in range(5)}
 def pow(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
     """`x1 ** x2`."""
     exact = isinstance(x1, Array) and (isinstance(x2, int) or dtypes.is_inexact(x1.dtype))
-    if exact and isinstance(x2, int | float) and x2 in _SMALL_POWERS:
+    if exact and isinstance(x2, int | float) and not has_dtype(x2) and x2 in _SMALL_POWERS:
         return compute("pow", _SMALL_POWERS[int(x2)], x1, takes="ifc", out=out)
     if isinstance(x1, Array) and isinstance(x2, int) and x2 < 0 and not dtypes.is_inexact(x1.dtype):
         raise ValueError(f"pow: integers have no negative power, such as {x2}")
@@ -167,7 +167,7 @@ def _comparison(name: str, function: Callable[..., Any], takes: str, doc: str) -
 add = binary("add", operator.add, "bifc", "`x1 + x2`.")
 subtract = binary("subtract", operator.sub, "ifc", "`x1 - x2`.")
 multiply = binary("multiply", operator.mul, "bifc", "`x1 * x2`.")
-divide = binary("divide", operator.truediv, "Fc", "`x1 / x2`.")
+divide = binary("divide", operator.truediv, "Dc", "`x1 / x2`.")
 floor_divide = binary("floor_divide", _floor_divide, "if", "`x1 // x2`; an integer over 0 is 0.")
 remainder = binary("remainder", _remainder, "if", "`x1 % x2`, with the sign of `x2`.")
 maximum = binary("maximum", greater_of, "bif", "The greater of each pair; NaN propagates.")

@@ -12,6 +12,7 @@ from anygpu._compiler import terms
 from anygpu._compiler.terms import Input, Number, Output, Term
 from anygpu._core import dtypes, sharing
 from anygpu._core.array import Array, allocate, upload
+from anygpu._core.default_float import default_float
 from anygpu._core.dtypes import DType
 from anygpu._core.layout import Shape, as_shape
 from anygpu._core.operator import is_tracing
@@ -45,7 +46,9 @@ def _default_dtype(found: DType, device: Device) -> DType:
     """What stands for the dtype that NumPy gives to Python's numbers, which have no width."""
     if found == dtypes.int64:
         return dtypes.index_dtype(device)
-    return {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}.get(found, found)
+    if found == dtypes.complex128:
+        return dtypes.complex_of(default_float())
+    return default_float() if found == dtypes.float64 else found
 
 
 def _first_item(data: Any) -> Any:
@@ -76,29 +79,36 @@ def _nested(items: Any, dtype: Any, device: Device) -> Array:
     shapes = {getattr(part, "shape", ()) for part in parts}
     if len(shapes) > 1:
         raise ValueError(f"asarray: the items have different shapes, {sorted(shapes)}")
+    if dtype is None and dtypes.follows_numpy():  # in a list, numbers count with their full width
+        dtype = dtypes.promote_all(result_dtype([part], device) for part in parts)
     result = empty(
         (len(parts), *shapes.pop()), dtype=dtype or result_dtype(parts, device), device=device
     )
     for index, part in enumerate(parts):
-        assign(result[index], part)
+        assign(result[index, ...], part)
     return result
 
 
+def has_dtype(value: Any) -> bool:
+    """Whether its own dtype counts in promotion. A Python number takes that of the others."""
+    return isinstance(value, Array) or (isinstance(value, np.generic) and dtypes.follows_numpy())
+
+
 def result_dtype(values: Iterable[Any], device: Device) -> DType:
-    """Of arrays and Python numbers together."""
-    dtype = dtypes.bool_
-    for value in sorted(values, key=lambda value: not isinstance(value, Array)):
-        if isinstance(value, Array):
-            dtype = dtypes.promote(dtype, value.dtype)
-        else:
-            dtype = dtypes.promote_with_number(dtype, value, device)
+    """Of arrays, NumPy scalars and Python numbers together."""
+    values = list(values)
+    dtype = dtypes.promote_all(dtypes.as_dtype(x.dtype) for x in values if has_dtype(x))
+    for value in values:
+        if not has_dtype(value):
+            number = value.item() if isinstance(value, np.generic) else value
+            dtype = dtypes.promote_with_number(dtype, number, device)
     return dtypes.check(dtype, device)
 
 
 def asarray(
     obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: bool | None = None
 ) -> Array:
-    """`obj` as an array. Python floats become float32.
+    """`obj` as an array. Python floats become the default float.
 
     Values from the host are copied, unless `copy=False` asks the CPU to share their memory.
     """
@@ -168,11 +178,13 @@ def _converted(x: Array, dtype: DType) -> Array:
 
 
 def empty(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
-    """An uninitialised array, of float32 by default."""
+    """An uninitialised array, of the default float unless a dtype is given."""
     place, extents = get_device(device), as_shape(shape)
     if min(extents, default=0) < 0:
         raise ValueError(f"shape {extents} has a negative extent")
-    return allocate(extents, dtypes.check(dtypes.float32 if dtype is None else dtype, place), place)
+    return allocate(
+        extents, dtypes.check(default_float() if dtype is None else dtype, place), place
+    )
 
 
 def full(
@@ -192,13 +204,13 @@ def full(
 
 
 def zeros(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
-    """An array of zeros, of float32 by default."""
-    return full(shape, 0, dtypes.float32 if dtype is None else dtype, device=device)
+    """An array of zeros, of the default float unless a dtype is given."""
+    return full(shape, 0, default_float() if dtype is None else dtype, device=device)
 
 
 def ones(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike = None) -> Array:
-    """An array of ones, of float32 by default."""
-    return full(shape, 1, dtypes.float32 if dtype is None else dtype, device=device)
+    """An array of ones, of the default float unless a dtype is given."""
+    return full(shape, 1, default_float() if dtype is None else dtype, device=device)
 
 
 def _like(x: Array, dtype: Any, device: DeviceLike) -> dict[str, Any]:
@@ -252,7 +264,7 @@ def assign(target: Array, values: Any) -> None:
     if isinstance(values, Array | np.ndarray) and values.ndim > target.ndim:
         extra = values.ndim - target.ndim
         if set(values.shape[:extra]) == {1}:  # NumPy lets these go
-            values = values[(0,) * extra]
+            values = values[(0,) * extra + (...,)]
     from_host = isinstance(values, np.ndarray) and values.shape == target.shape
     if from_host and target._layout.is_dense and not is_tracing():
         storage, offset, size, _ = target._binding()

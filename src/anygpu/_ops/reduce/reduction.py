@@ -176,7 +176,7 @@ class Over:
 
 def inexact_dtype(x: Array) -> DType:
     """That of a mean."""
-    return x.dtype if is_inexact(x.dtype) else dtypes.float32
+    return dtypes.check(dtypes.inexact(x.dtype), x.device)
 
 
 def total_dtype(x: Array, dtype: Any) -> DType:
@@ -220,7 +220,7 @@ def prod(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = 
 
 @launch_cached
 def mean(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    """The mean; float32 for integers, and NaN for no values."""
+    """The mean; the default float for integers, and NaN for no values."""
     over = Over.of("mean", x, axis, keepdims)
     dtype = inexact_dtype(x) if dtype is None else dtypes.check(dtype, x.device)
     if not is_inexact(dtype):

@@ -217,7 +217,7 @@ def _scan_real(out: Array, x: Array, axis: int, multiplies: bool) -> None:
 
 def _multiply_by_pairs(out: Array, x: Array) -> None:
     """Along the first axis, for complex numbers: the products of pairs give every second result."""
-    assign(out[0], x[0])
+    assign(out[:1], x[:1])
     if len(x) > 1:
         odd = allocate(x[1::2].shape, x.dtype, x.device)
         _multiply_by_pairs(odd, x[:-1:2] * x[1::2])
@@ -245,7 +245,7 @@ def _running(
     shape = (*x.shape[:axis], x.shape[axis] + bool(include_initial), *x.shape[axis + 1 :])
     result = out = allocate(shape, dtype, x.device)
     if include_initial:
-        assign(result[(*before, 0)], int(multiplies))
+        assign(result[(*before, slice(1))], int(multiplies))
         out = result[(*before, slice(1, None))]
     if not x.size:
         return result

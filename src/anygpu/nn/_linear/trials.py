@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.compare import nmse
 from anygpu._core.operator import tracing
@@ -58,7 +59,7 @@ def time_tilings(prepare: Prepare, tilings: Sequence[Any]) -> list[float]:
             device.synchronize()
         for _ in range(_ROUNDS):
             for index, commands in right.items():
-                zeros(_CACHE_BYTES // 4, device=device)
+                zeros(_CACHE_BYTES // 4, dtype=dtypes.float32, device=device)
                 taken = sum(duration for _, duration in device._measure(commands))
                 times[index] = min(times[index], taken)
     return times
