@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import anygpu as ag
-from anygpu._core.dtypes import real_of, supported
+from anygpu._core.dtypes import real_of
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, np.inf, -np.inf, np.nan]
 
@@ -34,8 +34,6 @@ def samples(dtype, seed=0, count=1500):
 
 
 def run(function, device, *inputs):
-    if any(x.dtype not in supported(device) for x in inputs):
-        pytest.skip(f"{device} lacks this dtype")
     return np.asarray(function(*(ag.asarray(x, device=device) for x in inputs)))
 
 

@@ -45,7 +45,7 @@ class Drawing:
         return self.one(False, True)
 
     def dtype(self, kinds="bifc"):
-        return self.one(*(d for d in dtypes.supported(self.device) if dtypes.kind_of(d) in kinds))
+        return self.one(*(d for d in dtypes.ELEMENT if dtypes.kind_of(d) in kinds))
 
     def shape(self, least=0, extents=(0, 1, 2, 3, 3, 4, 5, 8, 17, 36), most=3):
         while len(shape := some_shape(self.random, extents, most)) < least:

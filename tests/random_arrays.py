@@ -3,12 +3,12 @@
 import numpy as np
 
 import anygpu as ag
-from anygpu._core.dtypes import is_float, supported
+from anygpu._core.dtypes import ELEMENT, is_float
 
 
 def some_dtype(random, device, kinds="biuf"):
     """Kind "f" includes bfloat16."""
-    choices = [d for d in supported(device) if ("f" if is_float(d) else d.kind) in kinds]
+    choices = [d for d in ELEMENT if ("f" if is_float(d) else d.kind) in kinds]
     return choices[random.integers(len(choices))]
 
 

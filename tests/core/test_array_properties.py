@@ -6,7 +6,7 @@ from random_arrays import assert_same, exact, some_dtype, some_shape, twins
 
 import anygpu as ag
 from anygpu._core import dtypes
-from anygpu._core.dtypes import is_float, promote, supported
+from anygpu._core.dtypes import is_float, promote
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|divide by zero|overflow) enc")
 KINDS = {
@@ -67,8 +67,6 @@ def test_arithmetic(device, seed):
     first = some_dtype(random, device, KINDS[name])
     second = first if random.random() < 0.5 else some_dtype(random, device, KINDS[name])
     dtype = promote(first, second)
-    if dtype not in supported(device):
-        second = dtype = first
     (a, x), (b, y) = (
         twins(random, s, d, device, True) for s, d in ((shape, first), (other, second))
     )

@@ -158,10 +158,10 @@ def test_pickles_and_copies_have_memory_of_their_own(device):
 
 def test_a_pickle_from_a_device_that_is_not_here(monkeypatch):
     monkeypatch.setenv("ANYGPU_DEVICE", "cpu+floor")
-    for dtype, place in ((ag.float32, "cpu+floor"), (ag.float64, "cpu")):
+    for dtype in (ag.float32, ag.float64):
         data = pickle.dumps(ag.ones(2, dtype, device="cpu")).replace(b"cpu", b"tpu")
         x = pickle.loads(data)
-        assert (x.tolist(), x.dtype, x.device.name) == ([1, 1], dtype, place)
+        assert (x.tolist(), x.dtype, x.device.name) == ([1, 1], dtype, "cpu+floor")
 
 
 def test_printing_is_numpys_and_reads_only_what_it_shows():

@@ -26,10 +26,6 @@ def apply_each(out: Buffer, inputs: tuple[Buffer, ...], function: Const[object])
 def evaluate(device, function, *inputs, rows=1, dtype=None):
     """`function` returns `rows` values for each element, so that one compilation checks many."""
     dtype = np.dtype(dtype or inputs[0].dtype)
-    for used in (dtype, *(values.dtype for values in inputs)):
-        wide = device.target.float64 if used.kind == "f" else device.target.int64
-        if used.itemsize == 8 and not wide:
-            pytest.skip(f"{device} has no {used}")
     out = ag.asarray(np.full((rows, len(inputs[0])), 77, dtype), device=device)
     arrays = tuple(ag.asarray(values, device=device) for values in inputs)
     apply_each(out, arrays, function, threads=len(inputs[0]))

@@ -58,8 +58,6 @@ FAULTS = {
     "an axis is 0, 1 or 2": "global_id(3) #",
     "has no subgroups": "subgroup_sum(n) #",
     "has no matrix units": "matrix_fill(0.0) #",
-    "has no float64": "out[0] = f64(n) #",
-    "has no 64-bit integers": "out[0] = i64(n) #",
     "ZeroDivisionError: division by zero": "out[0] = 1 / 0 #",
 }
 

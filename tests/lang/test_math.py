@@ -95,8 +95,6 @@ def apply_all(out: Buffer[f64], x: Buffer[f64]):
 
 @pytest.mark.many_kernels
 def test_vectors_of_doubles_keep_their_precision(device):
-    if not device.target.float64:
-        pytest.skip("no float64")
     x = np.array([1e-9, 3.7])
     out = ag.empty((len(NAMES) + 2, 2), dtype=ag.float64, device=device)
     apply_all(out, ag.asarray(x, device=device), threads=1)

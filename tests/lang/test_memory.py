@@ -33,9 +33,6 @@ GROUP = 64
 
 def drawn(device, dtype, count, seed=0):
     dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
-    wide = device.target.float64 if dtype.kind == "f" else device.target.int64
-    if dtype.itemsize == 8 and not wide:
-        pytest.skip(f"{device} has no {dtype}")
     rng = np.random.default_rng(seed)
     if dtype.kind in "iu":
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, count, dtype, endpoint=True)

@@ -3,10 +3,8 @@
 import os
 
 import numpy as np
-import pytest
 
 import anygpu as ag
-from anygpu._core import dtypes
 
 # Compiling is the cost, so each wider run adds variants.
 FULL = bool(os.environ.get("ANYGPU_TEST_FULL"))
@@ -63,8 +61,6 @@ def strided(values, device):
 
 def both_ways(function, device, *inputs):
     """Its results on the host: eagerly, which is LAPACK on a CPU, and under `jit`."""
-    if any(x.dtype not in dtypes.supported(device) for x in inputs):
-        pytest.skip(f"{device} lacks the dtype")
     for call in (function, ag.jit(function)):
         found = call(*(strided(x, device) for x in inputs))
         yield [np.asarray(x) for x in found] if isinstance(found, tuple) else np.asarray(found)

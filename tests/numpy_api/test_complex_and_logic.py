@@ -7,7 +7,7 @@ import pytest
 from random_arrays import assert_same, some_dtype, some_shape, twins
 
 import anygpu as ag
-from anygpu._core.dtypes import supported
+from anygpu._core.dtypes import ELEMENT
 from anygpu._ops.index.views import as_pairs, from_pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|divide by zero|overflow) enc")
@@ -63,7 +63,6 @@ def test_the_parts_are_views(device):
         (lambda z: z.astype(ag.float32), "lose its imaginary part"),
         (lambda z: z.real.fill(1j), "lose its imaginary part"),
         (lambda z: ag.asarray(np.array([1j]), dtype=ag.float32), "lose their imaginary parts"),
-        (lambda z: ag.asarray(np.array([1j]), device="cpu+floor"), "dtype=ag.complex64"),
         (lambda z: ag.add(z, 1, out=z.real), "does not fit in float32"),
         (lambda z: setattr(z.real, "imag", 0), "no imaginary parts"),
         (lambda z: ag.nn.softmax(z), "complex64"),
@@ -100,7 +99,7 @@ def test_integers_beyond_the_dtype_compare_but_do_not_add(device):
 
 @pytest.mark.default_float32
 def test_with_default_float32_promotion_keeps_the_float_across_kinds():
-    standard = [d for d in supported(ag.empty(0, device="cpu").device) if d != ag.bfloat16]
+    standard = [d for d in ELEMENT if d != ag.bfloat16]
     for a, b in itertools.product(standard, repeat=2):
         inexact = [d for d in (a, b) if d.kind in "fc"]
         assert ag.result_type(a, b) == (inexact[0] if len(inexact) == 1 else np.result_type(a, b))

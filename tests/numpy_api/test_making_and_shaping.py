@@ -91,8 +91,8 @@ def test_limits_and_kinds():
     assert ag.isdtype(ag.bfloat16, "real floating")
     assert not ag.isdtype(ag.bool, ("numeric", ag.int8))
     info = ag.__array_namespace_info__()
-    assert list(info.dtypes(device="cpu+floor", kind="real floating")) == ["float32"]
-    assert info.default_dtypes(device="cpu+floor")["indexing"] == ag.int32
+    assert list(info.dtypes(device="cpu+floor", kind="real floating")) == ["float32", "float64"]
+    assert info.default_dtypes(device="cpu+floor")["indexing"] == ag.int64
     assert info.default_device() in info.devices()
 
 

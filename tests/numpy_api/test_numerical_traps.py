@@ -5,7 +5,6 @@ import pytest
 
 import anygpu as ag
 from anygpu import nn
-from anygpu._core.dtypes import supported
 
 NAN, INF = np.nan, np.inf
 assert_equal = np.testing.assert_array_equal
@@ -79,20 +78,15 @@ def test_masked_keys_count_for_nothing(put):
 
 
 @pytest.mark.parametrize(
-    ("values", "change", "narrower"),
+    ("values", "change"),
     [
-        (np.array([1.0]), lambda x: x * 0.1, "float32"),
-        (np.array([2**40]), lambda x: x + 2**33 + 1, "int32"),
+        (np.array([1.0]), lambda x: x * 0.1),
+        (np.array([2**40]), lambda x: x + 2**33 + 1),
     ],
 )
 @pytest.mark.parametrize("option", ["", "+floor"])
-def test_wide_numbers_are_kept_whole_or_refused(device, values, change, narrower, option):
-    name = device.name + option
-    if values.dtype in supported(ag.empty(0, ag.float32, device=name).device):
-        assert change(ag.asarray(values, device=name)).item() == change(values).item()
-    else:
-        with pytest.raises(TypeError, match=f'dtype=ag.{narrower} or device="cpu"'):
-            ag.asarray(values, device=name)
+def test_wide_numbers_are_kept_whole(device, values, change, option):
+    assert change(ag.asarray(values, device=device.name + option)).item() == change(values).item()
 
 
 @pytest.mark.parametrize(

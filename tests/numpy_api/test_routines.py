@@ -265,8 +265,6 @@ def test_closeness(device):
 
 @many_kernels
 def test_python_floats_beside_float64_keep_their_precision(device):
-    if not device.target.float64:
-        pytest.skip("needs float64")
     x = ag.asarray([0.1, 0.2, 0.1 + 1e-12], dtype=dtypes.float64, device=device)
     assert ag.isin(x, [0.1]).tolist() == [True, False, False]
     assert ag.histogram(x, [0.1, 0.1 + 1e-12, 0.2])[0].tolist() == [1, 2]

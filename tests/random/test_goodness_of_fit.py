@@ -78,8 +78,6 @@ def test_float32(device, name, given):
 
 @listed(CONTINUOUS)
 def test_float64(device, name, given):
-    if not device.target.float64:
-        pytest.skip("needs float64")
     check_continuous(device, name, given, dtypes.float64)
 
 
@@ -123,8 +121,6 @@ def test_every_sobol_direction_equals_scipy():
 @pytest.mark.parametrize(("n", "d", "skip"), [(70, 1200, 0), (33, 5, 10**5)])
 @pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.float64], ids=str)
 def test_halton_equals_scipy(device, n, d, skip, dtype):
-    if dtype == dtypes.float64 and not device.target.float64:
-        pytest.skip("needs float64")
     wanted = stats.qmc.Halton(d, scramble=False).fast_forward(skip).random(n)
     got = np.asarray(random.halton(n, d, skip=skip, dtype=dtype, device=device))
     np.testing.assert_allclose(got, wanted, rtol=8 * np.finfo(dtype).eps)

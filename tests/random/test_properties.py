@@ -34,8 +34,6 @@ def test_integers_are_unbiased(rng):
 @pytest.mark.many_kernels
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64", "uint64"])
 def test_integers_cover_a_whole_dtype_and_its_ends(rng, dtype):
-    if dtype.endswith("64") and not rng.device.target.int64:
-        pytest.skip("needs int64")
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     quarter = (high - low + 1) // 4
     for end, parts in ((high + 1, 4), (low + 3 * quarter, 3)):
@@ -76,8 +74,6 @@ def test_degenerate_parameters(rng):
 
 @pytest.mark.many_kernels
 def test_float64_has_all_its_bits(rng, device):
-    if not device.target.float64:
-        pytest.skip("needs float64")
     assert_frequencies(np.asarray(rng.random(4000, ag.float64)) * 2**53 % 4, [0.25] * 4)
     x = rng.normal(ag.asarray(np.array(1e12), device=device), 1, 4000)
     assert x.dtype == ag.float64

@@ -110,9 +110,7 @@ def test_the_floor_is_the_floor():
     found, floor = get_device("cpu+floor").capabilities, Capabilities()
     assert (found.max_binding, found.max_groups) == (128 << 20, (65535,) * 3)
     assert {**vars(found.target), "native_exp": True} == vars(floor.target)
-    with pytest.raises(TypeError, match="has no int64"):
-        ag.asarray(np.arange(3), device="cpu+floor")
-    assert ag.asarray([1], device="cpu+floor").dtype == ag.int32
+    assert ag.asarray([1], device="cpu+floor").dtype == ag.int64
 
 
 def test_importing_touches_no_driver():

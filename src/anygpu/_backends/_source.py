@@ -65,14 +65,18 @@ class SourceWriter(abc.ABC):
     def bitcast(self, text: str, to: Type) -> str: ...
 
     @abc.abstractmethod
-    def declaration(self, name: str, kind: Type) -> str:
-        """What stands left of the `=` that gives an immutable name its value."""
+    def declaration(self, name: str, kind: Type, count: int = 1) -> str:
+        """What stands left of the `=` that gives an immutable name a number, or a vector."""
 
     @abc.abstractmethod
     def compute(self, statement: ir.Compute) -> str: ...
 
     @abc.abstractmethod
     def dot(self, left: str, right: str, addend: str) -> str: ...
+
+    @abc.abstractmethod
+    def function(self, name: str, routine: ir.Routine, body: str) -> str:
+        """The definition, given the statements that compute the results. Several make a vector."""
 
     @abc.abstractmethod
     def access(self, statement: ir.Statement) -> None:
@@ -105,6 +109,8 @@ class SourceWriter(abc.ABC):
                 case ir.Compute():
                     self.define(statement.result, self.compute(statement))
                     self._note_sum(statement)
+                case ir.Call():
+                    self._apply(statement)
                 case ir.Read():
                     self.define(statement.result, str(statement.variable))
                 case ir.Write():
@@ -126,6 +132,20 @@ class SourceWriter(abc.ABC):
                     self.line(f"{type(statement).__name__.lower()};")
                 case _:
                     self.access(statement)
+
+    def _apply(self, call: ir.Call) -> None:
+        routine, results = call.routine, call.results
+        name = f"routine_{routine.name}"
+        if name not in self.functions:
+            outer, self.lines, self._indent = (self.lines, self._indent), [], "  "
+            self.block(list(routine.body))
+            self.functions[name] = self.function(name, routine, "\n".join(self.lines))
+            self.lines, self._indent = outer
+        given = self.fresh_name()
+        declared = self.declaration(given, scalar_type(results[0]), len(results))
+        self.line(f"{declared} = {name}({', '.join(map(self.text, call.operands))});")
+        for result, component in zip(results, "xyzw", strict=False):
+            self.define(result, f"{given}.{component}" if len(results) > 1 else given)
 
     def _nested(self, header: str, block: ir.Block) -> None:
         self.line(header + " {")

@@ -63,10 +63,8 @@ def _as_list(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
-def _lacking(case: Case, inputs: Sequence[Any], device: Device) -> str | None:
-    absent: list[str] = [name for name in case.needs if not getattr(device.target, name)]
-    arrays = [_values(given) for given in inputs if isinstance(given, np.ndarray | Dense)]
-    absent += [str(a.dtype) for a in arrays if a.dtype not in dtypes.supported(device)]
+def _lacking(case: Case, device: Device) -> str | None:
+    absent = [name for name in case.needs if not getattr(device.target, name)]
     return f"needs {absent[0]}" if absent else None
 
 
@@ -153,7 +151,7 @@ class _Trial:
 def run_case(case: Case, device: Device, thorough: bool = False) -> Outcome:
     """Contiguous inputs both ways, and one kind of view; if `thorough`, every kind both ways."""
     inputs = case.inputs(Draw(case.seed))
-    if reason := _lacking(case, inputs, device):
+    if reason := _lacking(case, device):
         return Outcome(case, "skipped", reason)
     ways = [("dense", False), ("dense", True), (VIEWS[case.seed % len(VIEWS)], False)]
     if thorough:

@@ -316,7 +316,7 @@ class Array:
 
     def view(self, dtype: Any = None) -> Array:
         """The same bytes as another dtype. If its size differs, so does the last axis."""
-        wanted = self.dtype if dtype is None else dtypes.check(dtype, self.device)
+        wanted = self.dtype if dtype is None else dtypes.as_dtype(dtype)
         return cast(Array, _function("reinterpreted")(self, wanted))
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Array:

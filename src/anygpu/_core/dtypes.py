@@ -30,12 +30,6 @@ ELEMENT: dict[DType, Element] = {np.dtype(name): element for name, element in EL
 }
 KINDS = "bifc"  # bool, integer, real float and complex; each can hold the ones before it
 _KIND = {dtype: {"u": "i", "V": "f"}.get(dtype.kind, dtype.kind) for dtype in ELEMENT}
-_NARROWER: dict[DType, DType] = {
-    int64: int32,
-    uint64: uint32,
-    float64: float32,
-    complex128: complex64,
-}
 
 
 def kind_of(dtype: DType) -> str:
@@ -70,14 +64,8 @@ def widened(dtype: DType) -> DType:
     return dtype if dtype.itemsize >= 4 else float32 if is_float(dtype) else int32
 
 
-def _offers(device: Device, dtype: DType) -> bool:
-    if dtype not in _NARROWER:
-        return True
-    return device.target.float64 if is_inexact(dtype) else device.target.int64
-
-
 def supported(device: Device) -> list[DType]:
-    return [dtype for dtype in ELEMENT if _offers(device, dtype)]
+    return list(ELEMENT)
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -87,17 +75,8 @@ def as_dtype(dtype: Any) -> DType:
     return found
 
 
-def check(dtype: Any, device: Device) -> DType:
-    """The dtype itself, if arrays on this device can have it."""
-    found = as_dtype(dtype)
-    if not _offers(device, found):
-        narrower = _NARROWER[found]
-        raise TypeError(f'{device} has no {found}; pass dtype=ag.{narrower} or device="cpu"')
-    return found
-
-
 def index_dtype(device: Device) -> DType:
-    return int64 if device.target.int64 else int32
+    return int64
 
 
 def follows_numpy() -> bool:
@@ -133,10 +112,10 @@ def promote_all(all_dtypes: Iterable[DType]) -> DType:
     return functools.reduce(promote, sorted(all_dtypes, key=is_inexact, reverse=True), bool_)
 
 
-def promote_with_number(dtype: DType, number: complex, device: Device) -> DType:
+def promote_with_number(dtype: DType, number: complex) -> DType:
     """A Python number adopts the array's dtype unless it is of a wider kind."""
     if isinstance(number, complex):
         return complex_of(inexact(dtype))
     if isinstance(number, float):
         return inexact(dtype)
-    return index_dtype(device) if dtype == bool_ and not isinstance(number, bool) else dtype
+    return int64 if dtype == bool_ and not isinstance(number, bool) else dtype

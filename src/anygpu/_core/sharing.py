@@ -42,7 +42,7 @@ def adopted(values: NDArray[Any], device: Device) -> Array | None:
     aligned = not any(n % size for n in (address, *values.strides))
     if device._host is None or not (aligned and values.flags.writeable and values.dtype.isnative):
         return None
-    dtype = dtypes.check(values.dtype, device)
+    dtype = dtypes.as_dtype(values.dtype)
     layout = Layout(values.shape, tuple(stride // size for stride in values.strides))
     low, high = (address + bound * size for bound in layout.bounds)
     low -= low % _BLOCK

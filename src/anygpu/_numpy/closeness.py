@@ -8,7 +8,7 @@ from anygpu._compiler.terms import Number
 from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._ops.map.mapping import is_nan, mapped
-from anygpu._ops.operands import arrays_of, compared_dtype, widest_float
+from anygpu._ops.operands import arrays_of, compared_dtype
 from anygpu._ops.reduce import reduction
 from anygpu.lang import isinf, isnan
 
@@ -31,7 +31,7 @@ def isclose(
     """Whether `abs(a - b) <= atol + rtol * abs(b)`, for each pair. Equal infinities are close."""
     a, b = arrays_of("isclose", a, b)
     common = compared_dtype(a, b)
-    dtype = dtypes.widened(common) if dtypes.is_inexact(common) else widest_float(a.device)
+    dtype = dtypes.widened(common) if dtypes.is_inexact(common) else dtypes.float64
     a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
     bounds = [Number(float(bound), dtypes.real_of(dtype)) for bound in (rtol, atol)]
     nan = Number(bool(equal_nan), dtypes.bool_)

@@ -82,7 +82,7 @@ def unravel_index(indices: Array, /, shape: int | Iterable[int]) -> tuple[Array,
     extents = as_shape(shape)
     if dtypes.kind_of(indices.dtype) != "i":
         raise TypeError(f"unravel_index takes integers, not {indices.dtype}")
-    rest = indices.astype(dtypes.index_dtype(indices.device), copy=False)
+    rest = indices.astype(dtypes.int64, copy=False)
     if not is_tracing() and ((rest < 0) | (rest >= math.prod(extents))).any():
         raise ValueError(f"unravel_index: an index is outside an array of shape {extents}")
     places = []

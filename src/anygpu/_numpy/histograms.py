@@ -15,7 +15,7 @@ from anygpu._ops.components import check_ordered
 from anygpu._ops.index.compaction import refuse_while_tracing
 from anygpu._ops.index.tallies import count_keys, fold_into
 from anygpu._ops.map.creation import zeros
-from anygpu._ops.operands import beside, comparable, widest_float
+from anygpu._ops.operands import beside, comparable
 from anygpu._ops.reduce import reduction
 from anygpu._ops.reduce.reduction import total_dtype
 from anygpu._ops.sort.searching import places_in
@@ -24,9 +24,7 @@ from anygpu._runtime.launcher import MAX_ELEMENTS
 
 def _tally(name: str, keys: Array, bins: int, weights: Any) -> Array:
     if weights is None:
-        return count_keys(keys.reshape(-1), bins).astype(
-            dtypes.index_dtype(keys.device), copy=False
-        )
+        return count_keys(keys.reshape(-1), bins).astype(dtypes.int64, copy=False)
     if weights.shape != keys.shape:
         raise ValueError(f"{name}: weights of shape {weights.shape} for values of {keys.shape}")
     dtype = total_dtype(weights, None)
@@ -68,7 +66,7 @@ def _even_edges(x: Array, bins: int, bounds: tuple[float, float] | None) -> Arra
         raise ValueError(f"histogram: the range {low} to {high} is not finite and rising")
     if low == high:
         low, high = low - 0.5, high + 0.5
-    dtype = dtypes.widened(x.dtype) if dtypes.is_float(x.dtype) else widest_float(x.device)
+    dtype = dtypes.widened(x.dtype) if dtypes.is_float(x.dtype) else dtypes.float64
     edges = np.linspace(low, high, bins + 1).astype(dtype)
     if np.any(edges[:-1] >= edges[1:]):
         raise ValueError(f"histogram: {dtype} cannot tell {bins} bins apart from {low} to {high}")

@@ -99,17 +99,14 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     if not others:
         raise ValueError("result_type needs at least one array or dtype")
     dtype = dtypes.promote_all(map(_dtype_of, others))
-    device = next((value.device for value in others if isinstance(value, Array)), None)
     for number in numbers:
-        dtype = dtypes.promote_with_number(dtype, number, get_device(device))
+        dtype = dtypes.promote_with_number(dtype, number)
     return dtype
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
     """Whether `to` holds every value of a dtype, or of an array's dtype, as NumPy judges it."""
     source, target = _dtype_of(from_), as_dtype(to)
-    if isinstance(from_, Array) and target not in dtypes.supported(from_.device):
-        return False
     if source != target and dtypes.bfloat16 in (source, target):
         return source.itemsize < target.itemsize and (
             KINDS.index(kind_of(source)) <= KINDS.index(kind_of(target))
@@ -137,20 +134,21 @@ class Info:
         return tuple(dict.fromkeys([*devices(), get_device()]))
 
     def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, DType]:
-        """What Python's numbers become on a device."""
-        index = dtypes.index_dtype(get_device(device))
+        """What Python's numbers become, which is the same on every device."""
+        get_device(device)
         return {
             "real floating": default_float(),
             "complex floating": dtypes.complex_of(default_float()),
-            "integral": index,
-            "indexing": index,
+            "integral": dtypes.int64,
+            "indexing": dtypes.int64,
         }
 
     def dtypes(self, *, device: DeviceLike = None, kind: Any = None) -> dict[str, DType]:
-        """The standard's dtypes that a device has, of one kind or of all."""
+        """The standard's dtypes of one kind or of all. Every device has them."""
+        get_device(device)
         return {
             dtype.name: dtype
-            for dtype in dtypes.supported(get_device(device))
+            for dtype in dtypes.ELEMENT
             if dtype not in _BEYOND_THE_STANDARD and (kind is None or isdtype(dtype, kind))
         }
 

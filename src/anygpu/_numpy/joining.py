@@ -44,7 +44,7 @@ def concat(arrays: Iterable[Array], /, axis: int | None = 0) -> Array:
             raise ValueError(
                 f"concat: shapes {first.shape} and {part.shape} may differ only in axis {axis}"
             )
-    dtype = dtypes.check(dtypes.promote_all(p.dtype for p in parts), first.device)
+    dtype = dtypes.promote_all(p.dtype for p in parts)
     result = allocate((*before, sum(p.shape[axis] for p in parts), *after), dtype, first.device)
     start = 0
     for part in parts:
@@ -68,7 +68,7 @@ def append(x: Array, /, values: Any, axis: int | None = None) -> Array:
     """`x` followed by `values` along an axis. With none, both are flattened."""
     check_arrays("append", x)
     if isinstance(values, int | float | complex):
-        values = asarray(values, result_dtype([x, values], x.device), device=x.device)
+        values = asarray(values, result_dtype([x, values]), device=x.device)
     elif not isinstance(values, Array):
         values = asarray(values, device=x.device)
     return concat([x, values], axis)

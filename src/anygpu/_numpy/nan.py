@@ -46,7 +46,7 @@ def _cleaned(name: str, x: Array, value: float) -> Array:
 
 def count_numbers(over: Over, x: Array) -> Array:
     """In the `kept` shape."""
-    return over.fold("sum", Call(_is_number, (Input(x),), dtypes.index_dtype(x.device)), 0)
+    return over.fold("sum", Call(_is_number, (Input(x),), dtypes.int64), 0)
 
 
 def _total(over: Over, x: Array, dtype: dtypes.DType) -> Array:

@@ -132,7 +132,7 @@ def round(
     """The nearest number with that many decimals. Halves go to the even one, or away from zero."""
     if halves not in _ROUNDINGS:
         raise ValueError(f'round: halves is "even" or "away", not {halves!r}')
-    dtype, decimals = result_dtype(*operands_of("round", [x])), operator.index(decimals)
+    dtype, decimals = result_dtype(operands_of("round", [x])[0]), operator.index(decimals)
     inexact = dtypes.is_inexact(dtype)
     if decimals == 0 or (decimals > 0 and not inexact):
         return compute("round", _ROUNDINGS[halves], x, takes="bifc", out=out)
@@ -202,8 +202,8 @@ def _next_in(dtype: DType) -> Callable[[Any, Any], Any]:
 
 def nextafter(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
     """The next float after `x1` towards `x2`."""
-    operands, device = operands_of("nextafter", [x1, x2])
-    step = _next_in(dtypes.real_of(operand_dtype(operands, "F", device)))
+    operands, _ = operands_of("nextafter", [x1, x2])
+    step = _next_in(dtypes.real_of(operand_dtype(operands, "F")))
     return compute("nextafter", step, x1, x2, takes="F", out=out)
 
 
@@ -217,7 +217,7 @@ def nan_to_num(
     x: Array, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Array:
     """`x` with NaN replaced, and infinities too: by default, with the largest finite numbers."""
-    dtype = result_dtype(*operands_of("nan_to_num", [x]))
+    dtype = result_dtype(operands_of("nan_to_num", [x])[0])
     if not dtypes.is_inexact(dtype):
         return x.copy()
     most = float(ml_dtypes.finfo(dtypes.real_of(dtype)).max)  # type: ignore[no-untyped-call]

@@ -17,7 +17,7 @@ from anygpu._ops.index.along_axis import take_along_axis
 from anygpu._ops.map.arithmetic import minimum
 from anygpu._ops.map.creation import full
 from anygpu._ops.map.mapping import mapped
-from anygpu._ops.operands import beside, widest_float
+from anygpu._ops.operands import beside
 from anygpu._ops.reduce.reduction import Axes, Over, inexact_dtype
 from anygpu._ops.sort.sorting import sort
 from anygpu.lang import clamp, i32, isinf, isnan, select
@@ -49,7 +49,7 @@ def _between(low: Any, high: Any, share: Any, last: Any) -> Any:
 def _levels(name: str, x: Array, q: Any, scale: int) -> Any:
     """As fractions: in float64 on the host, unless they are an array that `jit` traces."""
     if isinstance(q, Array) and is_tracing():
-        levels = beside(name, x, q).astype(widest_float(x.device)) / scale
+        levels = beside(name, x, q).astype(dtypes.float64) / scale
         return mapped(name, _fraction, levels.dtype, levels)
     values = np.asarray(q).astype(np.float64)
     if not np.all((values >= 0) & (values <= scale)):
@@ -84,7 +84,7 @@ def _quantiles(
     if skips_nan or isinstance(flat, Array):
         count = count_numbers(over, x).reshape(-1, 1) if skips_nan else over.count
         if not isinstance(flat, Array):
-            flat = upload(flat.astype(widest_float(device)), device)
+            flat = upload(flat.astype(dtypes.float64), device)
         rank, share = _ranks(flat * (count - 1), method)
         low = mapped(name, _clamped, dtypes.int32, rank, Number(over.count, dtypes.int32))
         share = (share + flat * 0).astype(wide)  # a level that is NaN stays so

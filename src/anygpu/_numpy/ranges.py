@@ -40,8 +40,8 @@ def _defaults(
         raise ValueError(f"{name}: each end is one number, not an array of them")
     place = get_device(arrays[0].device if arrays and device is None else device)
     if dtype is None:
-        dtype = result_dtype([v[()] if isinstance(v, np.ndarray) else v for v in values], place)
-    return dtypes.check(dtype, place), place
+        dtype = result_dtype([v[()] if isinstance(v, np.ndarray) else v for v in values])
+    return dtypes.as_dtype(dtype), place
 
 
 def _progression(start: Any, step: Any, count: int, dtype: DType, device: Device) -> Array:
@@ -62,7 +62,7 @@ def _progression(start: Any, step: Any, count: int, dtype: DType, device: Device
         bits = [np.uint64(n % 2**64) for n in (first, stride * step)]  # the sums wrap into range
         return (bits[0] + np.arange(length, dtype=np.uint64) * bits[1]).astype(wide)
 
-    if count <= 16 * _ROW or wide not in dtypes.supported(device):
+    if count <= 16 * _ROW:
         return asarray(values(start, 1, count), dtype=dtype, device=device)
     shape = (ceil_div(count, _ROW), _ROW)
     parts = values(start, _ROW, shape[0])[:, None], values(0, 1, _ROW)

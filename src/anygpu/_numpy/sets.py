@@ -79,13 +79,13 @@ def _firsts(ordered: Array, equal_nan: bool) -> Array:
 def _ranks(firsts: Array, order: Array) -> Array:
     """The number of each entry's run, in the order from before the sort."""
     ranks = cumsum(firsts, dtype=dtypes.int32) - 1
-    result = allocate(firsts.shape, dtypes.index_dtype(firsts.device), firsts.device)
+    result = allocate(firsts.shape, dtypes.int64, firsts.device)
     write_slots(result, order, ranks.astype(result.dtype, copy=False), 0, distinct=True)
     return result
 
 
 def _run_lengths(starts: Array, total: int) -> Array:
-    counts = allocate(starts.shape, dtypes.index_dtype(starts.device), starts.device)
+    counts = allocate(starts.shape, dtypes.int64, starts.device)
     assign(counts[:-1], starts[1:] - starts[:-1])
     assign(counts[-1:], total - starts[-1:])
     return counts

@@ -86,7 +86,7 @@ def interp(
         raise ValueError("interp: the period is 0")
     dtype = dtypes.promote_all([x.dtype, xp.dtype, fp.dtype])
     dtype = dtypes.promote(dtype, dtypes.float64) if dtypes.follows_numpy() else dtype
-    dtype = dtypes.check(dtypes.inexact(dtype), x.device)
+    dtype = dtypes.inexact(dtype)
     wide = dtypes.widened(dtype)
     x, xp = (array.astype(dtypes.real_of(wide), copy=False) for array in (x, xp))
     fp = fp.astype(wide, copy=False)
@@ -150,7 +150,7 @@ def _sliding(name: str, a: Any, v: Any, mode: Mode, *, correlates: bool = False)
     a, v = (x if x.ndim else x[None] for x in arrays_of(name, a, v))
     if a.ndim > 1 or v.ndim > 1 or not a.size or not v.size:
         raise ValueError(f"{name} takes two rows that are not empty, not {a.shape} and {v.shape}")
-    dtype, swaps = dtypes.check(dtypes.promote(a.dtype, v.dtype), a.device), v.size > a.size
+    dtype, swaps = dtypes.promote(a.dtype, v.dtype), v.size > a.size
     if correlates:
         v = (conj(v) if is_complex(v) else v)[::-1]
     signal, taps = (v, a) if swaps else (a, v)

@@ -10,14 +10,9 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.dtypes import DType
 from anygpu._ops.map.creation import asarray
-from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import device_of
 
 HOST_VALUES = (list, tuple, range, np.ndarray, np.generic, int, float, complex)
-
-
-def widest_float(device: Device) -> DType:
-    return dtypes.float64 if device.target.float64 else dtypes.float32
 
 
 def beside(name: str, x: Array, values: Any, precision: DType | None = None) -> Array:
@@ -60,12 +55,12 @@ def comparable(name: str, x: Array, values: Any) -> Array:
     is_integer = type(values) is int and x.dtype != dtypes.bool_
     if is_integer and np.iinfo(x.dtype).min <= values <= np.iinfo(x.dtype).max:
         return asarray(values, dtype=x.dtype, device=x.device)
-    return beside(name, x, values, widest_float(x.device))
+    return beside(name, x, values, dtypes.float64)
 
 
 def compared_dtype(a: Array, b: Array) -> DType:
-    """One that keeps the values of both apart, as far as the device allows."""
+    """One that keeps the values of both apart."""
     dtype = dtypes.promote(a.dtype, b.dtype)
     if dtypes.is_inexact(a.dtype) != dtypes.is_inexact(b.dtype):
-        dtype = dtypes.promote(dtype, widest_float(a.device))
-    return dtypes.check(dtype, a.device)
+        dtype = dtypes.promote(dtype, dtypes.float64)
+    return dtype

@@ -13,7 +13,7 @@ from anygpu.cli._terminal import show
 
 
 def devices(as_json: options.AsJson = False) -> None:
-    """List the devices, best first. Each has its memory, dtypes and fast paths."""
+    """List the devices, best first. Each has its memory, emulated dtypes and fast paths."""
     found = [_describe(device) for device in discovery.devices()]
     skipped = discovery.skipped_backends()
     if as_json:
@@ -25,7 +25,7 @@ def devices(as_json: options.AsJson = False) -> None:
             show(f"  cannot be opened: {entry['error']}\n")
             continue
         show(f"  memory      {size_text(entry['memory_bytes'])}\n")
-        show(f"  dtypes      {' '.join(entry['dtypes'])}\n")
+        show(f"  emulated    {' '.join(entry['emulated_dtypes']) or 'no dtype'}\n")
         show(f"  fast paths  {', '.join(entry['fast_paths']) or 'none'}\n")
     for backend, reason in skipped.items():
         show(f"{backend} is skipped: {reason}\n")
@@ -52,6 +52,10 @@ def _describe(device: Device) -> dict[str, Any]:
     }
     return entry | {
         "memory_bytes": capabilities.memory_bytes,
-        "dtypes": [dtype.name for dtype in dtypes.supported(device)],
+        "dtypes": [dtype.name for dtype in dtypes.ELEMENT],
+        "emulated_dtypes": [
+            *(["int64", "uint64"] if not target.int64 else []),
+            *(["float64", "complex128"] if not target.float64 else []),
+        ],
         "fast_paths": [name for name, present in paths.items() if present],
     }

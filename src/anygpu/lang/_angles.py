@@ -22,7 +22,8 @@ from anygpu.lang._floats import (
 )
 from anygpu.lang._interpreter import helper
 from anygpu.lang._packed import mul_high
-from anygpu.lang._types import f32, i32, u32, u64
+from anygpu.lang._soft_float import wide_product
+from anygpu.lang._types import f32, i32
 
 _EIGHTH_SQUARED = 0.62  # (π / 4)²
 
@@ -63,12 +64,7 @@ def sin_cos_pi(x: Any) -> tuple[Any, Any]:
 
 
 def _high_product(a: Any, b: Any) -> Any:
-    if a.type.size == 4:
-        return mul_high(a, b)
-    (a0, a1), (b0, b1) = ((u64(u32(word)), word >> 32) for word in (a, b))
-    first = a1 * b0 + (a0 * b0 >> 32)
-    second = a0 * b1 + u64(u32(first))
-    return a1 * b1 + (first >> 32) + (second >> 32)
+    return mul_high(a, b) if a.type.size == 4 else wide_product(a, b)[0]
 
 
 def _turn_bits(skipped: Any, x: Any) -> list[Any]:

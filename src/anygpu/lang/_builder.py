@@ -42,6 +42,7 @@ class Builder:
         self._open_blocks = {id(self.block)}
         self._homes: dict[ir.Value, ir.Block] = {}
         self._computed: dict[tuple[Any, ...], ir.Value] = {}
+        self._called: dict[tuple[Any, ...], tuple[ir.Value, ...]] = {}
         self._constants: dict[tuple[ir.Type, str], ir.Constant] = {}
 
     @contextmanager
@@ -54,6 +55,9 @@ class Builder:
 
     @contextmanager
     def inside(self, block: ir.Block) -> Iterator[None]:
+        if block is self.block:
+            yield
+            return
         outer, self.block = self.block, block
         self._open_blocks.add(id(block))
         try:
@@ -63,10 +67,6 @@ class Builder:
             self.block = outer
 
     def value(self, type: ir.Type | ir.MatrixType) -> ir.Value:
-        if type is ir.Type.F64 and not self.target.float64:
-            raise KernelError('this device has no float64; use float32, or device="cpu"')
-        if type in (ir.Type.I64, ir.Type.U64) and not self.target.int64:
-            raise KernelError('this device has no 64-bit integers; use int32, or device="cpu"')
         value = ir.Value(next(self._ids), type)
         self._homes[value] = self.block
         return value
@@ -114,6 +114,20 @@ class Builder:
             self.origins[known] = key
             self.emit(ir.Compute(known, op, operands))
         return known
+
+    def call(self, routine: ir.Routine, *operands: ir.Operand) -> tuple[ir.Value, ...]:
+        """As `compute`."""
+        key = (routine, *operands)
+        known = self._called.get(key)
+        if known is None or id(self._homes[known[0]]) not in self._open_blocks:
+            known = self._called[key] = tuple(self.value(r.type) for r in routine.results)
+            self.emit(ir.Call(known, routine, operands))
+        return known
+
+    def forget(self) -> None:
+        """Reuse no earlier result, because the kernel is about to be emitted again from its top."""
+        self._computed.clear()
+        self._called.clear()
 
     def hoist(self, block: ir.Block) -> None:
         """Move a finished block's statements to the current one."""

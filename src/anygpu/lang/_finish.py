@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from anygpu.lang import _ir as ir
 
@@ -104,6 +104,8 @@ def _details(statement: ir.Statement) -> str:
             return f"tile {statement.memory} {'columns' if statement.column_major else 'rows'}"
         case ir.ImageLoad() | ir.ImageStore():
             return f"texel {statement.memory}"
+        case ir.Call():
+            return f"call {statement.routine.name}"
         case ir.Dot():
             return f"dot limit={statement.left_limit}"
         case ir.Barrier():
@@ -111,7 +113,7 @@ def _details(statement: ir.Statement) -> str:
     return type(statement).__name__.lower()
 
 
-def _lines(block: ir.Block, indent: str) -> Iterator[str]:
+def _lines(block: Sequence[ir.Statement], indent: str) -> Iterator[str]:
     for statement in block:
         if isinstance(statement, ir.Compute):
             result, operands = statement.result, " ".join(map(str, statement.operands))
@@ -136,4 +138,9 @@ def as_text(kernel: ir.Kernel) -> str:
         *(f"scalar {value}:{value.type}" for value in kernel.scalars),
         *(f"{memory} {memory.element}[{memory.length}]" for memory in kernel.arrays),
     ]
-    return "\n".join([*head, *_lines(kernel.body, "  ")])
+    lines = [*head, *_lines(kernel.body, "  ")]
+    for routine in ir.routines(kernel):
+        parameters = " ".join(f"{value}:{value.type}" for value in routine.parameters)
+        lines += [f"routine {routine.name} {parameters}", *_lines(routine.body, "  ")]
+        lines.append(f"  give {' '.join(map(str, routine.results))}")
+    return "\n".join(lines)

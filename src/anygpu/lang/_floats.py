@@ -45,11 +45,11 @@ class Format:
 
 
 _SINGLE = Format(f32, i32, u32, 32, 23, 127)
-_DOUBLE = Format(f64, i64, u64, 64, 52, 1023)
+DOUBLE = Format(f64, i64, u64, 64, 52, 1023)
 
 
 def format_of(x: Any) -> Format:
-    return _DOUBLE if x.type is Type.F64 else _SINGLE
+    return DOUBLE if x.type is Type.F64 else _SINGLE
 
 
 def like(x: Any, value: float) -> Any:
@@ -195,7 +195,7 @@ def split(x: Any, least: float = 1.0) -> tuple[Any, Any]:
 
 def _as_double(whole: Any) -> Any:
     """Of an i64 below 2**52. Most vector units cannot convert one."""
-    return bitcast(whole | _DOUBLE.encode(2.0**52), f64) - 2.0**52
+    return bitcast(whole | DOUBLE.encode(2.0**52), f64) - 2.0**52
 
 
 @float_function

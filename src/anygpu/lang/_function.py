@@ -12,6 +12,7 @@ from anygpu.lang import _finish
 from anygpu.lang import _ir as ir
 from anygpu.lang._arguments import Flat, Kind, parameters
 from anygpu.lang._builder import Builder, Shape, Source
+from anygpu.lang._emulation import emulate_wide_types
 from anygpu.lang._interpreter import Helper
 from anygpu.lang._target import MAX_BUFFERS, Target
 
@@ -67,7 +68,9 @@ class Function:
             named = zip(self.parameters, arguments, strict=True)
             inside = {name: kind.rebuild(value, counts, name) for (name, kind), value in named}
             self.body.trace(self.body.bind((), inside), is_kernel=True)
-        needed = _finish.remove_dead_code(kernel)
+            needed = _finish.remove_dead_code(kernel)
+            if emulate_wide_types():
+                needed = _finish.remove_dead_code(kernel)
         _finish.describe_memory(kernel)
         buffers = {s: m for s, m in builder.buffers.items() if m.read or m.written}
         scalars = {s: v for s, v in builder.scalars.items() if v in needed}

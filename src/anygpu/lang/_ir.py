@@ -21,6 +21,7 @@ __all__ = [
     "Barrier",
     "Block",
     "Break",
+    "Call",
     "Compute",
     "Constant",
     "Continue",
@@ -40,6 +41,7 @@ __all__ = [
     "Read",
     "Return",
     "Role",
+    "Routine",
     "Space",
     "Statement",
     "Store",
@@ -47,8 +49,10 @@ __all__ = [
     "Value",
     "Variable",
     "Write",
+    "blocks",
     "operands",
     "results",
+    "routines",
     "walk",
 ]
 
@@ -259,6 +263,28 @@ class Compute:
     operands: tuple[Operand, ...]
 
 
+@dataclass(eq=False, frozen=True, slots=True)
+class Routine:
+    """A function of plain arithmetic, with values of its own. Its results are 1, 2 or 4 of a type.
+
+    These emulate 64-bit types, so a target that has them all never meets one.
+    """
+
+    name: str  # an identifier, and no other routine's in a kernel
+    parameters: tuple[Value, ...]
+    body: tuple[Compute, ...]
+    results: tuple[Operand, ...]
+
+
+@dataclass(slots=True)
+class Call:
+    """Applies a routine, with no effect but its results."""
+
+    results: tuple[Value, ...]
+    routine: Routine
+    operands: tuple[Operand, ...]
+
+
 @dataclass(slots=True)
 class Dot:
     """`addend` (I32) plus the products of the signed bytes of equally many U32 words.
@@ -418,6 +444,7 @@ class Barrier:
 
 Statement: TypeAlias = (
     Compute
+    | Call
     | Dot
     | Load
     | Store
@@ -466,6 +493,18 @@ def walk(block: Block) -> Iterator[Statement]:
             yield from walk(statement.body)
 
 
+def blocks(statement: Statement) -> tuple[Block, ...]:
+    """The blocks that are nested directly in a statement."""
+    if type(statement) is If:
+        return statement.then, statement.otherwise
+    return (statement.body,) if type(statement) is Loop else ()
+
+
+def routines(kernel: Kernel) -> list[Routine]:
+    """Those that it calls, each once."""
+    return list(dict.fromkeys(s.routine for s in walk(kernel.body) if type(s) is Call))
+
+
 def operands(statement: Statement) -> tuple[Operand, ...]:
     """What a statement reads, apart from its nested blocks."""
     if type(statement) is Compute:  # most are, and a class pattern is slow
@@ -475,6 +514,8 @@ def operands(statement: Statement) -> tuple[Operand, ...]:
             return (statement.index,)
         case Write():
             return (statement.value,)
+        case Call():
+            return statement.operands
         case Dot():
             return (*statement.left, *statement.right, statement.addend)
         case Store():
@@ -499,4 +540,4 @@ def results(statement: Statement) -> tuple[Value, ...]:
     """The values that a statement defines."""
     if isinstance(statement, (Compute, Read, Dot, Atomic, MatrixLoad)):
         return (statement.result,)
-    return statement.results if isinstance(statement, (Load, ImageLoad)) else ()
+    return statement.results if isinstance(statement, (Load, ImageLoad, Call)) else ()

@@ -15,8 +15,8 @@ class Target:
     shared_bytes: int = 16384
     subgroup_size: int = 0  # 0 unless the backend can guarantee one width, with full subgroups
     narrow: frozenset[Type] = frozenset()  # which of U8, U16 and F16 a buffer can be accessed as
-    int64: bool = False
-    float64: bool = False
+    int64: bool = False  # in hardware; without it, 64-bit integers become pairs of words
+    float64: bool = False  # likewise, and it counts only with `int64`
     int8_dot: bool = False
     native_exp: bool = True  # without it, EXP2 and LOG2 become polynomials
     matrix: tuple[int, int, int] | None = None  # M, N, K of a tile product, f16 into f32

@@ -273,7 +273,7 @@ def _numbers(a: Any, b: Any) -> tuple[Scalar, Scalar]:
 def select(condition: Any, a: Any, b: Any) -> Scalar:
     x, y = unify(a, b)
     test = convert(condition, Type.BOOL)
-    if test.known is not None:
+    if test.known is not None or x.operand is y.operand:
         return x if test.known else y
     bound = None if x.bound is None or y.bound is None else max(x.bound, y.bound)
     return compute(Op.SELECT, x.type, test, x, y, bound=bound)
@@ -315,6 +315,8 @@ def _bitwise(op: Op, fold: Callable[[Any, Any], Any], symbol: str) -> Callable[[
             return y if op is Op.AND else x
         if op is not Op.AND:
             return compute(op, x.type, x, y)
+        if y.known == (True if x.type is Type.BOOL else _wrap(-1, x.type)):
+            return x
         if x.bound is not None and y.bound is not None and y.known is not None:
             all_bits = (1 << x.bound.bit_length()) - 1
             if y.known & all_bits == all_bits:

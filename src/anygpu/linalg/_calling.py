@@ -43,7 +43,7 @@ def float_dtype(name: str, *arrays: Array) -> DType:
     check_arrays(name, *arrays)
     device_of(name, [x._storage for x in arrays])
     given = [dtypes.inexact(x.dtype) if dtypes.follows_numpy() else x.dtype for x in arrays]
-    return dtypes.check(dtypes.inexact(dtypes.promote_all(given)), arrays[0].device)
+    return dtypes.inexact(dtypes.promote_all(given))
 
 
 def narrowed(x: Array, dtype: DType) -> Array:

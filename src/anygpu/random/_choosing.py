@@ -37,7 +37,7 @@ def orders(counter: Counter, shape: Shape) -> Array:
 
 
 def below(counter: Counter, shape: Shape, population: int) -> Array:
-    dtype = dtypes.index_dtype(counter.device)
+    dtype = dtypes.int64
     sampler = _discrete.INTEGERS if population <= 2**32 else _discrete.FAR_INTEGERS
     return draw(counter, sampler, shape, dtype, [(0, dtype), (max(population - 1, 0), dtype)])
 
@@ -106,7 +106,7 @@ def weighted(name: str, counter: Counter, weights: Array, count: int, replace: b
     for level in _sum_tree(weights, _FANOUT):
         parameters = [(value, int32) for value in (rows, level.shape[-2], chosen)]
         table = level if level._layout.is_dense else level.copy()
-        chosen = draw(counter, _CHILD, shape, dtypes.index_dtype(device), parameters, table)
+        chosen = draw(counter, _CHILD, shape, dtypes.int64, parameters, table)
     result: Array = chosen
     return result
 

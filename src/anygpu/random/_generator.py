@@ -85,7 +85,7 @@ class Generator:
     def _floats(
         self, name: str, sampler: Sampler, size: Size, dtype: Any, **given: tuple[Any, Range]
     ) -> Array:
-        dtype = float_dtype(name, dtype, self.device, [value for value, _ in given.values()])
+        dtype = float_dtype(name, dtype, [value for value, _ in given.values()])
         values = [real(name, what, *pair, dtype, self.device) for what, pair in given.items()]
         shape = shape_of(name, size, shapes_of(values))
         if sampler is _continuous.UNIFORM:
@@ -172,7 +172,7 @@ class Generator:
     ) -> Array:
         """Uniform integers in [low, high), or in [0, low); with `endpoint`, the end is included."""
         name, device = "integers", self.device
-        dtype = dtypes.index_dtype(device) if dtype is None else dtypes.check(dtype, device)
+        dtype = dtypes.int64 if dtype is None else dtypes.as_dtype(dtype)
         if dtype.kind not in "iu":
             raise TypeError(f"{name} draws integers, not {dtype}; see `random` and `bernoulli`")
         given = {"low": 0, "high": low} if high is None else {"low": low, "high": high}
@@ -199,7 +199,7 @@ class Generator:
     def poisson(self, lam: Parameter = 1.0, size: Size = None) -> Array:
         """Poisson counts with mean `lam`."""
         mean = real("poisson", "lam", lam, _MEAN_COUNT, float32, self.device)
-        shape, dtype = shape_of("poisson", size, shapes_of([mean])), dtypes.index_dtype(self.device)
+        shape, dtype = shape_of("poisson", size, shapes_of([mean])), dtypes.int64
         return draw(self._counter, _discrete.POISSON, shape, dtype, [(mean, float32)])
 
     def _trials(self, name: str, n: Parameter) -> Any:
@@ -213,7 +213,7 @@ class Generator:
         chance = real("binomial", "p", p, PROBABILITY, float32, self.device)
         shape = shape_of("binomial", size, shapes_of([trials, chance]))
         odds = [(trials, int32), (chance, float32), (1.0 - chance, float32)]
-        return draw(self._counter, _discrete.BINOMIAL, shape, dtypes.index_dtype(self.device), odds)
+        return draw(self._counter, _discrete.BINOMIAL, shape, dtypes.int64, odds)
 
     def _weights(self, name: str, what: str, given: Parameter, sum_to_one: bool) -> Array:
         allowed = PROBABILITY if sum_to_one else NOT_NEGATIVE
@@ -238,7 +238,7 @@ class Generator:
         weights = self._weights("multinomial", "pvals", pvals, sum_to_one=True)
         shape = shape_of("multinomial", size, [*shapes_of([trials]), weights.shape[:-1]])
         shape_of("multinomial", (*shape, weights.shape[-1]))
-        trials = asarray(trials, dtype=dtypes.index_dtype(self.device), device=self.device)
+        trials = asarray(trials, dtype=dtypes.int64, device=self.device)
         return _choosing.tallies(self._counter, broadcast_to(trials, shape), weights)
 
     def categorical(self, weights: Parameter, count: int = 1, *, replace: bool = True) -> Array:
@@ -253,7 +253,7 @@ class Generator:
 
     def _population(self, name: str, given: Parameter, axis: int) -> tuple[Array | None, int]:
         if isinstance(given, int | np.integer):
-            most = np.iinfo(dtypes.index_dtype(self.device)).max
+            most = np.iinfo(dtypes.int64).max
             return None, whole_number(name, "the population", given, most)
         if isinstance(given, Array) and given.device is not self.device:
             numbers(name, "the array", given, self.device)
@@ -304,7 +304,7 @@ class Generator:
     def latin_hypercube(self, n: int, d: int, *, dtype: Any = None) -> Array:
         """`n` points in [0, 1)^d, with one in each of the `n` equal slices of every axis."""
         name = "latin_hypercube"
-        dtype = float_dtype(name, dtype, self.device)
+        dtype = float_dtype(name, dtype)
         error = 2 * float(np.finfo(dtype).eps)  # bounds the three roundings below
         n = whole_number(name, f"n, for {dtype},", n, int(0.5 / error))
         slices = _choosing.orders(self._counter, shape_of(name, (whole_number(name, "d", d), n)))

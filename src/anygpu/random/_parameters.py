@@ -106,14 +106,14 @@ def shapes_of(values: Iterable[Any]) -> list[Shape]:
     return [getattr(value, "shape", ()) for value in values]
 
 
-def float_dtype(name: str, dtype: Any, device: Device, values: Iterable[Any] = ()) -> DType:
+def float_dtype(name: str, dtype: Any, values: Iterable[Any] = ()) -> DType:
     """As asked; else float64 if a parameter on the device is; else the default float."""
     if dtype is None:
         wide = any(isinstance(value, Array) and value.dtype == dtypes.float64 for value in values)
-        return dtypes.float64 if wide else dtypes.check(default_float(), device)
+        return dtypes.float64 if wide else default_float()
     if np.dtype(dtype) not in (dtypes.float32, dtypes.float64):
         raise TypeError(f"{name} draws float32 or float64, not {np.dtype(dtype)}; use `astype`")
-    return dtypes.check(dtype, device)
+    return dtypes.as_dtype(dtype)
 
 
 def numbers(name: str, what: str, value: Any, device: Device, whole: bool = False) -> Any:

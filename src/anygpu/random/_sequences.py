@@ -109,7 +109,7 @@ def _points(
 ) -> Array:
     n, d = whole_number(name, "n", n), table.shape[1]
     skip = whole_number(name, f"skip, with n = {n},", skip, 2**_BITS - n)
-    result = allocate(shape_of(name, (n, d)), float_dtype(name, dtype, device), device)
+    result = allocate(shape_of(name, (n, d)), float_dtype(name, dtype), device)
     if result.size:
         operand = Operand.of(upload(table, device))
         step = binding_limit(device) // (d * result.dtype.itemsize)

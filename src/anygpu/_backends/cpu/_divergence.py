@@ -137,6 +137,9 @@ class Divergence:
                 private = statement.memory.space is ir.Space.PRIVATE
                 alike = self.shape(statement.index).stride == 0 and not private
                 self._values.update(dict.fromkeys(statement.results, UNIFORM if alike else VARYING))
+            elif isinstance(statement, ir.Call):
+                alike = all(self.shape(operand).stride == 0 for operand in statement.operands)
+                self._values.update(dict.fromkeys(statement.results, UNIFORM if alike else VARYING))
             elif isinstance(statement, ir.Dot | ir.Atomic):
                 self._values[statement.result] = VARYING
             elif id(statement) in self._exits:

@@ -143,6 +143,8 @@ def _cost(block: ir.Block) -> int:
     for statement in block:
         if isinstance(statement, ir.If):
             cost += max(_cost(statement.then), _cost(statement.otherwise))
+        elif isinstance(statement, ir.Call):
+            cost += len(statement.routine.body)
         elif isinstance(statement, ir.Loop):
             cost += _GUESSED_ITERATIONS * _cost(statement.body)
     return cost

@@ -84,6 +84,8 @@ class Body:
         match statement:
             case ir.Compute():
                 values.compute(statement)
+            case ir.Call():
+                values.call(statement)
             case ir.Load():
                 self.accesses.load(statement, self._mask, self._paces.get(id(statement), 0))
             case ir.Read():

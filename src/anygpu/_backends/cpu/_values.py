@@ -1,5 +1,6 @@
 """The registers that hold a kernel's values: a scalar base where that is enough, else a vector."""
 
+from anygpu._backends.cpu import _routines as routines
 from anygpu._backends.cpu import _subgroup as subgroup
 from anygpu._backends.cpu._arithmetic import ELEMENTS, compute
 from anygpu._backends.cpu._divergence import Divergence, scalar_type
@@ -57,6 +58,11 @@ class Values:
 
     def compute(self, statement: ir.Compute) -> None:
         self._registers[statement.result] = self._compute(statement)
+
+    def call(self, call: ir.Call) -> None:
+        held = self.base if self.stride(call.results[0]) == 0 else self.vector
+        given = routines.call(self._text, call.routine, [held(item) for item in call.operands])
+        self._registers.update(zip(call.results, given, strict=True))
 
     def _compute(self, statement: ir.Compute) -> Reg:
         text, op, operands = self._text, statement.op, statement.operands

@@ -5,7 +5,7 @@ aligned, and then one structure with the buffers' byte offsets and the scalars.
 """
 
 from anygpu._backends._source import entry_name, scalar_type
-from anygpu._backends.opencl._expressions import NAMES, Dialect, Expressions
+from anygpu._backends.opencl._expressions import NAMES, Dialect, Expressions, type_name
 from anygpu.lang import _ir as ir
 from anygpu.lang._ir import AtomicOp, Space, Type
 
@@ -118,7 +118,7 @@ class _Emitter(Expressions):
 
     def _place(self, access: ir.Load | ir.Store, count: int) -> tuple[str, str]:
         """The type that moves, and where it lies."""
-        moved = NAMES[access.element] + (str(count) if count > 1 else "")
+        moved = type_name(access.element, count)
         self._pointed_to.add(moved)
         return moved, "*" + self._address(
             access.memory, access.element, access.index, f"any_{moved}"

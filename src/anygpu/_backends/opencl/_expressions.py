@@ -70,6 +70,10 @@ _FROM_HALF = "float from_half(uint bits) { return convert_float(as_half((ushort)
 _TO_HALF = "uint to_half(float x) { return as_ushort(convert_half_rte(x)); }"
 
 
+def type_name(kind: Type, count: int) -> str:
+    return NAMES[kind] + (str(count) if count > 1 else "")
+
+
 @dataclass(frozen=True)
 class Dialect:
     """What the emitter may use. The defaults are the embedded profile of OpenCL 1.2."""
@@ -88,8 +92,14 @@ class Expressions(SourceWriter, abc.ABC):
         super().__init__(kernel)
         self.dialect = dialect
 
-    def declaration(self, name: str, kind: Type) -> str:
-        return f"const {NAMES[kind]} {name}"
+    def declaration(self, name: str, kind: Type, count: int = 1) -> str:
+        return f"const {type_name(kind, count)} {name}"
+
+    def function(self, name: str, routine: ir.Routine, body: str) -> str:
+        parameters = ", ".join(self.declaration(str(v), scalar_type(v)) for v in routine.parameters)
+        given = type_name(scalar_type(routine.results[0]), len(routine.results))
+        results = ", ".join(map(self.text, routine.results))
+        return f"{given} {name}({parameters}) {{\n{body}\n  return ({given})({results});\n}}"
 
     def bitcast(self, text: str, to: Type) -> str:
         return f"as_{NAMES[to]}({text})"

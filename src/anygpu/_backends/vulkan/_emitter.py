@@ -54,9 +54,11 @@ class _Emitter:
         self._indices: dict[ir.Value, Index] = {}
         self._built_ins: dict[int, int] = {}
         self._loops: list[tuple[int, int]] = []  # where Break and Continue go
+        self._functions: dict[ir.Routine, int] = {}
         self._operations = Operations(module, dialect)
         self._handlers: dict[type, Callable[[Any], None]] = {
             ir.Compute: self._compute,
+            ir.Call: self._call,
             ir.Dot: self._dot,
             ir.Load: self._load,
             ir.Store: self._store,
@@ -229,6 +231,32 @@ class _Emitter:
         elif root and op in (Op.MUL, Op.SHIFT_LEFT):
             root = module.reused(_LINEAR[op], integer, root, module.integer(right.offset))
         self._indices[result] = Index(root, _wrapped(offset))
+
+    def _call(self, call: ir.Call) -> None:
+        module, routine, results = self._module, call.routine, call.results
+        assert isinstance(results[0].type, Type)
+        item, kind = module.type(results[0].type), module.vector(results[0].type, len(results))
+        if routine not in self._functions:
+            self._functions[routine] = self._function(routine, kind)
+        arguments = map(self._id, call.operands)
+        given = module.value(Code.FUNCTION_CALL, kind, self._functions[routine], *arguments)
+        for place, result in enumerate(results):
+            self._ids[result] = (
+                given if kind == item else module.value(Code.COMPOSITE_EXTRACT, item, given, place)
+            )
+
+    def _function(self, routine: ir.Routine, kind: int) -> int:
+        module = self._module
+        types = [module.type(value.type) for value in routine.parameters]
+        with module.function(kind, types) as (function, parameters):
+            self._ids.update(zip(routine.parameters, parameters, strict=True))
+            for statement in routine.body:
+                self._compute(statement)
+            results = [self._id(result) for result in routine.results]
+            if len(results) > 1:
+                results = [module.value(Code.COMPOSITE_CONSTRUCT, kind, *results)]
+            module.do(Code.RETURN_VALUE, *results)
+        return function
 
     def _dot(self, statement: ir.Dot) -> None:
         module = self._module

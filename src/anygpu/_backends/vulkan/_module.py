@@ -2,7 +2,8 @@
 
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from anygpu._backends.vulkan import _spirv as spirv
 from anygpu._backends.vulkan._spirv import Capability, Code, Decoration, Mode, Scope, Storage
@@ -49,6 +50,7 @@ class Module:
         self._globals: list[int] = []
         self._locals: list[int] = []
         self._body: list[int] = []
+        self._functions: list[int] = []
         self._declared: dict[tuple[int, ...], int] = {}
         self._types: dict[Type | MatrixType, int] = {}
         self._constants: dict[tuple[Type, int | bytes], int] = {}
@@ -176,6 +178,18 @@ class Module:
             found = self._visible[instruction] = self.value(*instruction)
         return found
 
+    @contextmanager
+    def function(self, result: int, parameters: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+        """Within this, code goes to a new function. Takes types, and gives its id and theirs."""
+        outer, self._body, self._visible = (self._body, self._visible), self._functions, {}
+        signature = self.declare(Code.TYPE_FUNCTION, result, *parameters)
+        function = self.value(Code.FUNCTION, result, 0, signature)
+        ids = [self.value(Code.FUNCTION_PARAMETER, kind) for kind in parameters]
+        self.do(Code.LABEL, self.new_id())
+        yield function, ids
+        self.do(Code.FUNCTION_END)
+        self._body, self._visible = outer
+
     def enter_scope(self) -> int:
         return len(self._visible)
 
@@ -216,6 +230,7 @@ class Module:
             words += _instruction(Code.EXECUTION_MODE, main, *mode)
         words += self._decorations
         words += self._globals
+        words += self._functions
         words += _instruction(Code.FUNCTION, void, main, 0, signature)
         words += _instruction(Code.LABEL, entry)
         words += self._locals

@@ -71,8 +71,15 @@ class Expressions(SourceWriter, abc.ABC):
         self.dialect = dialect
         self._made_by: dict[ir.Operand, Op] = {}
 
-    def declaration(self, name: str, kind: Type) -> str:
+    def declaration(self, name: str, kind: Type, count: int = 1) -> str:
         return f"let {name}"
+
+    def function(self, name: str, routine: ir.Routine, body: str) -> str:
+        parameters = ", ".join(f"{value}: {value.type}" for value in routine.parameters)
+        kind, count = routine.results[0].type, len(routine.results)
+        given = f"vec{count}<{kind}>" if count > 1 else str(kind)
+        results = ", ".join(map(self.text, routine.results))
+        return f"fn {name}({parameters}) -> {given} {{\n{body}\n  return {given}({results});\n}}"
 
     def bitcast(self, text: str, to: Type) -> str:
         return f"bitcast<{to}>({text})"

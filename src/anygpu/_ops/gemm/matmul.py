@@ -327,7 +327,7 @@ def matmul(x1: Array, x2: Array, /) -> Array:
     if k != depth:
         raise ValueError(f"matmul: shapes {x1.shape} and {x2.shape} differ in depth: {k}, {depth}")
     batch = broadcast_shapes("matmul", [left.shape[:-2], right.shape[:-2]])
-    dtype = dtypes.check(dtypes.promote(x1.dtype, x2.dtype), device)
+    dtype = dtypes.promote(x1.dtype, x2.dtype)
     out = allocate((*batch, m, n), dtype, device)
     if out.size and k and dtypes.is_complex(dtype):
         _multiply_complex(out, *(x.astype(dtype, copy=False) for x in (left, right)))

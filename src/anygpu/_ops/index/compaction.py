@@ -123,7 +123,7 @@ def _coordinate(position: int, step: int, extent: int) -> int:
 def coordinates(name: str, x: Array) -> Array:
     """The index along each axis of each value that is not zero, as (axes, values)."""
     positions = true_positions(name, x)
-    result = allocate((x.ndim, positions.size), dtypes.index_dtype(x.device), x.device)
+    result = allocate((x.ndim, positions.size), dtypes.int64, x.device)
     for axis, extent in enumerate(x.shape):
         sizes = (Number(n, dtypes.int32) for n in (math.prod(x.shape[axis + 1 :]), extent))
         term = Call(_coordinate, (Input(positions), *sizes), result.dtype)
@@ -137,14 +137,14 @@ def nonzero(x: Array, /) -> tuple[Array, ...]:
     if not x.ndim:
         raise ValueError("nonzero takes one dimension or more; pass `x[None]`")
     if x.ndim == 1:
-        return (true_positions("nonzero", x, dtypes.index_dtype(x.device)),)
+        return (true_positions("nonzero", x, dtypes.int64),)
     return tuple(coordinates("nonzero", x))
 
 
 def flatnonzero(x: Array, /) -> Array:
     """The indices of the values that are not zero, in the flattened array."""
     check_arrays("flatnonzero", x)
-    return true_positions("flatnonzero", x, dtypes.index_dtype(x.device))
+    return true_positions("flatnonzero", x, dtypes.int64)
 
 
 def argwhere(x: Array, /) -> Array:

@@ -51,16 +51,16 @@ def _operand(name: str, first: Array, value: Any) -> Any:
     return beside(name, first, value)
 
 
-def operand_dtype(operands: Sequence[Any], takes: str, device: Device) -> DType:
+def operand_dtype(operands: Sequence[Any], takes: str) -> DType:
     """The one to which all are converted; `takes` is as in `compute`."""
-    dtype = result_dtype(operands, device)
+    dtype = result_dtype(operands)
     if dtypes.is_inexact(dtype):
         return dtype
     if "D" in takes:
-        return dtypes.check(dtypes.inexact(dtype), device)
+        return dtypes.inexact(dtype)
     if "F" in takes:
         own = [x.dtype for x in operands if has_dtype(x) and x.dtype != dtypes.bool_] or [dtype]
-        return dtypes.check(dtypes.promote_all(map(dtypes.least_float, own)), device)
+        return dtypes.promote_all(map(dtypes.least_float, own))
     return dtype
 
 
@@ -105,7 +105,7 @@ def _compute(
     if out is None and (number := _of_numbers(name, values)) is not None:
         return cast(Array, number)
     operands, device = operands_of(name, values)
-    dtype = operand_dtype(operands, takes, device)
+    dtype = operand_dtype(operands, takes)
     if kind_of(dtype) not in takes.lower().replace("d", "f"):
         raise TypeError(f"{name} does not take {dtype}")
     shape = broadcast_shapes(name, [value.shape for value in operands if isinstance(value, Array)])

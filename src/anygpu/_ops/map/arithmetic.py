@@ -140,7 +140,7 @@ def where(condition: Array, x1: Any = None, x2: Any = None, /) -> Any:
 
 def _where(condition: Array, x1: Operand, x2: Operand) -> Array:
     (test, *choices), device = operands_of("where", [condition, x1, x2])
-    dtype = result_dtype(choices, device)
+    dtype = result_dtype(choices)
     shape = broadcast_shapes("where", [v.shape for v in (test, *choices) if isinstance(v, Array)])
     parts: list[Term] = [as_term(test, shape, dtypes.bool_, device)]
     parts += [as_term(choice, shape, dtype, device) for choice in choices]

@@ -42,10 +42,8 @@ __all__ = [
 DeviceLike = Device | str | None
 
 
-def _default_dtype(found: DType, device: Device) -> DType:
+def _default_dtype(found: DType) -> DType:
     """What stands for the dtype that NumPy gives to Python's numbers, which have no width."""
-    if found == dtypes.int64:
-        return dtypes.index_dtype(device)
     if found == dtypes.complex128:
         return dtypes.complex_of(default_float())
     return default_float() if found == dtypes.float64 else found
@@ -57,15 +55,15 @@ def _first_item(data: Any) -> Any:
     return data
 
 
-def _host_values(data: Any, dtype: Any, device: Device) -> NDArray[Any]:
+def _host_values(data: Any, dtype: Any) -> NDArray[Any]:
     first = _first_item(data)
     if dtype is None and type(first) in (int, float, complex, bool, list, tuple, range):
-        dtype = _default_dtype(np.asarray(data).dtype, device)
+        dtype = _default_dtype(np.asarray(data).dtype)
     elif dtype is not None and np.dtype(dtype).kind in "iufV" and np.iscomplexobj(first):
         raise TypeError(f"complex values would lose their imaginary parts as {np.dtype(dtype)}")
     with np.errstate(over="ignore"):
         values = np.asarray(data, dtype)
-    return values.astype(dtypes.check(values.dtype.newbyteorder("="), device), copy=False)
+    return values.astype(dtypes.as_dtype(values.dtype.newbyteorder("=")), copy=False)
 
 
 def _nested(items: Any, dtype: Any, device: Device) -> Array:
@@ -80,10 +78,8 @@ def _nested(items: Any, dtype: Any, device: Device) -> Array:
     if len(shapes) > 1:
         raise ValueError(f"asarray: the items have different shapes, {sorted(shapes)}")
     if dtype is None and dtypes.follows_numpy():  # in a list, numbers count with their full width
-        dtype = dtypes.promote_all(result_dtype([part], device) for part in parts)
-    result = empty(
-        (len(parts), *shapes.pop()), dtype=dtype or result_dtype(parts, device), device=device
-    )
+        dtype = dtypes.promote_all(result_dtype([part]) for part in parts)
+    result = empty((len(parts), *shapes.pop()), dtype=dtype or result_dtype(parts), device=device)
     for index, part in enumerate(parts):
         assign(result[index, ...], part)
     return result
@@ -94,15 +90,15 @@ def has_dtype(value: Any) -> bool:
     return isinstance(value, Array) or (isinstance(value, np.generic) and dtypes.follows_numpy())
 
 
-def result_dtype(values: Iterable[Any], device: Device) -> DType:
+def result_dtype(values: Iterable[Any]) -> DType:
     """Of arrays, NumPy scalars and Python numbers together."""
     values = list(values)
     dtype = dtypes.promote_all(dtypes.as_dtype(x.dtype) for x in values if has_dtype(x))
     for value in values:
         if not has_dtype(value):
             number = value.item() if isinstance(value, np.generic) else value
-            dtype = dtypes.promote_with_number(dtype, number, device)
-    return dtypes.check(dtype, device)
+            dtype = dtypes.promote_with_number(dtype, number)
+    return dtype
 
 
 def asarray(
@@ -126,7 +122,7 @@ def asarray(
         return shared
     if first is not obj and isinstance(first, Array):
         return _nested(obj, dtype, place)
-    result = upload(_host_values(obj, dtype, place), place)
+    result = upload(_host_values(obj, dtype), place)
     # A traced function may change the array, and each call must start from the same values.
     return result.copy() if is_tracing() else result
 
@@ -167,7 +163,7 @@ def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: DeviceLike = N
         raise TypeError(f"astype takes an anygpu array, not {type(x).__name__}")
     if device is not None and get_device(device) is not x.device:
         return asarray(x, dtype=dtype, device=device)
-    wanted = dtypes.check(dtype, x.device)
+    wanted = dtypes.as_dtype(dtype)
     if wanted == x.dtype and not copy:
         return x
     return cached_call((astype, wanted), (x,), _converted, x, wanted)
@@ -182,9 +178,7 @@ def empty(shape: int | Iterable[int], dtype: Any = None, *, device: DeviceLike =
     place, extents = get_device(device), as_shape(shape)
     if min(extents, default=0) < 0:
         raise ValueError(f"shape {extents} has a negative extent")
-    return allocate(
-        extents, dtypes.check(default_float() if dtype is None else dtype, place), place
-    )
+    return allocate(extents, dtypes.as_dtype(default_float() if dtype is None else dtype), place)
 
 
 def full(
@@ -197,7 +191,7 @@ def full(
         fill_value = asarray(fill_value, dtype=dtype, device=device)
         dtype, device = fill_value.dtype, fill_value.device
     elif dtype is None:
-        dtype = result_dtype([fill_value], get_device(device))
+        dtype = result_dtype([fill_value])
     result = empty(shape, dtype, device=device)
     assign(result, fill_value)
     return result
@@ -269,7 +263,7 @@ def assign(target: Array, values: Any) -> None:
     if from_host and target._layout.is_dense and not is_tracing():
         storage, offset, size, _ = target._binding()
         if offset % 4 == size % 4 == 0:
-            data = np.ascontiguousarray(_host_values(values, target.dtype, target.device))
+            data = np.ascontiguousarray(_host_values(values, target.dtype))
             span = Span(storage.span.allocation, storage.span.offset + offset, size)
             target.device._upload(span, data.reshape(-1).view(np.uint8))
             return

@@ -155,7 +155,7 @@ class Over:
         if empty is None:
             self.check_filled()
         if out is None:
-            given = dtypes.index_dtype(self.device) if locates else dtype
+            given = dtypes.int64 if locates else dtype
             out = allocate(self.kept, given, self.device)
         if 0 not in self.shape:
             reduce_into(out, fold_of(kind, dtype, locates), term, self.shape, self.axes, mean)
@@ -176,15 +176,13 @@ class Over:
 
 def inexact_dtype(x: Array) -> DType:
     """That of a mean."""
-    return dtypes.check(dtypes.inexact(x.dtype), x.device)
+    return dtypes.inexact(x.dtype)
 
 
 def total_dtype(x: Array, dtype: Any) -> DType:
     if dtype is not None or is_inexact(x.dtype):
-        return dtypes.check(x.dtype if dtype is None else dtype, x.device)
-    if x.dtype.kind == "u":
-        return dtypes.uint64 if x.device.target.int64 else dtypes.uint32
-    return dtypes.index_dtype(x.device)
+        return dtypes.as_dtype(x.dtype if dtype is None else dtype)
+    return dtypes.uint64 if x.dtype.kind == "u" else dtypes.int64
 
 
 @launch_cached
@@ -222,7 +220,7 @@ def prod(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = 
 def mean(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     """The mean; the default float for integers, and NaN for no values."""
     over = Over.of("mean", x, axis, keepdims)
-    dtype = inexact_dtype(x) if dtype is None else dtypes.check(dtype, x.device)
+    dtype = inexact_dtype(x) if dtype is None else dtypes.as_dtype(dtype)
     if not is_inexact(dtype):
         raise TypeError(f"mean: dtype is a float or complex one, not {dtype}")
     return over.shaped(over.total(x, dtype, mean=True))
@@ -282,6 +280,4 @@ def all(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
 def count_nonzero(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """How many values are not zero."""
     over = Over.of("count_nonzero", x, axis, keepdims)
-    return over.shaped(
-        over.fold("sum", terms.converted(_truth(x), dtypes.index_dtype(x.device)), 0)
-    )
+    return over.shaped(over.fold("sum", terms.converted(_truth(x), dtypes.int64), 0))

@@ -85,4 +85,4 @@ def searchsorted(
         )
     values = comparable("searchsorted", x1, x2)
     check_ordered("searchsorted", x1, values)
-    return places_in(table, values, table.size * (side == "right"), dtypes.index_dtype(x1.device))
+    return places_in(table, values, table.size * (side == "right"), dtypes.int64)

@@ -282,7 +282,7 @@ def topk(x: Array, /, k: int, axis: int = -1, *, largest: bool = True, sorted: b
     if not hasattr(k, "__index__") or not 0 <= k <= x.shape[axis]:
         raise ValueError(f"topk: k is {k!r}, but axis {axis} of shape {x.shape} has no such count")
     shape = (*x.shape[:axis], operator.index(k), *x.shape[axis + 1 :])
-    result = TopK(*(allocate(shape, t, x.device) for t in (x.dtype, dtypes.index_dtype(x.device))))
+    result = TopK(*(allocate(shape, t, x.device) for t in (x.dtype, dtypes.int64)))
     if 0 not in shape:
         _find_top(x, *result, axis, bool(largest), bool(sorted))
     return result

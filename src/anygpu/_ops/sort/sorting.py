@@ -143,7 +143,7 @@ def _sort(
     if is_complex(x):
         indices = order_by([x], axis, descending)
         return indices if locates else take_along_axis(x, indices, axis)
-    result = allocate(x.shape, dtypes.index_dtype(x.device) if locates else x.dtype, x.device)
+    result = allocate(x.shape, dtypes.int64 if locates else x.dtype, x.device)
     order, rows = order_of(x.dtype, bool(descending)), [moveaxis(a, axis, -1) for a in (x, result)]
     if x.size:
         for source, out in batches(rows, [x.ndim - 1], order.key_dtype.itemsize):
