@@ -13,10 +13,13 @@ import time
 import gguf
 import numpy as np
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 
 from anygpu import __version__, llm
 from anygpu._runtime.discovery import get_device
-from anygpu.cli import app, run_command
+from anygpu.cli import _chat, _reading, app, run_command
 from anygpu.cli._terminal import open_missing_streams, show
 from anygpu.llm import _synthetic
 from anygpu.llm._engine.engine import Engine
@@ -45,6 +48,7 @@ def folder(tmp_path_factory):
 def anygpu(folder, capsys, monkeypatch):
     """Runs a command in this process, for its status, stdout and stderr."""
     monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "stdin", piped(b""))
     return lambda *arguments: (run_command(list(arguments)), *capsys.readouterr())
 
 
@@ -105,6 +109,9 @@ def test_a_chat_keeps_its_cache(anygpu, monkeypatch, fed, encoding):
         ("run other.gguf hi", "architecture 'okapi'"),
         ("run bare.gguf hi", "no tokenizer"),
         ("run tiny.gguf --raw", "needs a prompt"),
+        ("run tiny.gguf hi --raw --system x", "takes no --system"),
+        ("pull tiny.gguf", "not a Hugging Face name"),
+        ("remove tiny.gguf", "only downloads are removed"),
         ("run tiny.gguf hi --device abacus", "unknown device 'abacus'"),
         ("run tiny.gguf hi --temperature nan", "temperature"),
         ("run tiny.gguf hi --quantize q3", "--quantize"),
@@ -139,6 +146,88 @@ def test_a_chat_refuses_input_that_is_not_text(anygpu, monkeypatch):
     status, _, err = anygpu("run", "tiny.gguf", *ON_CPU)
     assert status == 1
     assert err.endswith("anygpu: stdin is not UTF-8 text: it has the byte 0xf6\n")
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The prompt or the messages of each reply."""
+    found = []
+    for name in ("generate", "chat"):
+
+        def spy(model, prompt, *rest, original=getattr(llm.Model, name), **options):  # noqa: B008
+            found.append(prompt)
+            return original(model, prompt, *rest, **options)
+
+        monkeypatch.setattr(llm.Model, name, spy)
+    return found
+
+
+def contents(messages, *roles):
+    return [message["content"] for message in messages if message["role"] in roles]
+
+
+BRIEFLY = ("--max-tokens", "1", *ON_CPU)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_piped_text_joins_the_prompt(anygpu, monkeypatch, asked, encoding):
+    for arguments in (["What is it?"], ["--raw", "It is"], ["--raw"]):
+        monkeypatch.setattr(sys, "stdin", piped(" The password:\r\nschön\r\n".encode(encoding)))
+        assert anygpu("run", "tiny.gguf", *arguments, *BRIEFLY)[0] == 0
+    text = " The password:\nschön\n"
+    assert asked == [[{"role": "user", "content": f"{text}\nWhat is it?"}], f"{text}It is", text]
+
+
+@pytest.mark.parametrize("prompt", [["hi"], []])
+def test_an_endless_pipe_is_refused(anygpu, monkeypatch, prompt):
+    class Endless(io.RawIOBase):
+        def readable(self):
+            return True
+
+        def readinto(self, target):
+            target[:] = b"y" * len(target)
+            return len(target)
+
+    monkeypatch.setattr(_reading, "MOST_PIPED", 100_000)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Endless())))
+    status, _, err = anygpu("run", "tiny.gguf", *prompt, *BRIEFLY)
+    assert status == 1 and "over the limit of 100,000 characters" in err
+
+
+def test_the_system_message_outlasts_clear(anygpu, monkeypatch, asked):
+    anygpu("run", "tiny.gguf", "a", "--system", "Be brief.", *BRIEFLY)
+    monkeypatch.setattr(sys, "stdin", piped(b"b\nc\n/clear\n/help\nd"))
+    status, _, err = anygpu("run", "tiny.gguf", "--system", "Be brief.", *BRIEFLY)
+    assert status == 0 and "forget the conversation" in err
+    turns = [["a"], ["b"], ["b", "c"], ["d"]]
+    assert [contents(each, "system", "user") for each in asked] == [
+        ["Be brief.", *t] for t in turns
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "turns"),
+    [
+        (["\x1b[200~  one\r\ntwo\r\nthree\x1b[201~", "\r"], ["  one\ntwo\nthree"]),
+        (["one\rtwo\rthree\r"], ["one\ntwo\nthree"]),
+        (["one\ntwo\n\nthree\n"], ["one\ntwo\n\nthree"]),
+        (["one\r\ntwo\r\n"], ["one\ntwo"]),
+        (["one\x1b\rtwo\r"], ["one\ntwo"]),
+        (["ac\x1b[Db\r", "\x1b[A!\r"], ["abc", "abc!"]),
+        (["wrong\x03right\r"], ["right"]),
+    ],
+    ids=["marked paste", "paste", "paste of LF", "paste of CRLF", "alt-enter", "history", "ctrl-c"],
+)
+def test_typed_turns(monkeypatch, keys, turns):
+    monkeypatch.setattr("prompt_toolkit.output.create_output", lambda _: DummyOutput())
+    with create_pipe_input() as keyboard, create_app_session(keyboard):
+        typed, found = _chat._typed_turns(), []
+        for burst in keys:
+            keyboard.send_text(burst)
+            if burst.endswith(("\r", "\n")):
+                found.append(next(typed))
+        keyboard.send_text("\x04")
+        assert found + list(typed) == turns
 
 
 def test_a_failed_run_leaves_no_profile(anygpu, folder):
@@ -215,7 +304,8 @@ def start(folder, *arguments, **streams):
         env=os.environ | {"PYTHONIOENCODING": "ascii"},
         # A runner in the background passes on that it ignores the signal.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams,
+        **{"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        | streams,
     )
 
 
@@ -248,7 +338,7 @@ def test_ctrl_c_returns_a_chat_to_its_prompt(folder):
             os.write(keyboard, b"hi\n")
             read_until(process.stdout, rb"(?s).{200}")
             process.send_signal(signal.SIGINT)
-            read_until(process.stderr, rb"interrupted]\n> ")
+            read_until(process.stderr, rb"(?s)interrupted]\n.*>")
             os.read(process.stdout.fileno(), 1 << 20)  # at least the reply's last newline
         os.write(keyboard, b"\x04")
         assert process.wait(60) == 0

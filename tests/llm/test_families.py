@@ -1,7 +1,9 @@
 """Every family against transformers, from safetensors and from llama.cpp's conversion of them."""
 
+import copy
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +13,7 @@ import gguf
 import numpy as np
 import pytest
 import tiny_families
+from model_files import write_gguf
 from reference_llama import nmse
 from safetensors.numpy import load_file, save_file
 from tiny_families import IDS, MODELS, TEXTS, write_pooling
@@ -18,10 +21,11 @@ from tiny_families import IDS, MODELS, TEXTS, write_pooling
 import anygpu as ag
 from anygpu import llm
 from anygpu._runtime.discovery import get_device
-from anygpu.llm._families import family_of
-from anygpu.llm._files import open_checkpoint
+from anygpu.llm._files import Settings, open_checkpoint
+from anygpu.llm._files.gguf_header import read_header
+from anygpu.llm._files.views import host_values
 from anygpu.llm._inspection import inspect_model
-from anygpu.llm._weights import Weights
+from anygpu.llm._outline import check_loadable
 
 pytestmark = pytest.mark.oracle
 DECODERS = [name for name in MODELS if name != "bert"]
@@ -235,23 +239,132 @@ def spoiled(values, random):
     return values | {key: wrong[random.integers(len(wrong))]}
 
 
+def refusal(folder, config):
+    """The message for a folder with this config.json, if it is refused."""
+    (folder / "config.json").write_text(json.dumps(config))
+    try:
+        check_loadable(open_checkpoint(folder))
+    except llm.ModelError as error:
+        return str(error)
+    return None
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_any_wrong_setting_gives_a_clear_error(models, name, tmp_path):
-    folder, random, refused = edited(models, name, tmp_path), np.random.default_rng(0), []
+def test_no_wrong_setting_crashes(models, name, tmp_path):
+    folder, random = edited(models, name, tmp_path), np.random.default_rng(0)
     config = json.loads((folder / "config.json").read_text())
     for _ in range(25):
         inner = config.get("text_config")
         wrong = (
             config | {"text_config": spoiled(inner, random)} if inner else spoiled(config, random)
         )
-        (folder / "config.json").write_text(json.dumps(wrong))
-        try:
-            checkpoint = open_checkpoint(folder)
-            family_of(checkpoint)(checkpoint, Weights(None, None), "exact")
-        except llm.ModelError as error:
-            refused.append(str(error))
-    assert refused
-    assert all(message.isprintable() for message in refused)
+        assert (refusal(folder, wrong) or "").isprintable()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_number_that_is_read_is_refused_by_name_as_text(models, name, tmp_path, monkeypatch):
+    folder, read, get = edited(models, name, tmp_path), set(), Settings.get
+    config = json.loads((folder / "config.json").read_text())
+
+    def watched(settings, *keys):
+        read.update([key for key in keys if get(settings, key) is not None][:1])
+        return get(settings, *keys)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Settings, "get", watched)
+        assert refusal(folder, config) is None
+    checked = 0
+    for key in sorted(read):
+        *path, leaf = key.split(".")
+        wrong = copy.deepcopy(config)
+        holder = wrong.get("text_config", wrong)
+        for step in path:
+            holder = holder.get(step, {})
+        if isinstance(holder.get(leaf), int | float):
+            holder[leaf], checked = "\x1b[2J", checked + 1
+            if key in wrong:  # a multimodal model may say it twice
+                wrong[key] = holder[leaf]
+            message = refusal(folder, wrong) or ""
+            assert leaf in message and message.isprintable(), key
+    assert checked >= 5
+
+
+def rewritten(path, target, change):
+    """A GGUF file whose settings and float32 tensors `change` has edited."""
+    header = read_header(path)
+    values, tensors = dict(header.metadata), {t.name: host_values(t) for t in header.tensors}
+    change(values, tensors)
+    return write_gguf(target, values, tensors, architecture=values.pop("general.architecture"))
+
+
+@pytest.mark.parametrize("name", ["llama-biases", "qwen3.5-moe", "gpt-oss", "mamba2"])
+def test_matrices_with_a_scale_as_nvfp4_and_fp8_files_have(models, name, tmp_path):
+    def change(values, tensors):
+        random, scaled = np.random.default_rng(0), r"(attn|ffn)_(?!gate_inp)|ssm_(in|out)|^output"
+        for key, matrix in list(tensors.items()):
+            if key.endswith(".weight") and matrix.ndim > 1 and re.search(scaled, key):
+                scale = random.uniform(0.1, 9, matrix.shape[:-2] or 1).astype(np.float32)
+                tensors[key] = (matrix.T / scale).T.copy()
+                for kind in ("scale", "input_scale"):
+                    tensors[key.replace("weight", kind)] = scale
+
+    path = rewritten(models / name / "model.gguf", tmp_path / "m.gguf", change)
+    assert errors(load(path, name), models / name, [64]).max() < 1e-8
+
+
+def renamed(mapping, *pairs):
+    for old, new in pairs:
+        keys = [key for key in mapping if old in key]
+        assert keys, old
+        mapping.update({key.replace(old, new): mapping.pop(key) for key in keys})
+
+
+def ollama_gemma3(values, tensors):
+    renamed(
+        values, ("freq_base_swa", "local.freq_base"), ("rope.freq_base", "rope.global.freq_base")
+    )
+    for key in ("rope.scaling.type", "rope.scaling.factor", "attention.layer_norm_rms_epsilon"):
+        del values[f"gemma3.{key}"]
+    values |= {"gemma3.final_logit_softcapping": 30.0, "gemma3.context_length": 131072}
+    tensors["v.patch_embedding.weight"] = tensors["mm.norm.weight"] = np.ones(4, np.float32)
+
+
+def ollama_gpt_oss(values, tensors):
+    renamed(values, ("gpt-oss.", "gptoss."))
+    renamed(tensors, ("attn_output", "attn_out"), ("sinks.weight", "sinks"))
+    renamed(tensors, ("post_attention_norm", "ffn_norm"))
+    del values["gptoss.rope.scaling.type"], values["gptoss.expert_feed_forward_length"]
+    values["general.architecture"] = "gptoss"
+
+
+def ollama_mistral3(values, tensors):
+    renamed(values, ("attention.temperature_scale", "rope.scaling_beta"))
+    renamed(values, ("yarn_log_multiplier", "mscale_all_dim"))
+
+
+def ollama_qwen35(values, tensors):
+    renamed(tensors, ("ssm_dt.bias", "ssm_dt"))
+    values["qwen35.attention.head_count_kv"] = [0, 2]
+
+
+def ollama_gemma4(values, tensors):
+    renamed(tensors, ("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"))
+    tensors["a.blk.0.norm.weight"] = np.ones(4, np.float32)
+
+
+OLLAMA = {
+    "gemma3": ollama_gemma3,
+    "gpt-oss": ollama_gpt_oss,
+    "mistral3": ollama_mistral3,
+    "qwen3.5": ollama_qwen35,
+    "gemma4-moe": ollama_gemma4,
+}
+
+
+@pytest.mark.parametrize("name", OLLAMA)
+def test_as_ollama_writes_them(models, name, tmp_path):
+    path = rewritten(models / name / "model.gguf", tmp_path / "sha256-0a1b", OLLAMA[name])
+    assert errors(load(path, name, context=512), models / name, [64] * 5).max() < 1e-7
 
 
 def pooled(models, function):

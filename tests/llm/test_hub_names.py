@@ -1,89 +1,44 @@
 """Hugging Face names, against a mock of the hub on the loopback interface."""
 
-import hashlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
-from model_files import write_folder, write_gguf
+from huggingface_hub import constants, hf_hub_download
+from mock_hub import NAME, fetched, point_at, serving
+from model_files import write_folder, write_gguf, write_json
 
 import anygpu
+from anygpu import llm
+from anygpu.cli import run_command
 from anygpu.llm._errors import ModelError
-from anygpu.llm._files import hub, open_checkpoint
+from anygpu.llm._files import hub, layout, open_checkpoint
+from anygpu.llm._inspection import inspect_model
+from anygpu.llm._synthetic import write_model
 from anygpu.llm._text import load_tokenizer
-
-NAME = "owner/model"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        mock = self.server
-        mock.requests.append((self.command, self.path))
-        time.sleep(mock.delay)
-        files = {p.relative_to(mock.root).as_posix(): p for p in mock.root.rglob("*.*")}
-        name = self.path.removeprefix(f"/{NAME}/resolve/main/")
-        if self.path == f"/api/models/{NAME}":
-            self.reply(200, json.dumps({"siblings": [{"rfilename": n} for n in files]}).encode())
-        elif name in mock.redirects:
-            self.reply(302, b"", Location=mock.redirects[name])
-        elif name in files and name not in mock.forbidden:
-            self.reply(200, files[name].read_bytes())
-        else:
-            self.reply(403 if name in files else 404, b"")
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, **headers):
-        self.send_response(status)
-        headers |= {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": "a" * 40}
-        for key, value in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(key, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-def point_at(endpoint, monkeypatch):
-    """What HF_ENDPOINT would have done when the library was imported."""
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-
-
-def loopback_only(host, *args, look_up=socket.getaddrinfo, **options):
-    assert host == "127.0.0.1", f"the test tried to reach {host}"
-    return look_up(host, *args, **options)
 
 
 @pytest.fixture
 def mock(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.root, server.delay = tmp_path / "repository", 0
-    server.requests, server.redirects, server.forbidden = [], {}, set()
-    server.root.mkdir()
-    monkeypatch.chdir(tmp_path)
-    point_at(f"http://127.0.0.1:{server.server_port}", monkeypatch)
-    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving(tmp_path, monkeypatch) as server:
+        yield server
+
+
+def environment():
+    return os.environ | {
+        "HF_HUB_CACHE": constants.HF_HUB_CACHE,
+        "HF_ENDPOINT": constants.ENDPOINT,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "PYTHONPATH": str(Path(anygpu.__file__).parents[1]),
+    }
 
 
 @pytest.fixture
@@ -91,11 +46,6 @@ def silent_port():
     """It never answers, so a TLS handshake with it never ends."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield listener.getsockname()[1]
-
-
-def fetched(mock):
-    paths = [path for method, path in mock.requests if method == "GET"]
-    return {path.partition("/resolve/main/")[2] for path in paths if "/resolve/" in path}
 
 
 def test_only_needed_files_are_fetched_and_only_once(mock):
@@ -126,14 +76,9 @@ def test_a_cached_model_needs_no_heavy_import(mock):
     script = (
         "import sys; from anygpu.llm import _files, _text;"
         f"_text.tokenizer_of(_files.open_checkpoint({NAME!r}));"
-        "print({'huggingface_hub.file_download', 'gguf', 'jinja2', 'rich'} & set(sys.modules))"
+        "print({'gguf', 'jinja2', 'rich'} & set(sys.modules))"
     )
-    environment = {
-        "HF_HUB_CACHE": constants.HF_HUB_CACHE,
-        "HF_ENDPOINT": constants.ENDPOINT,
-        "PYTHONPATH": str(Path(anygpu.__file__).parents[1]),
-    }
-    output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | environment)
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment())
     assert output.strip() == b"set()"
 
 
@@ -216,17 +161,17 @@ def test_no_connection_fails_promptly(mock, silent_port, monkeypatch, fault):
     monkeypatch.setattr(hub, "CONNECT_SECONDS", 0.5)
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 300)
-    write_folder(mock.root)
+    write_gguf(mock.root / "m.gguf")
     if fault == "refused":
         mock.shutdown()
         mock.server_close()
     elif fault == "stalled":
         point_at(f"https://127.0.0.1:{silent_port}", monkeypatch)
     else:
-        mock.redirects["model.safetensors"] = f"https://127.0.0.1:{silent_port}/weights"
+        mock.redirects["m.gguf"] = f"https://127.0.0.1:{silent_port}/weights"
     start = time.monotonic()
     with pytest.raises(ModelError, match=r"cannot be downloaded.*anygpu demo"):
-        open_checkpoint(NAME)
+        llm.load(NAME, "cpu")
     assert time.monotonic() - start < 5
 
 
@@ -235,3 +180,152 @@ def test_a_slow_mirror_is_waited_for(mock, monkeypatch):
     monkeypatch.setattr(hub, "CONNECT_SECONDS", 0.4)
     mock.delay = 0.5
     assert open_checkpoint(NAME, False).name == "m"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        f"hf.co/{NAME}",
+        f"hf.co/{NAME}:latest",
+        f"hf://{NAME}",
+        f"huggingface.co/{NAME}:q4_k_m",
+        f"https://huggingface.co/{NAME}/tree/main",
+        f"https://huggingface.co/{NAME}/resolve/main/m-Q4_K_M.gguf?download=true",
+    ],
+)
+def test_other_ways_to_write_a_name(mock, name):
+    for kind in ("Q4_K_M", "Q8_0"):
+        write_gguf(mock.root / f"m-{kind}.gguf")
+    assert open_checkpoint(name, False).name == "m-Q4_K_M"
+
+
+BESIDE = [
+    *(
+        f"{head}-m-{kind}"
+        for head in ("mtp", "eagle3", "dflash", "dspark")
+        for kind in ("Q4_0", "Q8_0")
+    ),
+    *("m-mtp-Q4_K_M", "MTP/m-Q8_0", "imatrix", "m.imatrix", "m-imatrix_unsloth", "mmproj-m-Q8_0"),
+]
+
+
+@pytest.mark.parametrize(
+    ("models", "tag", "chosen"),
+    [
+        ("m-Q4_0 m-Q8_0", "Q4_0", "m-Q4_0"),
+        ("m-Q4_0 m-Q8_0", "Q8_0", "m-Q8_0"),
+        ("m-Q4_0 m-Q8_0", None, "m-Q4_0"),
+        ("m-BF16 m-Q8_0 m-Q2_K", None, "m-Q8_0"),
+        ("m.Q5_K_M m.Q8_0 m.f16", None, "m.Q5_K_M"),
+        ("m-UD-Q4_K_XL m-Q6_K", None, "m-UD-Q4_K_XL"),
+        ("m-Q4_K_M-imatrix m-Q8_0", None, "m-Q4_K_M-imatrix"),
+        ("m", None, "m"),
+        ("m-Q8_0", "mtp-m-Q4_0.gguf", "mtp-m-Q4_0"),
+    ],
+)
+def test_the_model_is_chosen_among_what_lies_beside_it(models, tag, chosen):
+    names = [f"{name}.gguf" for name in (*BESIDE, *models.split())]
+    assert layout.choose_files(names, NAME, tag) == [f"{chosen}.gguf"]
+
+
+def test_no_choice_is_made_up():
+    with pytest.raises(ModelError, match="no Q4_0 file"):
+        layout.choose_files(["mtp-m-Q4_0.gguf", "m-Q8_0.gguf"], NAME, "Q4_0")
+    with pytest.raises(ModelError, match="several GGUF models"):
+        layout.choose_files(["a-Q4_0.gguf", "b-Q8_0.gguf"], NAME)
+
+
+def test_an_unsupported_family_is_refused_from_its_config(mock):
+    write_folder(mock.root)
+    write_json(mock.root / "config.json", {"model_type": "okapi"})
+    with pytest.raises(ModelError, match="architecture 'okapi'"):
+        llm.load(NAME, "cpu", progress=False)
+    assert [*mock.sent] == ["config.json"]
+
+
+def test_other_refusals_need_only_the_headers(mock):
+    write_folder(mock.root, shards=2)
+    with pytest.raises(ModelError, match="lacks the setting"):
+        llm.load(NAME, "cpu", progress=False)
+    assert not any(name.endswith(".safetensors") for name in fetched(mock))
+    (mock.root / "adapter_config.json").write_text("{}")
+    with pytest.raises(ModelError, match="holds an adapter"):
+        llm.load(NAME, "cpu", progress=False)
+
+
+def test_inspect_and_a_refusal_read_only_the_header_of_a_gguf_file(mock):
+    path = write_model(mock.root / "m.gguf", types="F32", tokenizer=True)
+    assert inspect_model(NAME, "cpu").weight_bytes == inspect_model(path, "cpu").weight_bytes
+    with pytest.raises(ModelError, match="trained for a context"):
+        llm.load(NAME, "cpu", context=10**6)
+    assert not fetched(mock) and mock.sent["m.gguf"] < path.stat().st_size / 4
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_long_header_is_read_in_pieces(mock, ranges):
+    words, mock.ranges = [f"word {number}" for number in range(60_000)], ranges
+    write_gguf(mock.root / "m.gguf", {"words": words}, {"a": np.arange(8, dtype=np.float32)})
+    checkpoint = hub.Download(NAME, None, True).preview(False)
+    assert checkpoint.settings.texts("words") == words
+    assert checkpoint.take("a").read_rows().view(np.float32).tolist() == [[*range(8)]]
+
+
+def test_a_busy_hub_is_asked_again(mock, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    write_model(mock.root / "m.gguf", types="Q8_0")
+    mock.busy = 2
+    assert llm.load(NAME, "cpu", progress=False).vocabulary_size
+    mock.busy = 1000
+    with pytest.raises(ModelError, match="HTTP 429, too many requests"):
+        open_checkpoint("owner/other")
+
+
+def test_earlier_downloads_load_offline(mock, monkeypatch):
+    for kind in ("Q4_0", "Q8_0"):
+        write_gguf(mock.root / f"m-{kind}.gguf")
+    open_checkpoint(f"{NAME}:Q4_0", False)
+    mock.commit = "b" * 40
+    hf_hub_download(NAME, "m-Q8_0.gguf")  # as another program would
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert [open_checkpoint(f"{NAME}:{t}").name for t in ("Q4_0", "Q8_0")] == ["m-Q4_0", "m-Q8_0"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_an_interrupted_download_leaves_no_litter(mock, name):
+    write_model(mock.root / "m.gguf", types="Q8_0")
+    mock.stalls, cache, number = True, Path(constants.HF_HUB_CACHE), getattr(signal, name)
+    with subprocess.Popen(
+        [sys.executable, "-m", "anygpu", "pull", NAME],
+        env=environment(),
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        assert mock.stalled.wait(120) and list(cache.rglob("*.incomplete"))
+        process.send_signal(number)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 128 + number
+    assert not list(cache.rglob("*.incomplete"))
+
+
+def test_pull_list_and_remove(mock, capsys):
+    def listed():
+        capsys.readouterr()
+        assert run_command(["models", "--json"]) == 0
+        return [model["name"] for model in json.loads(capsys.readouterr().out)["models"]]
+
+    assert listed() == []
+    for kind in ("Q4_0", "Q8_0"):
+        write_model(mock.root / f"m-{kind}.gguf", types=kind)
+    for kind in ("Q4_0", "Q8_0"):
+        assert run_command(["pull", f"{NAME}:{kind}"]) == 0
+        path = Path(capsys.readouterr().out.strip())
+        assert path.read_bytes() == (mock.root / f"m-{kind}.gguf").read_bytes()
+    assert listed() == [f"{NAME}:Q4_0", f"{NAME}:Q8_0"]
+    assert run_command(["remove", NAME]) == run_command(["remove", f"{NAME}:Q2_K"]) == 1
+    assert "one at a time: :Q4_0, :Q8_0" in capsys.readouterr().err
+    assert run_command(["remove", f"{NAME}:Q4_0"]) == 0
+    assert listed() == [f"{NAME}:Q8_0"]
+    assert run_command(["remove", NAME]) == 0
+    assert listed() == [] and not list(Path(constants.HF_HUB_CACHE).glob("models--*"))
+    assert run_command(["remove", NAME]) == 1

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from model_files import damaged_copies, write_folder, write_json
+from model_files import damaged_copies, write_folder, write_gguf, write_json
 
 from anygpu.llm._errors import ModelError
 from anygpu.llm._files import SamplingDefaults, open_checkpoint
@@ -81,6 +81,18 @@ def test_pickled_weights_are_refused(tmp_path):
     write_folder(tmp_path)
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ModelError, match="pickled weights"):
+        open_checkpoint(tmp_path)
+
+
+def test_an_adapter_is_not_ignored(tmp_path):
+    write_folder(tmp_path)
+    write_json(tmp_path / "adapter_config.json", {"peft_type": "LORA"})
+    lora = write_gguf(tmp_path / "lora", {"general.type": "adapter"})
+    for source in (tmp_path, tmp_path / "model.safetensors", lora):
+        with pytest.raises(ModelError, match=r"an adapter.*merge it"):
+            open_checkpoint(source)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ModelError, match="holds an adapter"):
         open_checkpoint(tmp_path)
 
 

@@ -41,7 +41,8 @@ def test_smollm2(transformers, kind):
     # AutoTokenizer in transformers 5 drops the digit splitting that tokenizer.json asks for.
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM2)
     assert_same_ids(ours, theirs)
-    assert ours.end_ids == {theirs.eos_token_id}
+    ends = theirs.eos_token, "<|endoftext|>", "<reponame>"
+    assert ours.end_ids == set(theirs.convert_tokens_to_ids(ends))
     turns = [("system", "Be brief."), ("user", " Is a[0] < 12?\n"), ("assistant", "Sí 🦙")]
     messages = [{"role": role, "content": content} for role, content in turns]
     for chat in (messages, messages[1:2]):

@@ -72,7 +72,8 @@ def random_texts(count):
 
 
 @pytest.mark.parametrize(
-    "name", ["bert-bge", "gpt-2", "llama-spm", "llama-bpe", "qwen2", "phi-3", "gemma-4"]
+    "name",
+    ["bert-bge", "gpt-2", "llama-spm", "llama-bpe", "qwen2", "phi-3", "gemma-4", "deepseek-llm"],
 )
 def test_public_vocabularies(name):
     folder = os.environ.get("ANYGPU_TEST_VOCABULARIES")
@@ -119,8 +120,9 @@ def test_unknown_and_absent_pre_tokenizers(tmp_path):
     with pytest.raises(ModelError, match="unknown pre-tokenizer 'novel'"):
         load_tokenizer(path)
     assert spelt(load_tokenizer(path, pre_tokenizer="qwen2").encode("33")) == ["3", "3"]
-    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
-        load_tokenizer(write_vocabulary(path, pre=None))
+    for absent in (None, "default"):
+        with pytest.raises(ModelError, match="names no pre-tokenizer"):
+            load_tokenizer(write_vocabulary(path, pre=absent))
 
 
 def test_accents_are_composed_only_where_the_model_does(tmp_path):
@@ -339,7 +341,6 @@ def test_damaged_vocabularies(tmp_path, capfd, settings, message):
     assert not capfd.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore:.*names no pre-tokenizer")
 def test_fuzzed_vocabularies_work_or_give_one_line(tmp_path):
     path, refused = write_vocabulary(tmp_path / "v.gguf", CHATML), 0
     for data in damaged_copies(path.read_bytes(), 300, seed=3):

@@ -14,6 +14,7 @@ from anygpu.cli._bench import bench
 from anygpu.cli._check import check
 from anygpu.cli._demo import demo
 from anygpu.cli._devices import devices
+from anygpu.cli._downloads import models, pull, remove
 from anygpu.cli._inspect import inspect
 from anygpu.cli._perplexity import perplexity
 from anygpu.cli._run import run
@@ -31,7 +32,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, serve, demo, devices, inspect, bench, perplexity, tune, check):
+for command in (
+    run,
+    serve,
+    models,
+    pull,
+    remove,
+    demo,
+    devices,
+    inspect,
+    bench,
+    perplexity,
+    tune,
+    check,
+):
     app.command()(command)
 
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from anygpu.cli import _options as options
 from anygpu.cli._heading import announce
-from anygpu.cli._reading import lines_of
+from anygpu.cli._reading import pieces_of
 from anygpu.cli._terminal import note, show
 
 _USUAL_WINDOW = 512
@@ -33,7 +33,8 @@ def perplexity(
     from anygpu import llm
     from anygpu.llm._perplexity import perplexity
 
-    text = "".join(lines_of(file.open("rb"), file))
+    with file.open("rb") as stream:
+        text = "".join(pieces_of(stream, file))
     rest = quantize, precision, cache_type, gpu_memory
     model = llm.load(source, device, context, *rest, sequences=sequences)
     window = context or min(model.context, _USUAL_WINDOW)

@@ -1,18 +1,62 @@
 """Reading a user's text, however it was saved."""
 
-import codecs
 import io
+import sys
+import threading
 from collections.abc import Iterator
+from typing import Any, cast
 
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+import webencodings  # type: ignore[import-untyped]
+
+from anygpu.cli._terminal import note
+
+MOST_PIPED = 16 << 20  # characters, of a prompt or a turn; more than any context holds
+_SECONDS_TO_HINT = 3.0
 
 
-def lines_of(stream: io.BufferedReader, name: object) -> Iterator[str]:
-    """Each line as soon as it arrives, ending in a plain newline. The stream is then closed."""
-    wide = stream.peek(2).startswith(_WIDE_MARKS)
-    with io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig") as text:
-        try:
-            yield from text
-        except UnicodeDecodeError as error:
-            kind, byte = "UTF-16" if wide else "UTF-8", error.object[error.start]
-            raise ValueError(f"{name} is not {kind} text: it has the byte {byte:#04x}") from None
+def pieces_of(stream: io.BufferedIOBase, name: object) -> Iterator[str]:
+    """The text as it arrives, with plain newlines."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    try:
+        for piece in webencodings.iter_decode(iter(stream.read1, b""), "utf-8", "strict")[0]:
+            yield newlines.decode(piece)
+    except UnicodeDecodeError as error:
+        kind, byte = error.encoding.upper(), error.object[error.start]
+        raise ValueError(f"{name} is not {kind} text: it has the byte {byte:#04x}") from None
+    yield newlines.decode("", final=True)
+
+
+def _piped_pieces() -> Iterator[str]:
+    return pieces_of(cast(Any, sys.stdin.buffer), "stdin")
+
+
+def _check_length(count: int) -> None:
+    if count > MOST_PIPED:
+        raise ValueError(f"stdin is over the limit of {MOST_PIPED:,} characters for a prompt")
+
+
+def piped_lines() -> Iterator[str]:
+    """Each line of stdin, as soon as it is whole."""
+    rest = ""
+    for piece in _piped_pieces():
+        *lines, rest = (rest + piece).split("\n")
+        yield from lines
+        _check_length(len(rest))
+    yield rest
+
+
+def piped_text() -> str:
+    """All of stdin; nothing if that is a terminal."""
+    if sys.stdin.isatty():
+        return ""
+    # A parent process may leave a pipe open with no thought of writing to it.
+    advice = "anygpu: waiting for stdin to end; with no text to give, add < /dev/null"
+    hint, text = threading.Timer(_SECONDS_TO_HINT, note, [advice]), io.StringIO()
+    hint.start()
+    try:
+        for piece in _piped_pieces():
+            text.write(piece)
+            _check_length(text.tell())
+    finally:
+        hint.cancel()
+    return text.getvalue()

@@ -8,9 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from anygpu.cli import _options as options
+from anygpu.cli._chat import chat
 from anygpu.cli._heading import announce
 from anygpu.cli._profiling import check_destination, profiled
-from anygpu.cli._replies import chat, show_reply
+from anygpu.cli._reading import piped_text
+from anygpu.cli._replies import show_reply
 
 
 def run(
@@ -19,9 +21,11 @@ def run(
         str | None,
         typer.Argument(
             metavar="[PROMPT]",
-            help="In quotes, and after -- if it starts with a dash. Without one, a chat starts.",
+            help="In quotes, and after -- if it starts with a dash. Text that is piped in goes"
+            " before it. Without one, a chat starts.",
         ),
     ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     device: options.DeviceName = None,
     max_tokens: Annotated[
         int | None, typer.Option(min=1, help="For each reply. By default, until it ends.")
@@ -54,10 +58,11 @@ def run(
     from anygpu.llm._options import Sampling
 
     check_destination(profile)
-    if raw and prompt is None:
-        raise ValueError("--raw continues a text, so it needs a prompt")
-    if prompt is not None and prompt.encode(errors="replace").decode() != prompt:
-        raise ValueError(f"the prompt has bytes that are not {sys.getfilesystemencoding()} text")
+    if raw and system is not None:
+        raise ValueError("--raw uses no chat template, so it takes no --system")
+    for name, text in {"the prompt": prompt, "--system": system}.items():
+        if text is not None and text.encode(errors="replace").decode() != text:
+            raise ValueError(f"{name} has bytes that are not {sys.getfilesystemencoding()} text")
     flags: dict[str, Any] = {
         "temperature": temperature,
         "top_k": top_k,
@@ -71,6 +76,12 @@ def run(
     }
     given = {name: value for name, value in flags.items() if value is not None}
     Sampling(**given)  # refuses bad ones before a long download
+    if raw:
+        prompt = piped_text() + (prompt or "")
+        if not prompt:
+            raise ValueError("--raw continues a text, so it needs a prompt")
+    elif prompt is not None:
+        prompt = "\n\n".join(filter(None, (piped_text().rstrip(), prompt)))
 
     model = llm.load(
         source, device, context, quantize, precision, cache_type, gpu_memory, sequences=sequences
@@ -82,12 +93,15 @@ def run(
         raise ValueError(f"{model.name} has no tokenizer, so it cannot read text")
     if not raw and not model.tokenizer.has_chat_template:
         raise ValueError(f"{model.name} has no chat template; continue a prompt with --raw")
+    opening: list[dict[str, Any]] = (
+        [] if system is None else [{"role": "system", "content": system}]
+    )
     if prompt is None:
         announce(model, with_context=True)
         with profiled(profile):
-            chat(model, sampling)
+            chat(model, opening, sampling)
         return
-    messages = [{"role": "user", "content": prompt}]
+    messages = [*opening, {"role": "user", "content": prompt}]
     pieces = model.generate(prompt, **sampling) if raw else model.chat(messages, **sampling)
     announce(model, with_context=True)
     with profiled(profile):

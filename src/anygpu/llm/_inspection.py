@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from anygpu import Device
 from anygpu._runtime.discovery import get_device
 from anygpu.llm._budget import Budget, free_memory
+from anygpu.llm._downloads import preview
 from anygpu.llm._engine.network import Precision
-from anygpu.llm._files import Source, open_checkpoint
+from anygpu.llm._files import Source
 from anygpu.llm._outline import Outline, Recipe
 
 
@@ -47,7 +48,7 @@ def inspect_model(
     """As `load` with the same options would find it. A model that does not fit is no error."""
     recipe = Recipe(context, quantize, precision, cache_type, gpu_memory, sequences)
     place = get_device(device)
-    outline = Outline(checkpoint := open_checkpoint(source, True), place, recipe)
+    outline = Outline(checkpoint := preview(source, True), place, recipe)
     needs, trained = outline.needs, outline.network.trained_context
     cache = scratch = 0
     if not outline.is_encoder:

@@ -13,10 +13,11 @@ from anygpu import Device, DeviceError
 from anygpu._runtime.discovery import get_device
 from anygpu._runtime.pool import size_text
 from anygpu.llm._budget import Budget, Placement, free_memory
+from anygpu.llm._downloads import fetch
 from anygpu.llm._engine.encoding import Encoding
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._engine.network import Encoder, Precision
-from anygpu.llm._files import Progress, Source, open_checkpoint
+from anygpu.llm._files import Progress, Source
 from anygpu.llm._model import Model
 from anygpu.llm._outline import Outline, Recipe
 from anygpu.llm._text import Tokenizer, tokenizer_of
@@ -64,7 +65,8 @@ def load(
     """
     recipe = Recipe(context, quantize, precision, cache_type, gpu_memory, sequences)
     place = get_device(device)
-    outline = Outline(open_checkpoint(source, progress), place, recipe)
+    checkpoint = fetch(source, progress, lambda headers: Outline(headers, place, recipe))
+    outline = Outline(checkpoint, place, recipe)
     return (_load_encoder if outline.is_encoder else _load_decoder)(outline, progress)
 
 

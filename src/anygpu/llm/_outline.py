@@ -97,3 +97,9 @@ class Outline:
     def build(self) -> Network:
         family = family_of(self.checkpoint)
         return cast(Network, family(self.checkpoint, self.weights, self.recipe.precision))
+
+
+def check_loadable(checkpoint: Checkpoint) -> None:
+    """Refuse a model that no device and no options could load."""
+    family_of(checkpoint)(checkpoint, Weights(None, None), "exact")
+    checkpoint.check_all_used()

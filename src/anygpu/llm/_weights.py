@@ -31,7 +31,9 @@ _MOST_READERS = 4  # reading releases the GIL, so these overlap one another and 
 class Weights:
     """`context` is the one that the user asked for, on which some models' rotation depends."""
 
-    def __init__(self, device: Device, quantize: str | None, context: int | None = None) -> None:
+    def __init__(
+        self, device: Device | None, quantize: str | None, context: int | None = None
+    ) -> None:
         self.context = context
         self._device = device
         self._quantize = quantize
@@ -108,7 +110,7 @@ class Weights:
                 self._cancelled.set()
                 readers.shutdown(cancel_futures=True)
 
-    def _read(self, tensor: Tensor, device: Device) -> Array | quant.PackedArray:
+    def _read(self, tensor: Tensor, device: Device | None) -> Array | quant.PackedArray:
         if tensor.name in self._plain:
             return ag.asarray(host_values(tensor), device=device)
 

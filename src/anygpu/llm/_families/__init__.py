@@ -32,12 +32,20 @@ _FAMILIES = {
 }
 
 
-def family_of(checkpoint: Checkpoint) -> Family:
-    if checkpoint.architecture not in _FAMILIES:
+def is_supported(architecture: str) -> bool:
+    return architecture in _FAMILIES
+
+
+def check_architecture(architecture: str, origin: object) -> None:
+    if not is_supported(architecture):
         raise ModelError(
-            f"{checkpoint.path} has the architecture '{checkpoint.architecture}', which is not"
-            f" supported; the supported ones are: {', '.join(_FAMILIES)}"
+            f"{origin} has the architecture '{architecture}', which is not supported; the"
+            f" supported ones are: {', '.join(_FAMILIES)}"
         )
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    check_architecture(checkpoint.architecture, checkpoint.path)
     module, name = _FAMILIES[checkpoint.architecture]
     family: Family = getattr(importlib.import_module(f"{__name__}.{module}"), name)
     return family

@@ -87,7 +87,9 @@ class Qwen35(Decoder):
             values=size("{arch}.ssm.inner_size", "linear_value_head_dim")
             // (heads if builder.is_gguf else 1),
             taps=size("{arch}.ssm.conv_kernel", "linear_conv_kernel_dim"),
-            grouped=not builder.is_gguf,
+            grouped=not builder.settings.flag(
+                "{arch}.ssm.v_head_reordered", default=builder.is_gguf
+            ),
         )
         if problem := self.sizes.problem:
             raise builder.refusal(problem)

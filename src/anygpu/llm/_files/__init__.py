@@ -1,5 +1,7 @@
 """Model files: GGUF, safetensors folders and Hugging Face names, opened as one `Checkpoint`."""
 
+from pathlib import Path
+
 from anygpu.llm._files.checkpoint import Checkpoint, SamplingDefaults
 from anygpu.llm._files.folder import open_folder
 from anygpu.llm._files.gguf import open_gguf
@@ -16,6 +18,7 @@ __all__ = [
     "Source",
     "Tensor",
     "open_checkpoint",
+    "open_path",
 ]
 
 
@@ -26,5 +29,8 @@ def open_checkpoint(source: Source, progress: Progress | bool = True) -> Checkpo
     `owner/repo:Q4_K_M`. A download reports to `progress`: a callback, True for a bar on stderr,
     or False. Every expected failure is a `ModelError`.
     """
-    path, name = locate(source, progress)
+    return open_path(*locate(source, progress))
+
+
+def open_path(path: Path, name: str) -> Checkpoint:
     return open_folder(path, name) if path.is_dir() else open_gguf(path)

@@ -105,6 +105,10 @@ class Checkpoint:
                 chosen = tensor.take(rows[:, first : first + count].reshape(-1))
                 self.tensors[f"{part}.{kind}"] = replace(chosen, name=f"{part}.{kind}")
                 first += count
+        for kind in ("scale", "input_scale"):  # of the whole matrix, and so of each part
+            if (tensor := self.tensors.pop(f"{fused}.{kind}", None)) is not None:
+                for part in parts:
+                    self.tensors[f"{part}.{kind}"] = replace(tensor, name=f"{part}.{kind}")
 
     def skip(self, *patterns: str) -> None:
         """Count as knowingly unused the tensors that match a pattern such as "vision_tower.*"."""

@@ -1,5 +1,6 @@
 """A checkpoint from a folder of config.json and safetensors files."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,14 +12,16 @@ from anygpu.llm._files.conversion import as_in_gguf
 from anygpu.llm._files.names import gguf_architecture
 from anygpu.llm._files.safetensors import read_tensors
 from anygpu.llm._files.settings import Settings
-from anygpu.llm._files.tensor import Tensor
+from anygpu.llm._files.tensor import LOCAL, Store, Tensor
+
+_READERS = 8  # of headers, each of which may be a request to the hub
 
 
-def open_folder(folder: Path, name: str) -> Checkpoint:
+def open_folder(folder: Path, name: str, store: Store = LOCAL) -> Checkpoint:
     config = read_config(folder)
     generation = Settings.from_json(folder / "generation_config.json", optional=True)
     architecture = gguf_architecture(config.text("model_type"))
-    stored = _read_weights(folder)
+    stored = _read_weights(folder, store)
     sampling = SamplingDefaults.read(generation, "", "temperature", "repetition_penalty")
     if not generation.flag("do_sample", default=True):
         sampling = replace(sampling, temperature=0.0)
@@ -54,21 +57,23 @@ def declared_end_ids(folder: Path) -> frozenset[int]:
     return frozenset(ids)
 
 
-def _read_weights(folder: Path) -> dict[str, Tensor]:
-    index = {} if (folder / layout.WEIGHTS).exists() else _read_index(folder / layout.INDEX)
-    present = [path.name for path in folder.glob("*.safetensors")]
+def _read_weights(folder: Path, store: Store) -> dict[str, Tensor]:
+    present = store.names(folder)
+    index = {} if layout.WEIGHTS in present else _read_index(folder / layout.INDEX)
     files = sorted(set(index.values())) or layout.safetensors_weights(present)
     if not files:
         raise ModelNotFoundError(f"{folder} has no {layout.WEIGHTS}")
-    tensors: dict[str, Tensor] = {}
     for number, file in enumerate(files, 1):
         if file not in present:  # which also keeps an index from naming files outside the folder
             raise ModelNotFoundError(
                 f"part {number} of {len(files)} is missing from {folder}: {printable(file)}"
             )
-        for tensor in read_tensors(folder / file):
-            if tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise ModelError(f"{folder}: tensor {printable(tensor.name)} is in two files")
+    tensors: dict[str, Tensor] = {}
+    with ThreadPoolExecutor(_READERS) as readers:
+        for listed in readers.map(lambda file: read_tensors(store.open(folder / file)), files):
+            for tensor in listed:
+                if tensors.setdefault(tensor.name, tensor) is not tensor:
+                    raise ModelError(f"{folder}: tensor {printable(tensor.name)} is in two files")
     for name, file in index.items():
         if name not in tensors:
             raise ModelError(f"{folder / file} lacks {printable(name)}, which the index lists")

@@ -3,18 +3,22 @@
 from pathlib import Path
 
 from anygpu.llm._errors import ModelError, ModelNotFoundError, printable
+from anygpu.llm._files import ollama
 from anygpu.llm._files.checkpoint import Checkpoint, SamplingDefaults
 from anygpu.llm._files.gguf_header import Header, read_header
-from anygpu.llm._files.layout import part_names
+from anygpu.llm._files.layout import ADAPTER_ADVICE, part_names
 from anygpu.llm._files.settings import Settings
-from anygpu.llm._files.tensor import Tensor
+from anygpu.llm._files.tensor import LOCAL, Store, Tensor
 
-_END_KEYS = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
+_END_KEYS = (
+    *("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id"),
+    *("fim_pad_token_id", "fim_rep_token_id", "fim_sep_token_id"),
+)
 _QUANTIZATION_VERSION = 2  # a later one may lay out the same types in another way
 
 
-def open_gguf(path: Path) -> Checkpoint:
-    shards = _read_shards(path)
+def open_gguf(path: Path, store: Store = LOCAL) -> Checkpoint:
+    shards = _read_shards(path, store)
     path, first = next(iter(shards.items()))
     settings = Settings(first.metadata, path)
     version = settings.integer("general.quantization_version", default=_QUANTIZATION_VERSION)
@@ -30,6 +34,10 @@ def open_gguf(path: Path) -> Checkpoint:
     expected = settings.integer("split.tensors.count", default=len(tensors))
     if len(shards) > 1 and expected != len(tensors):
         raise ModelError(f"the parts of {path} hold {len(tensors)} tensors, not {expected}")
+    if settings.get("general.type") == "adapter":
+        raise ModelError(f"{path} is an adapter: {ADAPTER_ADVICE}")
+    values, tensors = ollama.restated(first.metadata, tensors, path)
+    settings = Settings(values, path)
     ends = [settings.integers(f"tokenizer.ggml.{key}", default=[]) for key in _END_KEYS]
     return Checkpoint(
         name=printable(settings.text("general.name", default="") or path.stem),
@@ -44,8 +52,8 @@ def open_gguf(path: Path) -> Checkpoint:
     )
 
 
-def _read_shards(path: Path) -> dict[Path, Header]:
-    given = read_header(path)
+def _read_shards(path: Path, store: Store) -> dict[Path, Header]:
+    given = read_header(path, store)
     count = Settings(given.metadata, path).integer("split.count", default=1)
     if count <= 1:
         return {path: given}
@@ -57,9 +65,10 @@ def _read_shards(path: Path) -> dict[Path, Header]:
         )
     shards = {}
     for index, shard in enumerate(paths):
-        if not shard.exists():
-            raise ModelNotFoundError(f"part {index + 1} of {count} is missing: {shard}")
-        shards[shard] = given if shard == path else read_header(shard)
+        try:
+            shards[shard] = given if shard == path else read_header(shard, store)
+        except ModelNotFoundError:
+            raise ModelNotFoundError(f"part {index + 1} of {count} is missing: {shard}") from None
         settings = Settings(shards[shard].metadata, shard)
         if (settings.integer("split.no"), settings.integer("split.count")) != (index, count):
             raise ModelError(f"{shard} is not part {index + 1} of {count}, as its name says")

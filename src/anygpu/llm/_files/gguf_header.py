@@ -1,6 +1,5 @@
 """The header of one GGUF file, read in bounded time and memory whatever it claims."""
 
-import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygpu.llm._errors import ModelError, printable
-from anygpu.llm._files.reading import PICKLE_ADVICE, open_binary, refuse_stand_in, truncated
-from anygpu.llm._files.tensor import Tensor, WeightFile
+from anygpu.llm._files.reading import PICKLE_ADVICE, refuse_stand_in, truncated
+from anygpu.llm._files.tensor import LOCAL, Store, Tensor, WeightFile
 
 # The largest vocabularies in use need about 16 MiB and 1.3 million values.
 LARGEST_HEADER = 64 << 20
@@ -18,6 +17,7 @@ MOST_VALUES = 4_000_000
 MOST_ENTRIES = 65_536
 _DEEPEST_NESTING = 4
 _MANY_STRINGS = 256
+_READ_AHEAD = 1 << 18, 4 << 20  # the least and the most; a read may be a request to the hub
 _MOST_DIMENSIONS = 4
 
 _SCALAR_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -77,13 +77,10 @@ class Header:
     tensors: list[Tensor]
 
 
-def read_header(path: Path) -> Header:
-    with open_binary(path) as handle:
-        file = WeightFile.of(path, handle.fileno())
-        _check_signature(path, handle.read(64))
-        length = min(file.size, LARGEST_HEADER)
-        with mmap.mmap(handle.fileno(), length, access=mmap.ACCESS_READ) as data:
-            return _Parser(data, file).header()
+def read_header(path: Path, store: Store = LOCAL) -> Header:
+    file = store.open(path)
+    _check_signature(path, file.read(0, 64))
+    return _Parser(file).header()
 
 
 def _check_signature(path: Path, start: bytes) -> None:
@@ -97,8 +94,8 @@ def _check_signature(path: Path, start: bytes) -> None:
 
 
 class _Parser:
-    def __init__(self, data: mmap.mmap, file: WeightFile) -> None:
-        self.data = data
+    def __init__(self, file: WeightFile) -> None:
+        self.data = bytearray()  # as much of the file's start as has been needed
         self.file = file
         self.position = len(b"GGUF")
         self.values_left = MOST_VALUES
@@ -184,9 +181,8 @@ class _Parser:
 
     def plain_strings(self, most: int) -> list[str]:
         """In bulk, those that come next and have 1 to 255 bytes. A vocabulary has 400,000."""
-        window = np.frombuffer(
-            self.data[self.position : self.position + (1 << 16)], np.uint8
-        ).copy()
+        self.reach(end := min(self.position + (1 << 16), self.file.size, LARGEST_HEADER))
+        window = np.frombuffer(self.data[self.position : end], np.uint8)
         # Guess that a length starts at each byte before a zero, and keep the guesses that chain up.
         starts = np.flatnonzero((window[:-8] != 0) & (window[1:-7] == 0))[: most + 1]
         if len(starts) < 2 or starts[0]:
@@ -199,32 +195,32 @@ class _Parser:
         return window[: starts[count]].tobytes().decode("utf-8", "replace").split("\0" * 8)[1:]
 
     def any_strings(self, count: int) -> list[str]:
-        data, end, limit = self.data, self.position, len(self.data)
+        data, end = self.data, self.position
         length_at = struct.Struct("<Q").unpack_from
         strings = []
-        try:
-            for _ in range(count):
-                start = end + 8
-                end = start + length_at(data, end)[0]
-                if end > limit:
-                    raise self.overrun(end)
-                strings.append(data[start:end].decode("utf-8", "replace"))
-        except struct.error:
-            raise self.overrun(end + 8) from None
+        for _ in range(count):
+            self.reach(start := end + 8)
+            self.reach(end := start + length_at(data, end)[0])
+            strings.append(data[start:end].decode("utf-8", "replace"))
         self.position = end
         return strings
 
     def unpack(self, codes: str) -> tuple[Any, ...]:
         start = self.position
         self.position += struct.calcsize(f"<{codes}")
-        if self.position > len(self.data):
-            raise self.overrun(self.position)
+        self.reach(self.position)
         return struct.unpack_from(f"<{codes}", self.data, start)
 
-    def overrun(self, end: int) -> ModelError:
+    def reach(self, end: int) -> None:
+        if end <= (held := len(self.data)):
+            return
         if end > self.file.size:
-            return truncated(self.file.path, end, self.file.size)
-        return self.damaged(f"its header is over the limit of {LARGEST_HEADER >> 20} MiB")
+            raise truncated(self.file.path, end, self.file.size)
+        if end > LARGEST_HEADER:
+            raise self.damaged(f"its header is over the limit of {LARGEST_HEADER >> 20} MiB")
+        least, most = _READ_AHEAD
+        count = max(end - held, min(max(held, least), most))
+        self.data += self.file.read(held, min(count, LARGEST_HEADER - held))
 
     def damaged(self, reason: str) -> ModelError:
         return ModelError(f"{self.file.path} is damaged: {reason}")

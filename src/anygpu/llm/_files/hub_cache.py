@@ -1,68 +1,86 @@
-"""Models already in the Hugging Face cache, found with no network and no heavy import."""
+"""Models in the Hugging Face cache, as `huggingface_hub` reports them with no network."""
 
-import json
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from huggingface_hub import (
+    CachedRepoInfo,
+    HFCacheInfo,
+    constants,
+    get_cached_repo_tree,
+    scan_cache_dir,
+    snapshot_download,
+)
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, CacheNotFound
+
 from anygpu.llm._errors import ModelError
 from anygpu.llm._files import layout
+from anygpu.llm._files.names import ENCODERS, gguf_architecture
 from anygpu.llm._files.settings import Settings
 
 
-def cache_folder() -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE)
-
-
-def entry_point(folder: Path, files: list[str]) -> Path:
-    """What to open, given the files that `choose_files` picked."""
-    return folder / files[0] if files and files[0].lower().endswith(".gguf") else folder
-
-
 def find(repository: str, tag: str | None, weights: bool) -> Path | None:
-    """The model, if a cached revision has all of its files. The main branch's comes first."""
-    root = cache_folder() / f"models--{repository.replace('/', '--')}"
-    main = root / "refs" / "main"
-    commit = main.read_text(errors="replace").strip() if main.is_file() else None
-    snapshots = sorted(root.glob("snapshots/*"), key=lambda path: path.name != commit)
-    for snapshot in snapshots:
-        if snapshot.name != commit and not _listing_path(snapshot).exists():
-            continue  # another program asked for this revision, which may be of any branch
-        if files := _complete_files(snapshot, tag, weights):
-            return entry_point(snapshot, files)
+    """The model, if the main branch's cached revision has all of its files."""
+    try:
+        snapshot = snapshot_download(repository, local_files_only=True, allow_patterns=[])
+    except FileNotFoundError:
+        return None
+    return whole_model(repository, Path(snapshot), tag, weights)
+
+
+def find_earlier(repository: str, tag: str | None, weights: bool) -> Path | None:
+    """The model in a revision that the main branch has left behind, the latest first."""
+    for snapshot in snapshots(repository_in(scan(), repository)):
+        if found := whole_model(repository, snapshot, tag, weights):
+            return found
     return None
 
 
-def remember_listing(snapshot: Path, names: list[str]) -> None:
-    """Record what the repository holds, to tell later a file it lacks from one not yet fetched."""
-    with suppress(OSError):  # a read-only cache still works
-        _listing_path(snapshot).write_text(json.dumps({"files": names}))
-
-
-def _listing_path(snapshot: Path) -> Path:
-    return snapshot.parent.parent / f"anygpu-{snapshot.name}.json"
-
-
-def _complete_files(snapshot: Path, tag: str | None, weights: bool) -> list[str]:
-    present = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()}
+def scan() -> HFCacheInfo:
     try:
-        listing = Settings.from_json(_listing_path(snapshot)).texts("files")
-    except ModelError:
+        return scan_cache_dir(constants.HF_HUB_CACHE)
+    except CacheNotFound:
+        return HFCacheInfo(0, frozenset(), frozenset(), [])
+
+
+def repository_in(cache: HFCacheInfo, name: str) -> CachedRepoInfo | None:
+    return next((r for r in cache.repos if (r.repo_type, r.repo_id) == ("model", name)), None)
+
+
+def snapshots(cached: CachedRepoInfo | None) -> Iterator[Path]:
+    """The main branch's, then those of no branch or tag."""
+    revisions = cached.revisions if cached else ()
+    for revision in sorted(revisions, key=lambda r: ("main" not in r.refs, -r.last_modified)):
+        if "main" in revision.refs or not revision.refs:
+            yield revision.snapshot_path
+
+
+def files_in(snapshot: Path) -> set[str]:
+    return {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()}
+
+
+def whole_model(repository: str, snapshot: Path, tag: str | None, weights: bool) -> Path | None:
+    present = files_in(snapshot)
+    try:
+        listing = [file.path for file in get_cached_repo_tree(repository, revision=snapshot.name)]
+    except CachedRepoTreeNotFoundError:
         # Another program filled this snapshot, perhaps with the weights alone.
         listing = [*present]
         if layout.safetensors_weights(present):
             listing += [layout.CONFIG, layout.TOKENIZER]
             if weights and _is_encoder(snapshot):  # whose pooling transformers does not fetch
                 listing += [layout.MODULES, layout.POOLING]
-    try:
+    with suppress(ModelError):
         files = layout.choose_files(listing, snapshot, tag, weights=weights)
-    except ModelError:
-        return []
-    return files if present.issuperset(files) else []
+        has_weights = any(file.lower().endswith((".gguf", ".safetensors")) for file in files)
+        if files and present.issuperset(files) and (has_weights or not weights):
+            return layout.entry_point(snapshot, files)
+    return None
 
 
 def _is_encoder(snapshot: Path) -> bool:
     with suppress(ModelError):
-        return bool(Settings.from_json(snapshot / layout.CONFIG).get("model_type") == "bert")
+        kind = Settings.from_json(snapshot / layout.CONFIG).text("model_type")
+        return gguf_architecture(kind) in ENCODERS
     return False

@@ -17,6 +17,7 @@ _ARCHITECTURES = {
     "gpt_oss": "gpt-oss",
     "deepseek_v3": "deepseek2",
 }
+ENCODERS = ("bert",)
 # Each table names modules, or else whole tensors. Those of a layer go without its prefix.
 _LLAMA = {
     "embed_tokens": "token_embd",

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import webencodings  # type: ignore[import-untyped]
+
 from anygpu.llm._errors import ModelError, ModelNotFoundError
 
 LARGEST_TEXT = 128 << 20
@@ -37,7 +39,7 @@ def read_text(path: Path) -> str:
         raw = file.readall()
     refuse_stand_in(path, raw[:64])
     try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text: str = webencodings.decode(raw, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is not UTF-8 text (byte {error.start})") from None
     return text.replace("\r\n", "\n")

@@ -1,10 +1,9 @@
 """The header of one safetensors file. The library hides offsets, which row reads need."""
 
-from pathlib import Path
 from typing import Any
 
 from anygpu.llm._errors import ModelError, printable
-from anygpu.llm._files.reading import open_binary, parse_object, refuse_stand_in, truncated
+from anygpu.llm._files.reading import parse_object, refuse_stand_in, truncated
 from anygpu.llm._files.tensor import Tensor, WeightFile
 
 LARGEST_HEADER = 32 << 20
@@ -17,19 +16,16 @@ _ITEM_BYTES = {
 }
 
 
-def read_tensors(path: Path) -> list[Tensor]:
-    with open_binary(path) as handle:
-        file = WeightFile.of(path, handle.fileno())
-        opening = handle.read(64)
-        refuse_stand_in(path, opening)
-        length = int.from_bytes(opening[:8], "little")
-        if opening[8:9] != b"{" or length > LARGEST_HEADER:
-            raise ModelError(f"{path} is not a safetensors file, or is damaged")
-        start = 8 + length
-        if start > file.size:
-            raise truncated(path, start, file.size)
-        handle.seek(8)
-        entries = parse_object(handle.read(length), f"the header of {path}")
+def read_tensors(file: WeightFile) -> list[Tensor]:
+    path, opening = file.path, file.read(0, 64)
+    refuse_stand_in(path, opening)
+    length = int.from_bytes(opening[:8], "little")
+    if opening[8:9] != b"{" or length > LARGEST_HEADER:
+        raise ModelError(f"{path} is not a safetensors file, or is damaged")
+    start = 8 + length
+    if start > file.size:
+        raise truncated(path, start, file.size)
+    entries = parse_object(file.read(8, length), f"the header of {path}")
     entries.pop("__metadata__", None)
     tensors = [_tensor(name, entry, file, start) for name, entry in entries.items()]
     file.check_extents(tensors)

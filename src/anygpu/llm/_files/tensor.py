@@ -28,6 +28,12 @@ class WeightFile:
         status = os.fstat(descriptor)
         return cls(path.absolute(), status.st_size, status.st_mtime_ns)
 
+    def read(self, offset: int, count: int) -> bytes:
+        """Fewer than `count` bytes if the file ends first."""
+        data = bytearray(max(min(count, self.size - offset), 0))
+        self.read_into(memoryview(data), offset)
+        return bytes(data)
+
     def read_into(self, target: memoryview, offset: int) -> None:
         # A handle for each read needs no lock and no closing. A mapping would count as resident
         # memory, and would end the process if the file shrank.
@@ -48,6 +54,20 @@ class WeightFile:
             end = tensor.offset + tensor.nbytes
         if end > self.size:
             raise truncated(self.path, end, self.size)
+
+
+class Store:
+    """Where files of weights are: on this computer, unless a subclass has them elsewhere."""
+
+    def names(self, folder: Path) -> list[str]:
+        return [path.name for path in folder.glob("*")]
+
+    def open(self, path: Path) -> WeightFile:
+        with open_binary(path) as handle:
+            return WeightFile.of(path, handle.fileno())
+
+
+LOCAL = Store()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from anygpu.llm._errors import ModelError
+from anygpu.llm._errors import ModelError, printable
 from anygpu.llm._files import layout
 from anygpu.llm._files.folder import declared_end_ids
 from anygpu.llm._files.reading import read_text
@@ -15,6 +15,9 @@ from anygpu.llm._text.control import ControlToken, ControlTokens
 from anygpu.llm._text.from_json import read_description
 from anygpu.llm._text.library import blaming
 from anygpu.llm._text.tokenizer import Tokenizer, Vocabulary
+
+_USUAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
@@ -30,15 +33,12 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
 
     config = Settings.from_json(folder / "tokenizer_config.json", optional=True)
     named = _named_tokens(folder, config)
+    listed = _listed_tokens(folder, config, named)
     with blaming(path):
-        backend, merger, size, piece, unknown_id = read_description(path, named.values())
+        backend, merger, size, piece, unknown_id = read_description(path, named.values(), listed)
         backend.no_truncation()
         backend.no_padding()
         added = backend.get_added_tokens_decoder()
-        special = {token.content for token in added.values() if token.special}
-        if plain := [text for text in named.values() if text not in special]:
-            backend.add_special_tokens([t for t in plain if backend.token_to_id(t) is not None])
-            added = backend.get_added_tokens_decoder()
         sample = backend.encode("a")
     own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
     spelling, adds_space = _spelling(backend.decoder, path)
@@ -78,11 +78,35 @@ def _named_tokens(folder: Path, config: Settings) -> dict[str, str]:
     files = (older, config) if "added_tokens_decoder" in config else (config, older)
     entries = {**files[0].values, **files[1].values, **(extra if isinstance(extra, dict) else {})}
     named = {}
-    for name, token in entries.items():
+    # The order decides the ids of those that tokenizer.json lacks.
+    for name, token in {**dict.fromkeys(_USUAL_NAMES), **entries}.items():
         text = token.get("content") if isinstance(token, dict) else token
         if name.endswith("_token") and isinstance(text, str) and text:
             named[name] = text
     return named
+
+
+def _listed_tokens(folder: Path, config: Settings, named: dict[str, str]) -> list[dict[str, Any]]:
+    """The added tokens of the files beside tokenizer.json, in the order that transformers has."""
+    described = config.get("added_tokens_decoder")
+    files = [config]
+    if not isinstance(described, dict):
+        older = Settings.from_json(folder / "added_tokens.json", optional=True).values
+        described = {str(number): {"content": text} for text, number in older.items()}
+        files.insert(0, Settings.from_json(folder / "special_tokens_map.json", optional=True))
+    numbers = sorted(filter(str.isdecimal, described), key=lambda number: (len(number), number))
+    listed = [described[number] for number in numbers]
+    special: list[Any] = list(named.values())
+    for file in files:
+        extra = file.get("extra_special_tokens") or file.get("additional_special_tokens")
+        special += extra if isinstance(extra, list) else []
+    for token in special:
+        text = token.get("content") if isinstance(token, dict) else token
+        listed.append({"content": text, "special": True})
+    for token in listed:
+        if not isinstance(token, dict) or not isinstance(token.get("content"), str):
+            raise ModelError(f"{config.origin} lists a token with no text: {printable(token)}")
+    return [{key: token[key] for key in _FIELDS if key in token} for token in listed]
 
 
 def _tokens_of_the_model(folder: Path, added: Mapping[int, Any]) -> dict[str, str]:

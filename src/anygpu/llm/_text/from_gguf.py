@@ -11,6 +11,7 @@ from anygpu.llm._files.settings import Settings
 from anygpu.llm._text import decoding
 from anygpu.llm._text.control import ControlToken, ControlTokens
 from anygpu.llm._text.decoding import SPACE_MARK
+from anygpu.llm._text.ends import ALL_END_TOKENS, end_tokens
 from anygpu.llm._text.library import PLACEHOLDER, blaming
 from anygpu.llm._text.merging import Merger, Merges, Pairs, halves, spaced_merges
 from anygpu.llm._text.pre_tokenizers import find_pre_tokenizer
@@ -124,9 +125,11 @@ def tokenizer_from_gguf(
         usual = {name: tokens.index(text) for name, text in _BERT_TOKENS.items() if text in tokens}
         ids = usual | ids
     special = {number: each for number, each in enumerate(types) if each in _WHOLE_TYPES}
+    known = {text: tokens.index(text) for text in end_tokens(ALL_END_TOKENS.intersection(tokens))}
     # Converters sometimes mark these tags as ordinary, which would let a user type them.
-    for number in (*end_ids, ids.get("bos_token", -1)):
-        if 0 <= number < len(tokens) and tokens[number].endswith((">", "]")):
+    tags = [number for text, number in known.items() if text != "</s>"]  # which may be HTML
+    for number in (*end_ids, *tags, ids.get("bos_token", -1)):
+        if 0 <= number < len(tokens) and tokens[number].endswith((">", "]", "[")):
             special[number] = TokenType.CONTROL
     unknown = tokens[ids["unk_token"]] if "unk_token" in ids else None
     table = _Table(settings, tokens, types, unknown, [*special, *ids.values()])
@@ -180,7 +183,7 @@ def tokenizer_from_gguf(
             named={name: tokens[number] for name, number in ids.items()},
             prefix=prefix,
             suffix=suffix,
-            end_ids=end_ids,
+            end_ids=end_ids.union(known.values()),
             templates={name: settings.text(key) for name, key in keys.items() if settings.get(key)},
         )
     )
@@ -204,7 +207,9 @@ def _byte_level(table: _Table, override: str | None) -> _Built:
     from tokenizers import Regex, normalizers, pre_tokenizers
 
     name = override or table.settings.text("tokenizer.ggml.pre", default="")
-    rules = find_pre_tokenizer(name, table.settings.origin)
+    rules = find_pre_tokenizer(
+        name, table.settings.texts("tokenizer.ggml.merges"), table.settings.origin
+    )
     backend, merger = table.backend(table.listed_merges(), ignore_merges=rules.whole_words)
     if table.settings.flag("tokenizer.ggml.normalizer.nfc", default=rules.composes):
         backend.normalizer = normalizers.NFC()

@@ -12,6 +12,7 @@ from anygpu.llm._text.library import PLACEHOLDER
 
 _OPTIONS = ("unk_token", "fuse_unk", "byte_fallback", "ignore_merges")
 _RARE_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
+_USUAL_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "special"), False)
 
 
 class Described(NamedTuple):
@@ -22,15 +23,19 @@ class Described(NamedTuple):
     unknown_id: int | None
 
 
-def read_description(path: Path, named: Iterable[str]) -> Described:
-    """`named` are the tokens that will be looked up by their text."""
+def read_description(path: Path, named: Iterable[str], listed: list[dict[str, Any]]) -> Described:
+    """`named` are the tokens that will be looked up by their text.
+
+    `listed` are the added tokens that other files describe, some perhaps only in part.
+    """
     from tokenizers import Tokenizer
 
     text = read_text(path)
     with merging.no_collections():
         description = parse_object(text, path)
+    changed = _add_tokens(description, listed)
     if not _is_large_and_plain(description):
-        backend = Tokenizer.from_str(text)
+        backend = Tokenizer.from_str(json.dumps(description) if changed else text)
         size = backend.get_vocab_size(with_added_tokens=False)
         return Described(
             backend, None, size, backend.id_to_token, _unknown_id(description, backend)
@@ -50,6 +55,26 @@ def read_description(path: Path, named: Iterable[str]) -> Described:
     backend = Tokenizer.from_str(json.dumps(description | {"model": speller}))
     pieces = {number: piece for piece, number in (ids | added).items()}
     return Described(backend, merger, len(ids), pieces.get, _unknown_id(description, backend))
+
+
+def _add_tokens(description: dict[str, Any], listed: list[dict[str, Any]]) -> bool:
+    """As in transformers, a new token gets the next id, whatever number its file gives it."""
+    try:
+        added = {token["content"]: token for token in description["added_tokens"]}
+        ids = description["model"]["vocab"]
+        if isinstance(ids, list):
+            ids = {piece: number for number, (piece, _) in enumerate(ids)}
+        fresh = itertools.count(max([len(ids), *(token["id"] + 1 for token in added.values())]))
+        before = list(added.values())
+        for token in listed:
+            if (text := token["content"]) not in added:
+                number = ids[text] if text in ids else next(fresh)
+                added[text] = _USUAL_FLAGS | {"id": number, "normalized": not token.get("special")}
+            added[text] = added[text] | token
+    except (KeyError, TypeError, ValueError):
+        return False  # damage is left for the library to judge
+    description["added_tokens"] = list(added.values())
+    return bool(description["added_tokens"] != before)
 
 
 def _unknown_id(description: dict[str, Any], backend: Any) -> int | None:

@@ -10,6 +10,7 @@ from anygpu.llm._errors import ModelError
 from anygpu.llm._text import merging
 from anygpu.llm._text.control import ControlToken, ControlTokens
 from anygpu.llm._text.decoding import Spelling, TextStream
+from anygpu.llm._text.ends import end_tokens
 from anygpu.llm._text.library import PLACEHOLDER, blaming
 
 if TYPE_CHECKING:
@@ -18,11 +19,6 @@ if TYPE_CHECKING:
     from anygpu.llm._text.chat import ChatTemplate
 
 _LONG_TEXT = 1 << 16
-# Files often declare only the end of the text. These end a turn, if the chat template uses them.
-_TURN_ENDS = (
-    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"),
-    *("<end_of_turn>", "<turn|>", "<|return|>", "<|call|>", "<|tool_response>"),
-)
 
 
 @dataclass(frozen=True)
@@ -77,15 +73,10 @@ class Tokenizer:
 
     @cached_property
     def end_ids(self) -> frozenset[int]:
-        """Every id that ends a reply: those that the files declare, and the template's."""
-        source = "".join(self._vocabulary.templates.values())
-        names = {name for name in _TURN_ENDS if name in source and name in self._control.by_text}
-        if "<|return|>" in names:  # there <|end|> only closes one channel of the reply
-            names.discard("<|end|>")
-        ids = {self._control.by_text[name].id for name in names}
-        return (
-            self._vocabulary.end_ids | ids | ({self.eos_id} if self.eos_id is not None else set())
-        )
+        """Every id that ends a reply: those that the files declare, and the well-known ones."""
+        known = {self._control.by_text[text].id for text in end_tokens(self._control.by_text)}
+        eos = () if self.eos_id is None else (self.eos_id,)
+        return self._vocabulary.end_ids.union(known, eos)
 
     @property
     def has_chat_template(self) -> bool:

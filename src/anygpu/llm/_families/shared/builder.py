@@ -29,9 +29,13 @@ class Linear:
     weight: quant.PackedArray
     bias: Array | None
     precision: Precision
+    scale: Array | None = None
 
     def __call__(self, x: Array) -> Array:
-        return nn.linear(x, self.weight, self.bias, precision=self.precision)
+        if self.scale is None:
+            return nn.linear(x, self.weight, self.bias, precision=self.precision)
+        y = nn.linear(x, self.weight, precision=self.precision) * self.scale
+        return y if self.bias is None else y + self.bias
 
 
 def as_stored(tensor: Tensor) -> Tensor:
@@ -118,7 +122,15 @@ class Builder:
             tensor = self.tensor(f"{name}.weight", rows, columns)
         weight = self.weights.matrix(order(tensor), delicate=delicate)
         bias = self.optional(f"{name}.bias", rows, order=order)
-        return Linear(weight, bias, "exact" if delicate else self.precision)
+        if delicate:
+            return Linear(weight, bias, "exact")
+        return Linear(weight, bias, self.precision, self.scale(name))
+
+    def scale(self, name: str, matrices: int = 1) -> Array | None:
+        """The factor of each whole matrix, which NVFP4 and FP8 files keep beside it."""
+        # The other factor is for rounding activations to such a type, which we do not do.
+        self.checkpoint.take_optional(f"{self.prefix}{name}.input_scale")
+        return self.optional(f"{name}.scale", matrices)
 
     def norm(self, name: str, size: int | None = None, order: Order = as_stored) -> Module:
         """An RMS norm, of the model's width by default."""

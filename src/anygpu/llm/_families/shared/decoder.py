@@ -22,6 +22,7 @@ _NOT_TEXT = (
     "embed_vision",
     "embed_audio",
     "mtp",
+    *("v", "a", "mm"),  # in Ollama's files
 )
 
 
@@ -60,10 +61,10 @@ class Decoder:
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, precision: Precision) -> None:
         builder, settings = Builder(checkpoint, weights, precision), checkpoint.settings
-        if settings.get("{arch}.attention.causal", "is_causal") is False or (
-            settings.get("use_bidirectional_attention") in (True, "all")
-        ):
+        if not settings.flag("{arch}.attention.causal", "is_causal", default=True):
             raise builder.refusal(f"a {checkpoint.architecture} model that attends both ways")
+        if settings.get("use_bidirectional_attention") not in (None, False, "vision"):
+            raise builder.refusal("use_bidirectional_attention, with which it attends both ways,")
         self.precision, self.width = precision, builder.width
         self.vocabulary = builder.length("token_embd.weight")
         self.trained_context = settings.size(
@@ -85,6 +86,7 @@ class Decoder:
         )
         table = self.vocabulary, self.width
         self.output = self.embedding if tied else builder.matrix("output.weight", *table)
+        self.output_scale = builder.scale("output")
         self.softcap = settings.number(
             "{arch}.final_logit_softcapping", "final_logit_softcapping", default=0.0
         )
@@ -112,6 +114,8 @@ class Decoder:
 
     def logits(self, x: Array) -> Array:
         logits = nn.linear(self.norm(x), self.output, precision=self.precision)
+        if self.output_scale is not None:
+            logits = logits * self.output_scale
         return ag.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
     def __call__(self, batch: Batch, states: list[Any]) -> Array:

@@ -96,7 +96,7 @@ class Experts:
             role: builder.optional(f"ffn_{role}_exps.bias", count, shape[0])
             for role, shape in shapes.items()
         }
-        self.scales = builder.optional("ffn_down_exps.scale", count)
+        self.scales = {role: builder.scale(f"ffn_{role}_exps", count) for role in shapes}
 
     def __call__(self, h: Array, logits: Array | None = None) -> Array:
         logits = self.router(h) if logits is None else logits
@@ -106,10 +106,12 @@ class Experts:
     def _mix(self, h: Array, ids: Array, shares: Array) -> Array:
         def product(role: str, x: Array) -> Array:
             y = nn.matmul_id(x, self.matrices[role], ids, precision=self.precision)
-            bias = self.biases[role]
+            scales, bias = self.scales[role], self.biases[role]
+            if scales is not None and (role != "down" or bias is not None):
+                y = y * scales[ids][..., None]
             return y if bias is None else nn.add_id(y, bias, ids)
 
-        if self.scales is not None:
-            shares = shares * self.scales[ids]
+        if self.scales["down"] is not None and self.biases["down"] is None:
+            shares = shares * self.scales["down"][ids]  # fewer numbers than the results
         results = product("down", self.combine(product("gate", h), product("up", h)))
         return (results * shares[..., None]).sum(axis=1)
