@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from types import MethodType
 from typing import Any, TypeVar, cast
@@ -16,6 +15,7 @@ from anygpu._core.default_float import default_float
 from anygpu._core.dtypes import DType
 from anygpu._core.layout import Layout
 from anygpu._core.operator import Trace, is_tracing, tracing
+from anygpu._interrupts import fork_safe_lock
 from anygpu._runtime import profiler
 from anygpu._runtime.backend import Span
 from anygpu._runtime.devices import Device
@@ -107,6 +107,7 @@ class _Traced:
         self.plan = Plan(trace, {*self.inputs, *self.outputs})
         small = [s for s in self.inputs if s not in self.plan.written] + self.outputs
         self.slots = {s: Storage(s.device, s.size) for s in small if s.size <= _COPIED_BYTES}
+        self.reports_errors = any(c.program.reports_errors for c in self.plan.commands)
         self.direct = self.plan.direct([*self.inputs, *self.outputs])
 
     def overlaps(self, windows: dict[Storage, tuple[int, int]]) -> bool:
@@ -134,6 +135,12 @@ class _Traced:
             launches.run([*(storage for storage, _ in actual.values()), *others], starts=starts)
         else:
             self._replay(actual)
+        if self.reports_errors or any(storage.doubts for storage in windows):
+            written = [actual.get(s, (s,))[0] for s in self.plan.written]
+            for device in {storage.device for storage in written}:
+                here = [storage for storage in written if storage.device is device]
+                read = [storage for storage in windows if storage.device is device]
+                device._errors.spread(read, here, self.reports_errors)
         return _with_arrays(
             self.result, lambda a: _moved(a, *actual[a._storage]) if a._storage in actual else a
         )
@@ -159,7 +166,7 @@ class Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._traces: dict[Hashable, _Traced] = {}
-        self._lock = threading.Lock()  # calls share the scratch memory of a trace
+        self._lock = fork_safe_lock()  # calls share the scratch memory of a trace
         functools.update_wrapper(self, function, updated=())
 
     def __get__(self, instance: object, owner: type) -> Any:

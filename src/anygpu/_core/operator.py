@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from anygpu._interrupts import setting
 from anygpu._runtime import profiler
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command
@@ -63,14 +64,9 @@ def is_tracing() -> bool:
     return _trace.get() is not None
 
 
-@contextmanager
-def tracing(trace: Trace | None) -> Iterator[None]:
+def tracing(trace: Trace | None) -> AbstractContextManager[Any]:
     """Collect operators instead of running them. With None, run them even inside a trace."""
-    token = _trace.set(trace)
-    try:
-        yield
-    finally:
-        _trace.reset(token)
+    return setting(_trace, trace)
 
 
 def new_storage(device: Device, size: int, extent: tuple[int, int] | None = None) -> Storage:

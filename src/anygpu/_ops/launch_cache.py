@@ -48,6 +48,8 @@ class _CachedLaunches(NamedTuple):
     sizes: list[int]  # of the storages that a call makes
     packers: list[Callable[[Any], bytes]]  # for its numbers
     result: Any  # None; an argument's position; or a storage's, with a dtype and a layout
+    written: list[int]  # positions of storages
+    reports_errors: bool
 
 
 def _packer(dtype: DType) -> Callable[[Any], bytes]:
@@ -90,8 +92,14 @@ def _traced(
         outcome = next((i for i, value in enumerate(values) if value is result), new)
     words = sum(len(fused_io.number_bytes(number)) for number in numbers) // 4
     launches = DirectLaunches(given[0].device, commands, storages, words)
+    written = {storages.index(c.bindings[i].storage) for c in commands for i in c.program.writes}
     return _CachedLaunches(
-        launches, [s.size for s in made], [_packer(n.dtype) for n in numbers], outcome
+        launches,
+        [s.size for s in made],
+        [_packer(n.dtype) for n in numbers],
+        outcome,
+        list(written),
+        any(command.program.reports_errors for command in commands),
     )
 
 
@@ -111,6 +119,7 @@ def cached_call(
     parts: list[Any] = [what, currently_off.get(), default_float()]
     storages: list[Storage] = []
     numbers = []
+    in_doubt = False
     for value in values:
         kind = type(value)
         if kind is Array:
@@ -119,6 +128,8 @@ def cached_call(
                 parts += (storages.index(storage), value.dtype, value._layout)
             else:
                 storages.append(storage)
+                if storage.doubts:
+                    in_doubt = True
                 parts += (storage.device, value.dtype, value._layout)
         elif kind in _NUMBERS:
             numbers.append(value)
@@ -144,7 +155,7 @@ def cached_call(
             cached = _known[key] = _traced(call, values, storages, len(numbers))
         if type(cached) is not _CachedLaunches:
             return function(*arguments)
-    launches, sizes, packers, outcome = cached
+    launches, sizes, packers, outcome, written, reports_errors = cached
     packed = b""
     if numbers:
         try:
@@ -155,6 +166,8 @@ def cached_call(
     for size in sizes:
         storages.append(Storage(storages[0].device, size))
     launches.run(storages, packed)
+    if in_doubt or reports_errors:
+        storages[0].device._errors.spread(storages, [storages[i] for i in written], reports_errors)
     if type(outcome) is tuple:
         return Array(storages[outcome[0]], outcome[1], outcome[2])  # type: ignore[return-value]
     return None if outcome is None else values[outcome]  # type: ignore[return-value]

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import os
-import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from anygpu._errors import DeviceError, DeviceLostError
+from anygpu._interrupts import SureExit, after_fork, fork_safe_lock
 from anygpu._runtime import profiler
 from anygpu._runtime.backend import (
     Adapter,
@@ -24,6 +23,7 @@ from anygpu._runtime.backend import (
     Span,
 )
 from anygpu._runtime.compiling import compiled
+from anygpu._runtime.deferred import DeferredErrors
 from anygpu._runtime.hazards import Hazards
 from anygpu._runtime.launcher import Command, Program
 from anygpu._runtime.masking import SAFE, currently_off, in_safe_mode, masked
@@ -34,36 +34,60 @@ from anygpu.lang._builder import Shape
 from anygpu.lang._function import Function
 from anygpu.lang._target import Target
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 CHECKED = "checked"  # tests every memory access of every kernel
 _MOST_DISCARDED = 16
 _WORTH_STARTING = 2e8  # operations that take a fast GPU longer than a submission takes the host
 _NO_PLACES: Mapping[Storage, Span] = {}
 
 
-class _DriverLock:
+class _DriverLock(SureExit):
     """`with device._locked as driver` holds the driver, opening it on first use."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
+        self._acquisitions = iter(device._lock.acquire, False)
+        self.close = device._lock.release
 
-    def __enter__(self) -> Driver:
+    def __enter__(self) -> Driver:  # type: ignore[override]
         device = self._device
         if device._failure is not None:
             raise type(device._failure)(*device._failure.args)
-        device._lock.acquire()
-        if device._driver is None:
-            try:
-                device._driver = device.adapter.open(device._options & device.adapter.options)
-            except BaseException:
-                device._lock.release()
-                raise
-        return device._driver
+        driver = device._driver or device._open()
+        for _ in self._acquisitions:  # Ctrl-C can strike after a call, but not after this
+            break
+        return driver
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        device = self._device
-        if error is not None and isinstance(error, DeviceLostError) and device._failure is None:
-            device._failure = DeviceLostError(f"{device} was lost, and its arrays with it: {error}")
-        device._lock.release()
+
+class _Once(Generic[T]):
+    """As `functools.cached_property`, under the device's lock rather than one of its own."""
+
+    def __init__(self, make: Callable[[Device], T]) -> None:
+        self._make = make
+
+    def __get__(self, device: Device, owner: type) -> T:
+        if device is None:
+            return self
+        with device._locked:
+            if self._make.__name__ not in vars(device):
+                setattr(device, self._make.__name__, self._make(device))
+        return cast(T, getattr(device, self._make.__name__))
+
+
+def _noting_loss(
+    method: Callable[Concatenate[Device, P], T],
+) -> Callable[Concatenate[Device, P], T]:
+    @functools.wraps(method)
+    def call(device: Device, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return method(device, *arguments, **keywords)
+        except DeviceLostError as error:
+            device._note_loss(error)
+            raise
+
+    return call
 
 
 class Device:
@@ -81,8 +105,8 @@ class Device:
         self._discarded: deque[Any] = deque()
         self._allocator: Allocator | None = None  # replaces the pool while operators are checked
         self._verdicts: dict[str, str] = {}  # for each fast path tried, the option that it needs
+        self._lock = fork_safe_lock()
         self._locked = _DriverLock(self)
-        self._lock = threading.RLock()
         self._failure: DeviceError | None = None
         self._driver: Driver | None = None
         self._capabilities: dict[tuple[str, ...], Capabilities] = {}
@@ -91,9 +115,8 @@ class Device:
         self._hazards = Hazards()
         self._queued_work = 0.0
         self._worth_starting = _WORTH_STARTING
-        self._error_possible = False
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._after_fork)
+        self._errors = DeferredErrors(self)
+        after_fork(self, Device._after_fork)
 
     def __str__(self) -> str:
         return self.name
@@ -101,8 +124,17 @@ class Device:
     def __repr__(self) -> str:
         return f"<Device {self.name}: {self.adapter.description}>"
 
+    def _open(self) -> Driver:
+        with self._lock:
+            if self._driver is None:
+                self._driver = self.adapter.open(self._options & self.adapter.options)
+            return self._driver
+
+    def _note_loss(self, error: DeviceLostError) -> None:
+        if self._failure is None:
+            self._failure = DeviceLostError(f"{self} was lost, and its arrays with it: {error}")
+
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
         if self.adapter.kind is not Kind.CPU:
             self._failure = DeviceError(
                 f"{self} cannot be used in a forked process; start workers with "
@@ -128,29 +160,26 @@ class Device:
         """The features that kernels may use on it, as `lang.target()` gives them."""
         return self.capabilities.target
 
-    @functools.cached_property
+    @_Once
     def _work_per_submission(self) -> float:
         """Operations that even a slow device of this kind finishes well inside a 2 s watchdog."""
         discrete = self.adapter.kind is Kind.DISCRETE
         return max(4e10, 4e9 * self.capabilities.compute_units * discrete)
 
-    @functools.cached_property
+    @_Once
     def _pool(self) -> Pool:
         with self._locked as driver:
-            return Pool(self.name, driver, self.capabilities)
+            return Pool(self.name, driver, self.capabilities, self._lock)
 
-    @functools.cached_property
+    @_Once
     def _host(self) -> HostDriver | None:
         """The driver, if the device's memory is the host's own."""
         with self._locked as driver:
             return cast(HostDriver, driver) if hasattr(driver, "adopt") else None
 
-    @functools.cached_property
+    @_Once
     def _error_word(self) -> Span:
-        with self._locked as driver:
-            span = self._pool.allocate(16)._replace(size=16)
-            driver.upload(span, np.zeros(16, np.uint8))
-        return span
+        return self._errors.word
 
     def _program(
         self, function: Function, arguments: tuple[Any, ...], key: Hashable, workgroup: Shape
@@ -183,10 +212,23 @@ class Device:
             profiler.run([command], _NO_PLACES)
             return
         with self._locked as driver:
-            launches = command.launches(_NO_PLACES, self._hazards)
-            self._error_possible |= command.program.reports_errors
-            for launch in launches:
-                self._dispatch(driver, launch, command.work / len(launches))
+            try:
+                if command.program.reports_errors:
+                    self._errors.expect(driver)
+                launches = command.launches(_NO_PLACES, self._hazards)
+                for launch in launches:
+                    self._dispatch(driver, launch, command.work / len(launches))
+            except BaseException:
+                self._hazards.seen = None  # they may count on a barrier that was never queued
+                raise
+        self._spread_doubts(command)
+
+    def _spread_doubts(self, command: Command) -> None:
+        bindings, program = command.bindings, command.program
+        if program.reports_errors or any(binding.storage.doubts for binding in bindings):
+            read = (bindings[index].storage for index in program.reads)
+            written = (bindings[index].storage for index in program.writes)
+            self._errors.spread(read, written, program.reports_errors)
 
     def _dispatch_alone(self, driver: Driver, launch: Launch, work: float) -> None:
         """Queue a launch between barriers, which cost less than looking for conflicts would."""
@@ -194,21 +236,27 @@ class Device:
         self._dispatch(driver, launch, work)
 
     def _dispatch(self, driver: Driver, launch: Launch, work: float) -> None:
-        self._queued_work += work
-        if self._queued_work > self._work_per_submission:
-            driver.flush()
-            self._queued_work = work
-        driver.dispatch(launch)
-        # An idle device should start early; the busier it is, the longer the next batch may wait.
-        if self._worth_starting <= self._queued_work < self._work_per_submission:
-            driver.flush()
-            self._worth_starting, self._queued_work = 2 * self._queued_work, 0.0
+        try:
+            self._queued_work += work
+            if self._queued_work > self._work_per_submission:
+                driver.flush()
+                self._queued_work = work
+            driver.dispatch(launch)
+            # An idle device should start early; the busier it is, the longer a batch may wait.
+            if self._worth_starting <= self._queued_work < self._work_per_submission:
+                driver.flush()
+                self._worth_starting, self._queued_work = 2 * self._queued_work, 0.0
+        except DeviceLostError as error:
+            self._note_loss(error)
+            raise
 
     def _expect_errors(self) -> Span:
-        """The error word, which the next read will now look at."""
-        self._error_possible = True
+        """The error word, which this thread's next read will now look at."""
+        with self._locked as driver:
+            self._errors.expect(driver)
         return self._error_word
 
+    @_noting_loss
     def _record(self, commands: Sequence[Command], places: Mapping[Storage, Span]) -> Recording:
         with self._locked as driver:
             if len(self._discarded) > _MOST_DISCARDED:
@@ -226,12 +274,14 @@ class Device:
             prepared = [driver.record(part) for part in parts]
         return Recording(commands, places, prepared, [launch for part in parts for launch in part])
 
+    @_noting_loss
     def _replay(self, recording: Recording) -> None:
         if profiler.active:
             profiler.run(recording.commands, recording.places)
             return
         with self._locked as driver:
-            self._error_possible |= recording.reports_errors
+            if recording.reports_errors:
+                self._errors.expect(driver)
             # Whatever is queued may be long as well, so a second replay starts a new submission.
             for part in recording.parts:
                 if self._queued_work >= self._work_per_submission:
@@ -239,17 +289,20 @@ class Device:
                 driver.replay(part)
                 self._queued_work = self._work_per_submission
 
+    @_noting_loss
     def _measure(
         self, commands: Sequence[Command], places: Mapping[Storage, Span] = _NO_PLACES
     ) -> list[tuple[float, float]]:
         """Run commands one after another: the start and duration of each, in seconds."""
         with self._locked as driver:
-            self._error_possible |= any(command.program.reports_errors for command in commands)
+            if any(command.program.reports_errors for command in commands):
+                self._errors.expect(driver)
             sliced = [command.launches(places, Hazards()) for command in commands]
             times = iter(driver.measure([launch for slices in sliced for launch in slices]))
         grouped = [[next(times) for _ in slices] for slices in sliced]
         return [(parts[0][0], sum(duration for _, duration in parts)) for parts in grouped]
 
+    @_noting_loss
     def _upload(self, span: Span, data: Bytes) -> None:
         """Write at the start of `span`, and zeros up to the next whole word."""
         if data.size % 4:
@@ -258,39 +311,35 @@ class Device:
             with self._locked as driver:
                 driver.upload(Span(span.allocation, span.offset, data.size), data)
 
+    @_noting_loss
     def _copy(self, destination: Span, source: Span, size: int) -> None:
         size += -size % 4
         if size:
             with self._locked as driver:
                 driver.copy(destination._replace(size=size), source._replace(size=size))
 
+    @_noting_loss
     def _download(self, storage: Storage, offset: int, size: int) -> Callable[[], Bytes]:
         """Queue a read. Calling the result waits for it, but not for work queued later."""
         lead = offset % 4
         allocation, start, _ = storage.span
         spans = [Span(allocation, start + offset - lead, max(4, (lead + size + 3) // 4 * 4))]
         with self._locked as driver:
-            if self._error_possible:
-                spans.append(self._error_word._replace(size=4))
-            self._error_possible, self._queued_work = False, 0.0
-            self._worth_starting = _WORTH_STARTING
-            wait = driver.download(spans)
+            words, check = self._errors.watch(storage)
+            self._queued_work, self._worth_starting = 0.0, _WORTH_STARTING
+            wait = driver.download(spans + words)
 
-        def finish() -> Bytes:
-            with self._locked as driver:
-                data, *error = wait()
-                if error and error[0][0]:
-                    driver.upload(self._error_word, np.zeros(16, np.uint8))
-                    if error[0][0] == 2:  # as `random` writes it
-                        raise ValueError(
-                            f"a parameter was out of range in an earlier random draw on {self}; "
-                            "call it without `jit` to see which"
-                        )
-                    raise IndexError(f"an index was out of range in an earlier operation on {self}")
+        @_noting_loss
+        def finish(device: Device) -> Bytes:
+            with device._locked:
+                data, *found = wait()
+                if check is not None:
+                    check(found)
             return data[lead : lead + size]
 
-        return finish
+        return functools.partial(finish, self)
 
+    @_noting_loss
     def synchronize(self) -> None:
         """Wait for all work queued on it."""
         with self._locked as driver:

@@ -6,11 +6,11 @@ import importlib
 import itertools
 import os
 import re
-import threading
 import warnings
 from collections.abc import Iterator
 
 from anygpu._errors import DeviceError
+from anygpu._interrupts import fork_safe_lock
 from anygpu._runtime.backend import Kind
 from anygpu._runtime.devices import CHECKED, Device
 from anygpu._runtime.masking import MASKS
@@ -22,7 +22,7 @@ _DLPACK_OTHER = 12
 _ENTRY_POINTS = "anygpu.backends"
 _NAME = re.compile(r"([\w-]+)(?::(\d+))?((?:\+[\w-]+)*)")
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _found: dict[str, list[Device]] = {}
 _skipped: dict[str, str] = {}
 _by_name: dict[str, Device] = {}

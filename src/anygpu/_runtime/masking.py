@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
+from anygpu._interrupts import setting
 from anygpu._runtime.backend import Capabilities
 from anygpu.lang._target import Target
 
@@ -55,11 +56,6 @@ def in_safe_mode() -> bool:
 currently_off: ContextVar[tuple[str, ...]] = ContextVar("currently_off", default=())
 
 
-@contextmanager
-def turned_off(*options: str) -> Iterator[None]:
+def turned_off(*options: str) -> AbstractContextManager[Any]:
     """Within this, devices seem to have these options, and kernels are specialised to match."""
-    token = currently_off.set(tuple(sorted({*currently_off.get(), *options})))
-    try:
-        yield
-    finally:
-        currently_off.reset(token)
+    return setting(currently_off, tuple(sorted({*currently_off.get(), *options})))

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from anygpu._interrupts import bracket
 
 if TYPE_CHECKING:
     from anygpu._runtime.backend import Span
     from anygpu._runtime.launcher import Command
     from anygpu._runtime.storage import Storage
 
-active: list[Profile] = []
+active: dict[Profile, None] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,18 +104,18 @@ def _trace_events(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-@contextmanager
-def profile() -> Iterator[Profile]:
+def profile() -> AbstractContextManager[Profile]:
     """Time every launch inside a `with` block, eager or replayed, on any device.
 
     Launches then run one at a time, so each takes a microsecond or two longer than otherwise.
     """
     found = Profile()
-    active.append(found)
-    try:
-        yield found
-    finally:
-        active.remove(found)
+
+    def start() -> Profile:
+        active[found] = None
+        return found
+
+    return bracket(start, functools.partial(active.pop, found, None))
 
 
 def _shapes(value: Any) -> Iterator[tuple[int, ...]]:
@@ -132,7 +135,7 @@ def run(commands: Sequence[Command], places: Mapping[Storage, Span]) -> None:
     for command, (start, duration) in zip(commands, times, strict=True):
         known = duration > 0 and not command.program.reports_errors
         traffic = sum(end - first for _, first, end, _ in command.accesses())
-        for each in active:
+        for each in list(active):
             each.events.append(
                 Event(
                     command.operator or command.program.name,

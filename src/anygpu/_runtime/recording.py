@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from anygpu._runtime.backend import Launch, Span
@@ -13,6 +13,8 @@ from anygpu._runtime.storage import Storage
 
 class Recording:
     """Launches that the driver has prepared, in parts that each fit one submission."""
+
+    __slots__ = ("__del__", "__dict__", "__weakref__")  # a finalizer in C, as `Storage` has
 
     def __init__(
         self,
@@ -30,4 +32,4 @@ class Recording:
         self.launch_count = len(launches)
         self.barrier_count = sum(launch.barrier for launch in launches)
         self.reports_errors = any(command.program.reports_errors for command in commands)
-        weakref.finalize(self, device._discarded.extend, parts).atexit = False
+        self.__del__ = partial(device._discarded.extend, parts)

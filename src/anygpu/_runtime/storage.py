@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from anygpu._runtime.backend import Span
 
 if TYPE_CHECKING:
+    from anygpu._runtime.deferred import Pending
     from anygpu._runtime.devices import Device
     from anygpu._runtime.pool import Allocator
 
@@ -23,7 +25,8 @@ class Storage:
     `extent`, the memory is an image of that width and height.
     """
 
-    __slots__ = ("_allocator", "_span", "device", "extent", "placeholder", "size")
+    # The finalizer is a C callable in a slot: one written in Python would swallow Ctrl-C, and leak.
+    __slots__ = ("__del__", "_span", "device", "doubts", "extent", "placeholder", "size")
 
     def __init__(
         self,
@@ -33,7 +36,8 @@ class Storage:
         extent: tuple[int, int] | None = None,
     ) -> None:
         self._span: Span | None = None
-        self._allocator: Allocator | None = None
+        self.__del__: Any = tuple  # nothing to return yet
+        self.doubts: tuple[Pending, ...] = ()  # launches that fed it, and may have met an error
         self.device = device
         self.size = size
         self.placeholder = placeholder
@@ -53,16 +57,20 @@ class Storage:
         with self.device._locked:
             return self._span or self.place()
 
-    def place(self) -> Span:
+    def place(self, allocator: Allocator | None = None) -> Span:
         """Take the memory. The caller holds the device."""
         if self.placeholder:
             raise RuntimeError(NO_VALUES)
         device = self.device
-        allocator = device._allocator or device._pool
-        self._allocator = allocator if self.extent is None else device._pool.images(self.extent)
-        self._span = span = self._allocator.allocate(self.size)
+        if self.extent is not None:
+            allocator = device._pool.images(self.extent)
+        elif allocator is None:
+            allocator = device._allocator or device._pool
+        span = allocator.allocate(self.size)
+        try:
+            self.__del__ = partial(allocator.release, span)
+        except BaseException:
+            allocator.release(span)
+            raise
+        self._span = span
         return span
-
-    def __del__(self) -> None:
-        if self._span is not None and self._allocator is not None:
-            self._allocator.release(self._span)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from anygpu._core.array import Array, check_arrays, upload
 from anygpu._core.dtypes import DType
 from anygpu._core.layout import Shape
 from anygpu._core.operator import is_tracing
+from anygpu._interrupts import fork_safe_lock
 from anygpu._numpy.joining import concat
 from anygpu._ops.index.views import broadcast_to
 from anygpu._runtime.launcher import MAX_ELEMENTS, binding_limit, device_of
@@ -27,7 +27,7 @@ _SCRATCH = 5  # the largest temporary, in units of the input
 _RECORDED_SHARE = 256  # inputs may total this part of memory; scratch is up to 30 times as much
 _RECORDINGS_KEPT = 16
 _recordings: dict[Hashable, tuple[Jitted, int]] = {}
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 def check_matrices(name: str, x: Array, square: bool = False) -> None:

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from anygpu._backends.webgpu._device import UNIFORM, Buffer, Device
 from anygpu._backends.webgpu._native import ffi, lib
+from anygpu._interrupts import append_result
 from anygpu._runtime.backend import Launch, Span
 
 # The pipeline, the bind group, the immediates (empty for none) and the grid.
@@ -22,14 +23,18 @@ class Encoder:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._pass: Any = None
+        # At most one of each. Were Ctrl-C to lose either, every command so far would go with it.
+        self._passes: list[Any] = []
+        self.finished: list[Any] = []
         handle = lib.wgpuDeviceCreateCommandEncoder(device.handle, ffi.NULL)
         self._handle = device.checked(handle, lib.wgpuCommandEncoderRelease)
 
     def launch(self, steps: Iterable[Step], descriptor: Any = ffi.NULL) -> None:
-        if self._pass is None:
-            self._pass = lib.wgpuCommandEncoderBeginComputePass(self._handle, descriptor)
-        handle, null = self._pass, ffi.NULL
+        if not self._passes:
+            append_result(
+                self._passes, lib.wgpuCommandEncoderBeginComputePass, self._handle, descriptor
+            )
+        handle, null = self._passes[0], ffi.NULL
         set_pipeline = lib.wgpuComputePassEncoderSetPipeline
         set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
         set_immediates = lib.wgpuComputePassEncoderSetImmediates
@@ -43,8 +48,8 @@ class Encoder:
 
     def outside_pass(self) -> Any:
         """The encoder's handle, for a command that is no launch."""
-        if (handle := self._pass) is not None:
-            self._pass = None
+        if self._passes:
+            (handle,), self._passes = self._passes, []
             lib.wgpuComputePassEncoderEnd(handle)
             lib.wgpuComputePassEncoderRelease(handle)
         return self._handle
@@ -60,9 +65,18 @@ class Encoder:
         )
 
     def finish(self) -> Any:
-        commands = lib.wgpuCommandEncoderFinish(self.outside_pass(), ffi.NULL)
-        lib.wgpuCommandEncoderRelease(self._handle)
-        return self._device.checked(commands, lib.wgpuCommandBufferRelease)
+        """May be called again after Ctrl-C."""
+        if not self.finished:
+            append_result(
+                self.finished, lib.wgpuCommandEncoderFinish, self.outside_pass(), ffi.NULL
+            )
+            lib.wgpuCommandEncoderRelease(self._handle)
+        try:
+            self._device.check()
+        except Exception:
+            lib.wgpuCommandBufferRelease(self.finished[0])
+            raise
+        return self.finished[0]
 
 
 class Recording:

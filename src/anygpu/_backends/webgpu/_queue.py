@@ -37,7 +37,6 @@ class Queue:
         self._running: deque[int] = deque()
         self._copied_out: list[tuple[Buffer, Bytes]] = []
         self._reads: deque[_Read] = deque()
-        self._reading_bytes = 0
         self._readbacks: defaultdict[int, list[Buffer]] = defaultdict(list)  # idle, by size
         self._replayed: list[Recording] = []
         self.latest = 0  # the last submission's index
@@ -48,6 +47,8 @@ class Queue:
         if self._commands >= _MAX_COMMANDS:
             self.flush()
         self._commands += 1
+        if self._encoder is not None and self._encoder.finished:
+            self._close()  # which Ctrl-C cut short
         if self._encoder is None:
             self._encoder = Encoder(self._device)
         return self._encoder
@@ -62,8 +63,8 @@ class Queue:
 
     def replay(self, recording: Recording) -> None:
         self._close()
-        self._finished.append(recording.take())
         self._commands += len(recording.steps)
+        self._finished.append(recording.take())
         if recording.replays > 1 and recording not in self._replayed:
             self._replayed.append(recording)
         if self._commands >= _MAX_COMMANDS:
@@ -84,23 +85,32 @@ class Queue:
             self.flush()
             self.wait(earlier)
 
+    @property
+    def _reading_bytes(self) -> int:
+        unsent = sum(staging.size for staging, _ in self._copied_out)
+        return unsent + sum(read.staging.size for read in self._reads)
+
     def read(self, source: Span, result: Bytes) -> None:
         """`result` is filled by a wait for the next submission."""
         if self._reading_bytes >= _MAX_STAGED:
             self.flush()
-            while self._reading_bytes >= _MAX_STAGED:
+            while self._reads and self._reading_bytes >= _MAX_STAGED:
                 self.wait(self._reads[0].submission)
         size = max(_SMALLEST_READBACK, 1 << (source.size - 1).bit_length())
         idle = self._readbacks[size]
         staging = idle.pop() if idle else self._device.buffer(size, READBACK)
         self.encoder().copy(staging, 0, source)
         self._copied_out.append((staging, result))
-        self._reading_bytes += size
 
     def _close(self) -> None:
-        encoder, self._encoder = self._encoder, None
-        if encoder is not None:
-            self._finished.append(encoder.finish())
+        if self._encoder is not None:
+            try:
+                commands = self._encoder.finish()
+            except Exception:
+                self._encoder = None
+                raise
+            self._encoder = None
+            self._finished.append(commands)
 
     def flush(self) -> None:
         device = self._device
@@ -112,12 +122,15 @@ class Queue:
         elif not self._finished:
             self._finished.append(Encoder(device).finish())  # this would report a lost device
         device.check()
-        # Ctrl-C can strike after any call, and a command buffer must never be submitted twice.
-        finished, self._finished, self._uniforms = self._finished, [], bytearray()
-        self._commands, self._has_writes = 0, False
-        self.latest = lib.wgpuQueueSubmitForIndex(device.queue, len(finished), finished)
+        # Ctrl-C can strike after any call, and a command buffer must be submitted exactly once.
+        finished = self._finished
+        submission = map(lib.wgpuQueueSubmitForIndex, [device.queue], [len(finished)], [finished])
+        self._finished, self._uniforms, self._commands, self._has_writes = [], bytearray(), 0, False
+        try:
+            self._running.extend(submission)
+        finally:
+            self.latest = self._running[-1]
         self.submissions += 1
-        self._running.append(self.latest)
         for commands in finished:
             lib.wgpuCommandBufferRelease(commands)
         while self._copied_out:
@@ -144,7 +157,6 @@ class Queue:
             _, staging, result = self._reads[0]
             address = lib.wgpuBufferGetConstMappedRange(staging.handle, 0, result.size)
             result[:] = np.frombuffer(ffi.buffer(address, result.size), np.uint8)
-            self._reading_bytes -= staging.size
             del self._reads[0]
             lib.wgpuBufferUnmap(staging.handle)
             self._readbacks[staging.size].append(staging)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from anygpu._interrupts import fork_safe_lock
 from anygpu.llm._chat import syntax
 from anygpu.llm._chat.conversation import checked_messages, checked_tools
 from anygpu.llm._chat.parsing import HarmonyParser, Parser
@@ -35,7 +35,7 @@ class Chat:
         self._tokenizer = tokenizer
         self._prompters = [Prompter(tokenizer, with_tools) for with_tools in (False, True)]
         self._grammars: Grammars | None = None
-        self._indexing = threading.Lock()
+        self._indexing = fork_safe_lock()
 
     def turn(
         self,

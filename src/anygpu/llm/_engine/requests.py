@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import atexit
 import threading
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 
 import numpy as np
 from numpy.typing import NDArray
 
 from anygpu import Array, Device, DeviceError
+from anygpu._interrupts import after_fork, bracket, fork_safe_lock
 from anygpu.llm._engine.choosing import Choice
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._engine.scheduler import Request, Scheduler
@@ -33,9 +36,12 @@ class Requests:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.scheduler = Scheduler(engine)
-        self._changed = threading.Condition(threading.Lock())
-        self._driver: int | None = None  # the thread that is using the engine
+        self._lock = fork_safe_lock()
+        # The thread that has the engine, if any. Ctrl-C cannot skip a set's `discard`.
+        self._claims: set[int] = set()
         self._waiting_alone: set[int] = set()  # threads that want it to themselves, and go first
+        self._sleepers: list[SimpleQueue[None]] = []
+        after_fork(self, Requests._forget_other_threads)
 
     def submit(self, request: Request) -> None:
         self.scheduler.arrivals.append(request)
@@ -43,17 +49,13 @@ class Requests:
     def next_choice(self, request: Request) -> Choice | None:
         """None once the request is over."""
         thread = self._entering_thread()
+
+        def advance() -> None:
+            if not request.unread:
+                self.scheduler.advance()
+
         while not (request.unread or request.done):
-            try:
-                with self._changed:
-                    if self._driver is None and not self._waiting_alone:
-                        self._driver = thread
-                    elif not (request.unread or request.done):
-                        self._changed.wait(_LONGEST_WAIT)
-                if self._driver == thread and not request.unread:
-                    self.scheduler.advance()
-            finally:
-                self._leave(thread)
+            self._drive(thread, advance, lambda: not (request.unread or request.done))
         if request.unread:
             return request.unread.popleft()
         if request.error is not None:
@@ -63,33 +65,23 @@ class Requests:
     def cancel(self, request: Request) -> None:
         """Never waits. If a step is running, the request's memory is freed when that ends."""
         request.done, thread = True, threading.get_ident()
-        if self._driver == thread:
-            return
-        try:
-            with self._changed:
-                if self._driver is None:
-                    self._driver = thread
-                self._changed.notify_all()
-            if self._driver == thread:
-                self.scheduler.tidy()
-        finally:
-            self._leave(thread)
+        if thread not in self._claims:
+            self._drive(thread, self.scheduler.tidy, lambda: False)
+            self._wake()
 
-    @contextmanager
-    def alone(self) -> Iterator[Engine]:
+    def alone(self) -> AbstractContextManager[Engine]:
         """The engine, while replies wait."""
         thread = self._entering_thread()
-        try:
-            with self._changed:
-                self._waiting_alone.add(thread)
-                while self._driver is not None:
-                    self._changed.wait(_LONGEST_WAIT)
-                self._driver = thread
+
+        def enter() -> Engine:
+            self._waiting_alone.add(thread)
+            while not self._take(thread, lambda: True):
+                pass
             self.scheduler.tidy()
-            yield self.engine
-        finally:
-            self._waiting_alone.discard(thread)
-            self._leave(thread)
+            return self.engine
+
+        drops = (partial(each.discard, thread) for each in (self._claims, self._waiting_alone))
+        return bracket(enter, *drops, self._wake)
 
     def warm_up(self, sequences: int, stop: threading.Event | None = None) -> None:
         """Prepare the steps for up to so many replies at once."""
@@ -117,15 +109,42 @@ class Requests:
 
     def _entering_thread(self) -> int:
         thread = threading.get_ident()
-        if self._driver == thread:
+        if thread in self._claims:
             raise RuntimeError("a constraint cannot use the model that it constrains")
         return thread
 
-    def _leave(self, thread: int) -> None:
-        if self._driver == thread:
-            self._driver = None
-            with self._changed:
-                self._changed.notify_all()
+    def _drive(
+        self, thread: int, work: Callable[[], None], should_wait: Callable[[], bool]
+    ) -> None:
+        try:
+            if self._take(thread, should_wait):
+                work()
+        finally:
+            if thread in self._claims:
+                self._claims.discard(thread)
+                self._wake()
+
+    def _take(self, thread: int, should_wait: Callable[[], bool]) -> bool:
+        """Whether the thread now has the engine. If not, it may have slept until a change."""
+        with self._lock:
+            if not self._claims and (thread in self._waiting_alone or not self._waiting_alone):
+                self._claims.add(thread)
+                return True
+            if not should_wait():
+                return False
+            self._sleepers.append(alarm := SimpleQueue[None]())
+        with suppress(Empty):
+            alarm.get(timeout=_LONGEST_WAIT)
+        return False
+
+    def _wake(self) -> None:
+        with self._lock:
+            while self._sleepers:
+                self._sleepers.pop().put(None)
+
+    def _forget_other_threads(self) -> None:
+        self._claims &= {threading.get_ident()}
+        self._waiting_alone &= self._claims
 
     def tokens(
         self, prompt: list[int], count: int, settings: NDArray[np.int32]

@@ -6,11 +6,11 @@ makes occurs there, so the first few short texts each get a model of just those,
 
 import gc
 import itertools
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from anygpu._interrupts import fork_safe_lock
 from anygpu.llm._errors import ModelError
 from anygpu.llm._text.library import blaming
 
@@ -72,7 +72,7 @@ class Merger:
         """`options` are those of the library's BPE model."""
         self._ids, self._merges, self._origin, self._options = ids, merges, origin, options
         self._texts = itertools.count()
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._whole: tokenizers.Tokenizer | None = None
 
     def symbols(self) -> dict[str, int]:

@@ -1,0 +1,130 @@
+"""Errors that kernels report, such as a bad index, and which a later read raises.
+
+Kernels write to one error word, whose address recordings hold. Each thread's launches report to a
+`Pending` of its own, so the word is saved and restored when another thread needs it. A read raises
+for the reader's own launches, and for those of other threads that fed the array it reads.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from anygpu._runtime.backend import Bytes, Driver, Span
+from anygpu._runtime.storage import Storage
+
+if TYPE_CHECKING:
+    from anygpu._runtime.devices import Device
+
+_WORD_BYTES = 16
+_CLEAR = np.zeros(_WORD_BYTES, np.uint8)
+# By the code that a kernel writes.
+_ERRORS: dict[int, tuple[type[Exception], str]] = {
+    1: (IndexError, "an index was out of range in an earlier operation on {}"),
+    2: (
+        ValueError,
+        "a parameter was out of range in an earlier random draw on {}; "
+        "call it without `jit` to see which",
+    ),
+    3: (ZeroDivisionError, "an integer was divided by zero in an earlier operation on {}"),
+    4: (RuntimeError, "a value failed a check in an earlier operation on {}"),
+}
+
+
+class Pending:
+    """One thread's launches that may have reported an error, until a read has settled that."""
+
+    __slots__ = ("launches", "saved", "settled")
+
+    def __init__(self) -> None:
+        self.launches = 0
+        self.saved: Storage | None = None  # its word, while another thread has the device's
+        self.settled = False
+
+
+class _OfThread(threading.local):
+    pending: Pending | None = None
+
+
+class DeferredErrors:
+    """The caller of each method but `spread` holds the device."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._thread = _OfThread()
+        self._storage = Storage(device, _WORD_BYTES)
+        self._holder: Pending | None = None  # whose the word is
+        self._is_clear = False
+
+    @property
+    def word(self) -> Span:
+        if self._storage._span is None:
+            with self._device._locked:
+                self._storage.place(self._device._pool)  # it outlives any other allocator
+        return self._storage.span._replace(size=_WORD_BYTES)
+
+    def expect(self, driver: Driver) -> None:
+        """Precedes each launch that may report."""
+        pending = self._thread.pending
+        if pending is None or pending.settled:
+            pending = self._thread.pending = Pending()
+        if self._holder is not pending:
+            self._hand_over(driver, pending)
+        self._is_clear = False
+        pending.launches += 1
+
+    def _hand_over(self, driver: Driver, pending: Pending) -> None:
+        word, holder = self.word, self._holder
+        if holder is not None and not holder.settled:
+            saved = Storage(self._device, _WORD_BYTES)
+            driver.copy(saved.place(self._device._pool)._replace(size=_WORD_BYTES), word)
+            holder.saved = saved
+        self._holder = None
+        if pending.saved is not None:
+            self._is_clear = False
+            driver.copy(word, pending.saved.span._replace(size=_WORD_BYTES))
+        elif not self._is_clear:
+            driver.upload(word, _CLEAR)
+        self._holder = pending
+
+    def spread(self, read: Iterable[Storage], written: Iterable[Storage], reports: bool) -> None:
+        """Follows a launch: what it wrote is in doubt if it `reports`, or if what it read is."""
+        found = {pending for storage in read for pending in storage.doubts}
+        if reports and (own := self._thread.pending) is not None:
+            found.add(own)
+        if found:
+            for storage in written:
+                storage.doubts = tuple(p for p in found.union(storage.doubts) if not p.settled)
+
+    def watch(self, storage: Storage) -> tuple[list[Span], Callable[[list[Bytes]], None] | None]:
+        """The words to read along with `storage`, and what raises their errors once they arrive."""
+        own = self._thread.pending
+        if (own is None or own.settled) and not storage.doubts:
+            return [], None
+        watched = [
+            (pending, pending.launches)
+            for pending in {own, *storage.doubts}
+            if pending and not pending.settled and (pending is self._holder or pending.saved)
+        ]
+        spans = [
+            (p.saved.span if p.saved and p is not self._holder else self.word)._replace(size=4)
+            for p, _ in watched
+        ]
+
+        def check(words: list[Bytes]) -> None:
+            error = None
+            for (pending, launches), (code, *_) in zip(watched, words, strict=True):
+                if code:
+                    kind, message = _ERRORS[code]
+                    error = kind(message.format(self._device))
+                    pending.settled |= pending is own  # else its own thread has yet to hear
+                elif pending.launches == launches and not pending.settled:
+                    pending.settled = True
+                    self._is_clear |= pending is self._holder
+            if error is not None:
+                raise error
+
+        return spans, check
