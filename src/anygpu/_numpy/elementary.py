@@ -10,9 +10,10 @@ from anygpu import lang
 from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.complexes import Complex, by_kind
-from anygpu._ops.map import analytic, reals
+from anygpu._ops.map import analytic
 from anygpu._ops.map.applying import Unary, binary, compute, unary
 from anygpu.lang import _exponential as plain
+from anygpu.lang import _reals as reals
 from anygpu.lang._floats import like
 
 __all__ = [

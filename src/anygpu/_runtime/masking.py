@@ -36,6 +36,8 @@ MASKS: dict[str, Callable[[Capabilities], Capabilities]] = {
     "no-matrix": lambda offered: _without(offered, matrix=None),
     "no-subgroups": lambda offered: _without(offered, matrix=None, subgroup_size=0),
     "no-dot": lambda offered: _without(offered, int8_dot=False),
+    "no-float64": lambda offered: _without(offered, float64=False),
+    "no-int64": lambda offered: _without(offered, int64=False),
     SAFE: lambda offered: _without(offered, matrix=None, subgroup_size=0, int8_dot=False),
 }
 
@@ -43,6 +45,11 @@ MASKS: dict[str, Callable[[Capabilities], Capabilities]] = {
 def masked(offered: Capabilities, *options: str) -> Capabilities:
     for option in sorted(MASKS.keys() & options):
         offered = MASKS[option](offered)
+    if not offered.target.int64:
+        # Without 64-bit integers, no kernel could reach a float64's bits. Emulated numbers are
+        # indexed by word, with an i32.
+        offered = _without(offered, float64=False)
+        offered = replace(offered, max_binding=min(offered.max_binding, 4 * 2**31 - 256))
     if len(offered.target.narrow) < 3 and offered.target.binding_alignment < 16:
         # Narrow elements are then reached through whole words, so bindings start on one.
         offered = _without(offered, binding_alignment=16)

@@ -2,6 +2,7 @@
 
 from anygpu._integers import ceil_div
 from anygpu.lang._arguments import struct
+from anygpu.lang._erf import erf, erfc
 from anygpu.lang._floats import (
     ceil,
     clamp,
@@ -38,7 +39,7 @@ from anygpu.lang._groups import (
 )
 from anygpu.lang._images import Image
 from anygpu.lang._interpreter import helper
-from anygpu.lang._math import cos, exp, exp2, expm1, log, log1p, log2, power, sin, tanh
+from anygpu.lang._math import cos, exp, exp2, expm1, log, log1p, log2, log10, power, sin, tanh
 from anygpu.lang._memory import (
     Buffer,
     atomic_add,
@@ -65,6 +66,20 @@ from anygpu.lang._packed import (
     mul_high,
     pack_halves,
     unpack_halves,
+)
+from anygpu.lang._reals import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    cbrt,
+    cosh,
+    hypot,
+    sinh,
+    tan,
 )
 from anygpu.lang._types import (
     Const,
@@ -97,6 +112,13 @@ __all__ = [
     "Image",
     "Matrix",
     "Vector",
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
     "atomic_add",
     "atomic_and",
     "atomic_compare_exchange",
@@ -109,14 +131,18 @@ __all__ = [
     "bf16",
     "bitcast",
     "boolean",
+    "cbrt",
     "ceil",
     "ceil_div",
     "checked_index",
     "clamp",
     "copysign",
     "cos",
+    "cosh",
     "count_ones",
     "dot_bytes",
+    "erf",
+    "erfc",
     "exp",
     "exp2",
     "expm1",
@@ -132,6 +158,7 @@ __all__ = [
     "group_count",
     "group_id",
     "helper",
+    "hypot",
     "i8",
     "i16",
     "i32",
@@ -145,6 +172,7 @@ __all__ = [
     "log",
     "log1p",
     "log2",
+    "log10",
     "matrix_fill",
     "matrix_load",
     "matrix_multiply_add",
@@ -159,6 +187,7 @@ __all__ = [
     "select",
     "shared",
     "sin",
+    "sinh",
     "sqrt",
     "struct",
     "subgroup_max",
@@ -167,6 +196,7 @@ __all__ = [
     "subgroup_shuffle",
     "subgroup_shuffle_xor",
     "subgroup_sum",
+    "tan",
     "tanh",
     "target",
     "trunc",

@@ -96,6 +96,9 @@ class Builder:
         self.kernel.arrays.append(memory)
         return memory
 
+    def is_in_scope(self, operand: ir.Operand) -> bool:
+        return type(operand) is not ir.Value or id(self._homes[operand]) in self._open_blocks
+
     def emit(self, statement: ir.Statement) -> None:
         for operand in ir.operands(statement):
             if type(operand) is ir.Value and id(self._homes[operand]) not in self._open_blocks:

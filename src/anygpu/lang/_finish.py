@@ -108,6 +108,8 @@ def _details(statement: ir.Statement) -> str:
             return f"call {statement.routine.name}"
         case ir.Dot():
             return f"dot limit={statement.left_limit}"
+        case ir.Loop() if statement.may_be_endless:
+            return "while"
         case ir.Barrier():
             return "barrier buffers" if statement.buffers else "barrier"
     return type(statement).__name__.lower()

@@ -10,9 +10,20 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from anygpu.lang import _values
+from anygpu.lang._builder import builder
+from anygpu.lang._fixed_point import unit_polynomial
 from anygpu.lang._ir import Op, Type
 from anygpu.lang._types import bitcast, f32, f64, i32, i64, u32, u64
-from anygpu.lang._values import as_scalar, coerce, common_type, compute, convert, each, extreme
+from anygpu.lang._values import (
+    as_scalar,
+    coerce,
+    common_type,
+    compute,
+    convert,
+    each,
+    extreme,
+    widenable,
+)
 
 T = TypeVar("T")
 
@@ -59,17 +70,24 @@ def like(x: Any, value: float) -> Any:
 
 def float_pair(a: Any, b: Any) -> tuple[Any, Any]:
     kind = Type.F64 if common_type(a, b) is Type.F64 else Type.F32
-    return coerce(a, kind), coerce(b, kind)
+    return convert(a, kind), convert(b, kind)
 
 
 def float_function(function: Callable[[Any], Any]) -> Callable[[T], T]:
     """Lift a function of one float over integers and vectors."""
 
+    @widenable
     def one(value: Any) -> Any:
         scalar = as_scalar(value)
-        return function(scalar if scalar.type.is_float else convert(scalar, Type.F32))
+        return function(convert(scalar, Type.F64 if scalar.type is Type.F64 else Type.F32))
 
     return functools.wraps(function)(lambda value: each(one, value))
+
+
+def float_pair_function(function: Callable[[Any, Any], Any]) -> Callable[[T, Any], T]:
+    """As `float_function`, for two floats of one type."""
+    one = widenable(lambda a, b: function(*float_pair(a, b)))
+    return functools.wraps(function)(lambda a, b: each(one, a, b))
 
 
 def lesser(a: Any, b: Any) -> Any:
@@ -95,6 +113,7 @@ def clamp(value: T, low: Any, high: Any) -> T:
 def fma(a: Any, b: Any, c: T) -> T:
     """`a * b + c` on floats, in one instruction where there is one."""
 
+    @widenable
     def one(*values: Any) -> Any:
         wide = Type.F64 in (common_type(*values[:2]), common_type(*values[1:]))
         kind = Type.F64 if wide else Type.F32
@@ -112,10 +131,17 @@ def polynomial(x: T, coefficients: Sequence[float]) -> T:
 
 
 def series(x: Any, coefficient: Callable[[int], float], radius: float) -> Any:
-    """A power series, with as many terms as the type of `x` needs up to `radius`."""
+    """A power series, with as many terms as the type of `x` needs up to `radius`, at most 1."""
     least = abs(coefficient(0)) * format_of(x).epsilon / 4
     count = next(n for n in itertools.count(2) if abs(coefficient(n)) * radius**n < least)
-    return polynomial(x, [coefficient(n) for n in range(count)])
+    return bounded_polynomial(x, [coefficient(n) for n in range(count)])
+
+
+def bounded_polynomial(x: Any, coefficients: list[float]) -> Any:
+    """For `abs(x) <= 1`, and a result that is not far smaller than the coefficients."""
+    if x.type is Type.F64 and not builder().target.float64:
+        return unit_polynomial(x, coefficients)
+    return polynomial(x, coefficients)
 
 
 # Drivers may assume that NaN, infinity and -0 never occur, so all are found by their bits.
@@ -151,15 +177,11 @@ def signbit(x: Any) -> Any:
     return bitcast(x, format_of(x).signed) < 0
 
 
-def copysign(size: T, sign: Any) -> T:
+@float_pair_function
+def copysign(size: Any, sign: Any) -> Any:
     """`size` with the sign of `sign`, which may be a zero or NaN."""
-
-    def one(a: Any, b: Any) -> Any:
-        a, b = float_pair(a, b)
-        form = format_of(a)
-        return bitcast(size_bits(a) | bits_of(b) & form.sign_bit, form.element)
-
-    return each(one, size, sign)  # type: ignore[no-any-return]
+    form = format_of(size)
+    return bitcast(size_bits(size) | bits_of(sign) & form.sign_bit, form.element)
 
 
 def negated_if(condition: Any, x: Any) -> Any:

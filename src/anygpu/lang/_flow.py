@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,18 @@ import numpy as np
 from anygpu._errors import KernelError
 from anygpu.lang import _ir as ir
 from anygpu.lang._builder import builder
-from anygpu.lang._values import Matrix, Scalar, Vector, as_scalar, coerce, common_type, convert
+from anygpu.lang._values import (
+    Matrix,
+    Scalar,
+    Vector,
+    as_scalar,
+    coerce,
+    common_type,
+    convert,
+    has_no_width,
+    natural_type,
+    with_recipe,
+)
 from anygpu.lang._values import select as select_scalar
 
 _LEAVES = (Scalar, Matrix, bool, int, float, np.number, np.bool_)
@@ -40,10 +51,35 @@ def _same_form(a: Any, b: Any) -> bool:
     return type(a) is type(b) and len(a) == len(b)
 
 
-def _read(variable: ir.Variable) -> Scalar | Matrix:
+class _Cell:
+    """A variable. Beside an f32 that has a recipe it keeps an f64, most often as dead code."""
+
+    def __init__(self, kind: ir.Type | ir.MatrixType, values: Iterable[Any]) -> None:
+        self.type = kind
+        self._variable = builder().variable(kind)
+        self._has_no_width = kind is ir.Type.F32 and all(map(has_no_width, values))
+        self._wide = builder().variable(ir.Type.F64) if self._has_no_width else None
+
+    def write(self, value: Any) -> None:
+        held = coerce(value, self.type) if isinstance(self.type, ir.Type) else value
+        builder().emit(ir.Write(self._variable, held.operand))
+        if self._wide is not None:
+            self._has_no_width &= has_no_width(value)
+            builder().emit(ir.Write(self._wide, convert(value, ir.Type.F64).operand))
+
+    def read(self) -> Scalar | Matrix:
+        if isinstance(self.type, ir.MatrixType):
+            return Matrix(_read(self._variable))
+        value = Scalar(_read(self._variable))
+        if self._wide is None or not self._has_no_width:
+            return value
+        return with_recipe(value, as_scalar, Scalar(_read(self._wide)))
+
+
+def _read(variable: ir.Variable) -> ir.Value:
     result = builder().value(variable.type)
     builder().emit(ir.Read(result, variable))
-    return Matrix(result) if isinstance(variable.type, ir.MatrixType) else Scalar(result)
+    return result
 
 
 class Carried:
@@ -57,33 +93,38 @@ class Carried:
     def _declare(self, value: Any) -> Any:
         if isinstance(value, _GROUPS):
             return rebuild(value, map(self._declare, value))
-        return builder().variable((value if isinstance(value, Matrix) else as_scalar(value)).type)
+        return _Cell(value.type if isinstance(value, Matrix) else natural_type(value), [value])
 
     def read(self, variables: Any = None) -> Any:
         variables = self.variables if variables is None else variables
-        if isinstance(variables, ir.Variable):
-            return _read(variables)
+        if isinstance(variables, _Cell):
+            return variables.read()
         return rebuild(variables, map(self.read, variables))
 
     def write(self, value: Any, variables: Any = None) -> None:
         variables = self.variables if variables is None else variables
         if isinstance(value, Unavailable):
             raise KernelError(f"`{self.name}` {value.reason}")
-        if not isinstance(variables, ir.Variable):
+        if not isinstance(variables, _Cell):
             if not _same_form(value, variables):
                 raise KernelError(f"`{self.name}` changes its length or form inside the loop")
             for item, variable in zip(value, variables, strict=True):
                 self.write(item, variable)
             return
-        if isinstance(variables.type, ir.Type) and isinstance(value, int | float):
-            exact = isinstance(value, int) or variables.type.is_float
-            value = coerce(value, variables.type) if exact else as_scalar(value)
-        if not isinstance(value, Scalar | Matrix) or value.type != variables.type:
+        kind = variables.type
+        if isinstance(kind, ir.Type) and isinstance(value, int | float):
+            if isinstance(value, int) or kind.is_float:
+                variables.write(value)
+                return
+            value = as_scalar(value)
+        if not isinstance(value, Scalar | Matrix) or value.type != kind:
+            becomes = getattr(value, "type", repr(value))
+            advice = f", as in `{self.name} = {becomes}(...)`" * isinstance(value, Scalar)
             raise KernelError(
-                f"`{self.name}` enters the loop as {variables.type} and becomes "
-                f"{getattr(value, 'type', repr(value))}; give it one type from the start"
+                f"`{self.name}` enters the loop as {kind} and becomes {becomes}; "
+                f"give it one type from the start{advice}"
             )
-        builder().emit(ir.Write(variables, value.operand))
+        variables.write(value)
 
 
 def merge(a: Any, b: Any, join: Callable[[Any, Any], Any]) -> Any:
@@ -104,12 +145,11 @@ def joiner(then: ir.Block, otherwise: ir.Block) -> Callable[[Any, Any], Any]:
 
     def join(a: Any, b: Any) -> Any:
         tiles = isinstance(a, Matrix) and isinstance(b, Matrix) and a.type == b.type
-        variable = builder().variable(a.type if tiles else common_type(a, b))
+        cell = _Cell(a.type if tiles else common_type(a, b), (a, b))
         for block, value in ((then, a), (otherwise, b)):
             with builder().inside(block):
-                held = coerce(value, variable.type) if isinstance(variable.type, ir.Type) else value
-                builder().emit(ir.Write(variable, held.operand))
-        return _read(variable)
+                cell.write(value)
+        return cell.read()
 
     return join
 

@@ -12,8 +12,10 @@ import functools
 import inspect
 import linecache
 import operator
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import MethodType
 from typing import Any, TypeVar, cast
 
@@ -21,12 +23,14 @@ from anygpu._errors import KernelError
 from anygpu.lang import _flow, _source
 from anygpu.lang import _ir as ir
 from anygpu.lang._builder import builder
+from anygpu.lang._counting import Counter
 from anygpu.lang._flow import Carried, Unavailable
 from anygpu.lang._types import ELEMENTS, Element, VectorType
-from anygpu.lang._values import Scalar, Vector, coerce, common_type, each, extreme
+from anygpu.lang._values import Scalar, Vector, convert, each, extreme, natural_type, widenable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _AUGMENTED = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -59,17 +63,28 @@ def _sum(values: Any, start: Any = None) -> Any:
     return functools.reduce(operator.add, items) if items else 0
 
 
-def _conversion(plain: type, dtype: str) -> Callable[[Any], Any]:
-    return lambda x: ELEMENTS[dtype](x) if isinstance(x, Scalar | Vector) else plain(x)
+def _conversion(plain: type, one: Callable[[Scalar], Scalar]) -> Callable[[Any], Any]:
+    return lambda x: each(one, x) if isinstance(x, Scalar | Vector) else plain(x)
+
+
+@widenable
+def _as_float(x: Scalar) -> Scalar:
+    return convert(x, ir.Type.F64 if natural_type(x) is ir.Type.F64 else ir.Type.F32)
+
+
+def _as_int(x: Scalar) -> Scalar:
+    if x.type.size == 8:
+        return convert(x, ir.Type.I64) if x.type.is_float else x
+    return convert(x, ir.Type.I32)
 
 
 _BUILTINS = vars(builtins) | {
     "min": _extreme_builtin(ir.Op.MIN, min),
     "max": _extreme_builtin(ir.Op.MAX, max),
     "sum": _sum,
-    "float": _conversion(float, "float32"),
-    "int": _conversion(int, "int32"),
-    "bool": _conversion(bool, "bool"),
+    "float": _conversion(float, _as_float),
+    "int": _conversion(int, _as_int),
+    "bool": _conversion(bool, ELEMENTS["bool"]),
     "__both__": _flow.both,
     "__either__": _flow.either,
     "__negate__": _flow.negate,
@@ -310,24 +325,17 @@ class _Call:
 
     def counted_loop(self, node: ast.For, first: Any, stop: Any = None, step: Any = 1) -> None:
         start, stop = (0, first) if stop is None else (first, stop)
-        kind = common_type(start, stop)
-        if not kind.is_integer or not isinstance(node.target, ast.Name):
-            raise KernelError("`range` takes integers and sets one name")
-        if type(step) is int and step == 0:
-            raise KernelError("the step of `range` is zero")
+        if not isinstance(node.target, ast.Name):
+            raise KernelError("`range` sets one name")
         name = node.target.id
-        counter = Carried(name, coerce(start, kind))
-        current: Any = None
+        counter = Counter(name, start, stop, step)
 
         def test() -> Any:
-            nonlocal current
-            self.scope[name] = current = counter.read()
-            if isinstance(step, int):
-                return current < stop if step > 0 else current > stop
-            return (current < stop) & (step > 0) | (current > stop) & (step < 0)
+            self.scope[name], goes_on = counter.read()
+            return goes_on
 
         self.scope.pop(name, None)
-        self.loop(node, test, lambda: counter.write(current + step))
+        self.loop(node, test, counter.advance)
 
     def on_While(self, node: ast.While) -> None:
         if node.orelse:
@@ -350,7 +358,8 @@ class _Call:
                 self.scope.withdraw(name, f"gets no number before the loop at line {node.lineno}")
             self.scope.update({value.name: value.read() for value in carried})
 
-        statement = ir.Loop([])
+        ours = self.function.filename.startswith(_PACKAGE)
+        statement = ir.Loop([], may_be_endless=isinstance(node, ast.While) and not ours)
         builder().emit(statement)
         self.loops.append(_Loop(statement.body, carried))
         with builder().inside(statement.body):

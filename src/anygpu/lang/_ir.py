@@ -50,6 +50,7 @@ __all__ = [
     "Variable",
     "Write",
     "blocks",
+    "may_be_endless",
     "operands",
     "results",
     "routines",
@@ -414,6 +415,7 @@ class Loop:
     """Repeats until a `Break` or `Return`. Counted loops open with an `If` that only breaks."""
 
     body: Block
+    may_be_endless: bool = False  # a user's `while`, which a device should let Ctrl-C end if it can
 
 
 @dataclass(slots=True)
@@ -498,6 +500,11 @@ def blocks(statement: Statement) -> tuple[Block, ...]:
     if type(statement) is If:
         return statement.then, statement.otherwise
     return (statement.body,) if type(statement) is Loop else ()
+
+
+def may_be_endless(kernel: Kernel) -> bool:
+    """Whether any of its loops may."""
+    return any(type(s) is Loop and s.may_be_endless for s in walk(kernel.body))
 
 
 def routines(kernel: Kernel) -> list[Routine]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
+from anygpu._errors import KernelError
 from anygpu.lang import _exponential
 from anygpu.lang._angles import sin_cos
 from anygpu.lang._builder import builder
 from anygpu.lang._floats import (
     clamp,
     float_function,
-    float_pair,
+    float_pair_function,
     fma,
     isnan,
     lesser,
@@ -21,10 +22,9 @@ from anygpu.lang._floats import (
 )
 from anygpu.lang._ir import Op, Type
 from anygpu.lang._types import bitcast, f32, i32
-from anygpu.lang._values import compute, each
+from anygpu.lang._values import Scalar, common_type, compute, install
 
-T = TypeVar("T")
-
+_MOST_FACTORS = 16  # beyond this, repeated products lose more digits than `power` does
 _EXP2 = [math.log(2) ** n / math.factorial(n) for n in range(8)]
 _TANH = [-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
 
@@ -73,15 +73,42 @@ def log(x: Any) -> Any:
 
 
 @float_function
+def log10(x: Any) -> Any:
+    """The logarithm to base ten."""
+    return _exponential.log10(x)
+
+
+@float_function
 def log1p(x: Any) -> Any:
     """`log(1 + x)`, accurate near zero."""
     return _exponential.log1p(x)
 
 
-def power(base: T, exponent: Any) -> T:
+@float_pair_function
+def power(base: Any, exponent: Any) -> Any:
     """`base` to any power, as a float, with the special cases of C's `pow`."""
-    result: T = each(lambda a, b: _exponential.power(*float_pair(a, b)), base, exponent)
-    return result
+    return _exponential.power(base, exponent)
+
+
+def _raised(base: Any, exponent: Any) -> Any:
+    """The operator `**`. Whole compile-time exponents become products."""
+    if isinstance(exponent, Scalar):
+        if not common_type(base, exponent).is_float:
+            raise KernelError("`**` of integers takes a compile-time exponent; use `power`")
+        return power(base, exponent)
+    if exponent % 1 or (isinstance(exponent, float) and abs(exponent) > _MOST_FACTORS):
+        return power(base, exponent)
+    if exponent < 0 or isinstance(exponent, float):
+        base = base * 1.0
+    if exponent < 0:
+        return 1.0 / _raised(base, -int(exponent))
+    if exponent < 2:
+        return base if exponent else select(True, 1, base)
+    root = _raised(base, int(exponent) // 2)
+    return root * root * base if exponent % 2 else root * root
+
+
+install("pow", _raised, reflects=True)
 
 
 @float_function

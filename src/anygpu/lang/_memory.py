@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable
 from functools import reduce
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from anygpu._errors import KernelError
 from anygpu.lang import _ir as ir
@@ -13,7 +13,7 @@ from anygpu.lang._builder import builder
 from anygpu.lang._flow import choose
 from anygpu.lang._ir import AtomicOp, Type
 from anygpu.lang._types import Element, element_of, packed_halves
-from anygpu.lang._values import Scalar, Vector, coerce, convert, literal, natural_type
+from anygpu.lang._values import Scalar, Vector, coerce, convert, literal, natural_type, select
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -43,6 +43,25 @@ def checked_index(index: int, length: int, otherwise: int = 0) -> int:
     return choose(valid, lambda: convert(value, Type.I32), refuse)  # type: ignore[no-any-return]
 
 
+def _position(index: Any, name: str) -> Scalar:
+    """The index as an i32. Where accesses are checked, one that does not fit becomes negative."""
+    if isinstance(index, tuple):
+        raise KernelError(
+            f"a buffer is flat and takes one index; write `{name}[row * columns + column]`"
+        )
+    if isinstance(index, slice):
+        raise KernelError(f"a buffer takes no slice; loop, or write `{name}.load(start, 4)`")
+    kind = natural_type(index)
+    if not kind.is_integer:
+        raise KernelError(f"an index is an integer, not {kind}")
+    known = index.known if type(index) is Scalar else index
+    if known is not None:
+        return literal(known if 0 <= known < 2**31 else -1, Type.I32)
+    if kind.size == 8 and builder().checked:
+        return select(index >> 31 == 0, convert(index, Type.I32), -1)
+    return convert(index, Type.I32)
+
+
 class Buffer(Generic[T]):
     """A flat run of numbers: an array argument, or the result of `shared` or `private`.
 
@@ -63,6 +82,18 @@ class Buffer(Generic[T]):
 
     def __iter__(self) -> Any:
         raise KernelError("loop over a buffer with `for i in range(buffer.size)`")
+
+    def __len__(self) -> int:
+        raise KernelError(f"`len` is for compile-time values; write `{self._memory.name}.size`")
+
+    def __bool__(self) -> bool:
+        return True
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            advice = "; it is flat, with a `size`, so pass its extents as i32 parameters"
+            raise AttributeError(f"a buffer has no `{name}`{advice * (name in ('shape', 'ndim'))}")
 
     @property
     def size(self) -> int:
@@ -100,13 +131,12 @@ class Buffer(Generic[T]):
     def _guard(self, index: Any, count: int, access: Callable[[Any], Any], refused: Any) -> Any:
         if count < 1 or count & (count - 1):
             raise KernelError(f"loads and stores move a power of two of elements, not {count}")
-        if not natural_type(index).is_integer:
-            raise KernelError(f"an index is an integer, not {natural_type(index)}")
-        position: Any = convert(index, Type.I32)
+        position: Any = _position(index, self._memory.name)
         size = self.element.stored.size
         if self._argument is None and position.known is not None:
             if not 0 <= position.known <= self._memory.length - count:
-                raise KernelError(f"index {position.known} is outside {self._memory.length} items")
+                known = getattr(index, "known", index)
+                raise KernelError(f"index {known} is outside {self._memory.length} items")
         elif builder().checked:
 
             def refuse() -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -21,9 +22,12 @@ _I32_MAX = 2**31 - 1
 
 
 class Scalar:
-    """A number known only when the kernel runs. `bound`, if set, says that it lies in 0..bound."""
+    """A number known only when the kernel runs. `bound`, if set, says that it lies in 0..bound.
 
-    __slots__ = ("bound", "known", "operand", "type")
+    An f32 that comes of literals and integers alone has a `recipe`, to compute it again as an f64.
+    """
+
+    __slots__ = ("bound", "known", "operand", "recipe", "type")
     __array_ufunc__ = None  # so that NumPy scalars defer to the reflected operators
 
     def __init__(self, operand: ir.Operand, bound: int | None = None) -> None:
@@ -32,6 +36,7 @@ class Scalar:
         self.type: Type = operand.type
         self.bound = bound if bound is not None and bound <= _I32_MAX else None
         self.known: Any = operand.value if type(operand) is ir.Constant else None  # of a literal
+        self.recipe: Recipe | None = None
 
     def __repr__(self) -> str:
         return f"<run-time {self.type}>"
@@ -47,8 +52,11 @@ class Scalar:
     def __float__(self) -> float:
         raise KernelError("this needs a compile-time number; use the functions of anygpu.lang")
 
+    def __round__(self) -> int:
+        raise KernelError("`round` takes a compile-time number; write `i32(rint(x))`")
+
     def __neg__(self) -> Scalar:
-        return compute(Op.NEG, self.type, _numeric(self))
+        return _negative(self)
 
     def __pos__(self) -> Scalar:
         return self
@@ -58,16 +66,65 @@ class Scalar:
 
     def __abs__(self) -> Any:
         if self.type.is_float:
-            return compute(Op.ABS, self.type, self)
+            return _absolute(self)
         return extreme(Op.MAX, self, -self) if self.type.is_signed else self
 
-    def __pow__(self, exponent: int) -> Any:
-        if type(exponent) is not int or exponent < 0:
-            raise KernelError("`**` takes a whole compile-time exponent; use exp2(y * log2(x))")
-        if exponent < 2:
-            return self if exponent else literal(1, self.type)
-        root = self ** (exponent // 2)
-        return root * root * self if exponent % 2 else root * root
+
+class Recipe:
+    """A function and its arguments, which are numbers that have recipes or are no floats."""
+
+    __slots__ = ("arguments", "function", "result")
+
+    def __init__(self, function: Callable[..., Scalar], arguments: tuple[Any, ...]) -> None:
+        self.function, self.arguments = function, arguments
+        self.result: Scalar | None = None
+
+    def _is_at_hand(self) -> bool:
+        return self.result is not None and builder().is_in_scope(self.result.operand)
+
+    def in_f64(self) -> Scalar:
+        pending = [self]  # a long unrolled chain would overflow Python's stack
+        while pending:
+            last = pending[-1]
+            inner = (a.recipe for a in last.arguments if type(a) is Scalar and a.recipe)
+            if last._is_at_hand():
+                pending.pop()
+            elif missing := [recipe for recipe in inner if not recipe._is_at_hand()]:
+                pending += missing
+            else:
+                last.result = last.function(*(convert(a, Type.F64) for a in last.arguments))
+                pending.pop()
+        assert self.result is not None
+        return self.result
+
+
+def has_no_width(value: Any) -> bool:
+    """Whether a number does nothing to choose between f32 and f64."""
+    return type(value) is not Scalar or value.recipe is not None or not value.type.is_float
+
+
+def with_recipe(value: Scalar, function: Callable[..., Scalar], *arguments: Any) -> Scalar:
+    marked = Scalar(value.operand)
+    marked.recipe = Recipe(function, arguments)
+    return marked
+
+
+def _widened_later(function: Callable[..., Scalar], *arguments: Any) -> Scalar:
+    result = function(*arguments)
+    if type(result) is not Scalar or result.type is not Type.F32:
+        return result
+    if all(map(has_no_width, arguments)):
+        return with_recipe(result, function, *arguments)
+    return Scalar(result.operand) if result.recipe else result
+
+
+def widenable(function: Callable[..., Scalar]) -> Callable[..., Scalar]:
+    """For pure arithmetic, so that `i * 0.1` keeps its digits if it turns out to meet an f64."""
+    return functools.partial(_widened_later, function)
+
+
+_negative = widenable(lambda x: compute(Op.NEG, x.type, _numeric(x)))
+_absolute = widenable(lambda x: compute(Op.ABS, x.type, x))
 
 
 class Vector(Generic[T_co]):
@@ -115,7 +172,7 @@ class Vector(Generic[T_co]):
         def __rtruediv__(self, other: Any) -> Vector[float]: ...
         def __floordiv__(self, other: Any) -> Vector[T_co]: ...
         def __mod__(self, other: Any) -> Vector[T_co]: ...
-        def __pow__(self, other: int) -> Vector[T_co]: ...
+        def __pow__(self, other: Any) -> Vector[T_co]: ...
         def __and__(self, other: Any) -> Vector[T_co]: ...
         def __or__(self, other: Any) -> Vector[T_co]: ...
         def __xor__(self, other: Any) -> Vector[T_co]: ...
@@ -199,7 +256,10 @@ def natural_type(value: Any) -> Type:
 
 
 def as_scalar(value: Any) -> Scalar:
-    return value if type(value) is Scalar else literal(value, natural_type(value))
+    if type(value) is Scalar:
+        return value
+    scalar = literal(value, natural_type(value))
+    return with_recipe(scalar, as_scalar, value) if scalar.type is Type.F32 else scalar
 
 
 def convert(value: Any, to: Type) -> Scalar:
@@ -207,6 +267,8 @@ def convert(value: Any, to: Type) -> Scalar:
     if type(value) is not Scalar:
         natural_type(value)
         return literal(_wrap(int(value), to) if to.is_integer else value, to)
+    if value.recipe is not None and to.is_float:
+        return value.recipe.in_f64() if to is Type.F64 else Scalar(value.operand)
     if value.type is to:
         return value
     if value.known is not None and not value.type.is_float:
@@ -271,6 +333,10 @@ def _numbers(a: Any, b: Any) -> tuple[Scalar, Scalar]:
 
 
 def select(condition: Any, a: Any, b: Any) -> Scalar:
+    return _widened_later(functools.partial(_select, condition), a, b)
+
+
+def _select(condition: Any, a: Any, b: Any) -> Scalar:
     x, y = unify(a, b)
     test = convert(condition, Type.BOOL)
     if test.known is not None or x.operand is y.operand:
@@ -280,6 +346,10 @@ def select(condition: Any, a: Any, b: Any) -> Scalar:
 
 
 def extreme(op: Op, a: Any, b: Any) -> Scalar:
+    return _widened_later(functools.partial(_extreme, op), a, b)
+
+
+def _extreme(op: Op, a: Any, b: Any) -> Scalar:
     x, y = _numbers(a, b)
     return compute(op, x.type, x, y)
 
@@ -398,13 +468,13 @@ def _comparison(op: Op, fold: Callable[[Any, Any], bool], swap: bool) -> Callabl
 
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
-    "add": _ring(Op.ADD, operator.add, 0),
-    "sub": _ring(Op.SUB, operator.sub, 0),
-    "mul": _ring(Op.MUL, operator.mul, 1),
-    "truediv": _divide,
-    "floordiv": lambda a, b: _floor_divmod(a, b)[0],
-    "mod": lambda a, b: _floor_divmod(a, b)[1],
-    "divmod": _floor_divmod,
+    "add": widenable(_ring(Op.ADD, operator.add, 0)),
+    "sub": widenable(_ring(Op.SUB, operator.sub, 0)),
+    "mul": widenable(_ring(Op.MUL, operator.mul, 1)),
+    "truediv": widenable(_divide),
+    "floordiv": widenable(lambda a, b: _floor_divmod(a, b)[0]),
+    "mod": widenable(lambda a, b: _floor_divmod(a, b)[1]),
+    "divmod": lambda a, b: (a // b, a % b) if common_type(a, b).is_float else _floor_divmod(a, b),
     "and": _bitwise(Op.AND, operator.and_, "&"),
     "or": _bitwise(Op.OR, operator.or_, "|"),
     "xor": _bitwise(Op.XOR, operator.xor, "^"),
@@ -421,7 +491,7 @@ _COMPARISONS = {
 }
 
 
-def _install(name: str, function: Callable[[Any, Any], Any], reflects: bool) -> None:
+def install(name: str, function: Callable[[Any, Any], Any], reflects: bool) -> None:
     def forward(self: Scalar, other: Any) -> Any:
         # A named tuple, such as a complex number, may have arithmetic of its own.
         defers = type(other) is Vector or hasattr(other, "_fields")
@@ -437,5 +507,4 @@ def _install(name: str, function: Callable[[Any, Any], Any], reflects: bool) -> 
 
 
 for _name, _function in (_ARITHMETIC | _COMPARISONS).items():
-    _install(_name, _function, reflects=_name in _ARITHMETIC)
-setattr(Vector, "__pow__", lambda self, n: each(operator.pow, self, n))  # noqa: B010
+    install(_name, _function, reflects=_name in _ARITHMETIC)

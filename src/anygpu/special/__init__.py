@@ -2,6 +2,7 @@
 
 from anygpu._ops.map.applying import binary as _binary
 from anygpu._ops.map.applying import unary as _unary
+from anygpu.lang import _erf
 from anygpu.special import _gamma, _logistic, _normal
 
 __all__ = [
@@ -17,8 +18,8 @@ __all__ = [
     "xlogy",
 ]
 
-erf = _unary("erf", _normal.erf, "D", "The error function.")
-erfc = _unary("erfc", _normal.erfc, "D", "`1 - erf(x)`, accurate for large `x`.")
+erf = _unary("erf", _erf.erf, "D", "The error function.")
+erfc = _unary("erfc", _erf.erfc, "D", "`1 - erf(x)`, accurate for large `x`.")
 erfinv = _unary("erfinv", _normal.erfinv, "D", "The inverse of `erf`.")
 ndtr = _unary("ndtr", _normal.ndtr, "D", "The standard normal distribution function.")
 log_ndtr = _unary("log_ndtr", _normal.log_ndtr, "D", "`log(ndtr(x))`, accurate in both tails.")

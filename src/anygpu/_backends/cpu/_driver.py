@@ -11,6 +11,7 @@ from anygpu._backends.cpu import _llvm as llvm
 from anygpu._backends.cpu._memory import Allocation
 from anygpu._backends.cpu._pool import WORTH_SHARING, Job, Pool, Schedule
 from anygpu._backends.cpu._shapes import LANES
+from anygpu._backends.cpu._watch import Watch
 from anygpu._runtime.backend import Bytes, Capabilities, Launch, Span
 from anygpu.lang import _ir as ir
 from anygpu.lang._target import Target
@@ -35,6 +36,7 @@ class Program(NamedTuple):
     call: Callable[[bytes, int, int, int], None]
     pack: Callable[..., bytes]  # the grid's width and height, and the buffers' addresses
     cost: int
+    watch: bytes  # the last argument of a kernel that may be endless; otherwise empty
 
 
 def _view(span: Span) -> Bytes:
@@ -43,10 +45,10 @@ def _view(span: Span) -> Bytes:
 
 
 def _job(launch: Launch) -> Job:
-    (address, _, pack, cost), spans, scalars, (width, height, depth), _ = launch
+    (address, _, pack, cost, watch), spans, scalars, (width, height, depth), _ = launch
     addresses = [allocation.address + offset for allocation, offset, _ in spans]
     groups = width * height * depth
-    return address, pack(width, height, *addresses) + scalars, groups, groups * cost
+    return address, pack(width, height, *addresses) + scalars + watch, groups, groups * cost
 
 
 class CpuDriver:
@@ -64,6 +66,7 @@ class CpuDriver:
             simd_registers=self.isa.simd_registers,
         )
         self._pool = Pool(threads)
+        self._watch = Watch()
 
     def translate(self, kernel: ir.Kernel) -> bytes:
         from anygpu._backends.cpu._emit import ENTRY, emit  # a warm cache never needs it
@@ -79,9 +82,9 @@ class CpuDriver:
         scratch_bytes, cost = _HEADER.unpack_from(code)
         self._pool.reserve_scratch(scratch_bytes)
         address = llvm.load_function(code[_HEADER.size :])
-        return Program(
-            address, _KERNEL(address), struct.Struct(f"{2 + len(kernel.buffers)}Q").pack, cost
-        )
+        pack = struct.Struct(f"{2 + len(kernel.buffers)}Q").pack
+        watch = self._watch.argument if ir.may_be_endless(kernel) else b""
+        return Program(address, _KERNEL(address), pack, cost, watch)
 
     def allocate(self, size: int) -> Allocation:
         return Allocation(size)
@@ -107,7 +110,9 @@ class CpuDriver:
 
     def dispatch(self, launch: Launch) -> None:
         _, arguments, groups, cost = job = _job(launch)
-        if groups > 1 and cost >= WORTH_SHARING:
+        if launch.program.watch:
+            self.replay(self.record([launch]))
+        elif groups > 1 and cost >= WORTH_SHARING:
             self._pool.run(self._pool.plan([[job]]))
         elif groups:
             launch.program.call(arguments, self._pool.scratch.address, 0, groups)
@@ -119,10 +124,14 @@ class CpuDriver:
                 stages.append([])
             if all(launch.groups):
                 stages[-1].append(_job(launch))
-        return self._pool.plan([stage for stage in stages if stage])
+        schedule = self._pool.plan([stage for stage in stages if stage])
+        return schedule._replace(watched=any(launch.program.watch for launch in launches))
 
     def replay(self, recording: Schedule) -> None:
-        self._pool.run(recording)
+        if recording.watched:
+            self._watch.run(lambda: self._pool.run(recording))
+        else:
+            self._pool.run(recording)
 
     def discard(self, recording: Schedule) -> None:
         """A schedule is only bytes."""
@@ -133,7 +142,7 @@ class CpuDriver:
         times, origin = [], time.perf_counter()
         for schedule in schedules:
             start = time.perf_counter()
-            self._pool.run(schedule)
+            self.replay(schedule)
             times.append((start - origin, time.perf_counter() - start))
         return times
 

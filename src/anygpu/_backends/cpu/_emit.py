@@ -2,7 +2,7 @@
 
 The function is `void (ptr arguments, ptr scratch, i64 begin, i64 end)`, and runs the workgroups
 from `begin` up to `end`, with x fastest. Its arguments are the grid's width and height (i64), a
-pointer for each buffer, and then the scalars.
+pointer for each buffer, the scalars, and a pointer to its stop flag if it may be endless.
 """
 
 from typing import NamedTuple
@@ -113,10 +113,12 @@ def _read_arguments(kernel: ir.Kernel) -> str:
     fields += [(f"buffer{place}", "ptr", 8) for place in range(len(kernel.buffers))]
     for place, scalar in enumerate(kernel.scalars):
         fields.append((f"scalar{place}", ELEMENTS[scalar_type(scalar)], 4))
+    if ir.may_be_endless(kernel):
+        fields.append(("interrupted", "ptr", 8))
     lines, offset = [], 0
     for name, kind, size in fields:
         lines.append(f"%{name}_at = getelementptr i8, ptr %arguments, i64 {offset}")
-        lines.append(f"%{name} = load {kind}, ptr %{name}_at")
+        lines.append(f"%{name} = load {kind}, ptr %{name}_at, align 4")
         offset += size
     return "\n  ".join(lines)
 

@@ -204,11 +204,19 @@ class Body:
             text.begin(after)
         self._go_on_with(survivors)
 
+    def _heed_interrupt(self, loop: ir.Loop) -> None:
+        if loop.may_be_endless:
+            text, onward = self._text, self._text.label()
+            flag = text.effect(I32, "load volatile i32, ptr %interrupted")
+            text.branch(text.binary("icmp eq", flag, 0), onward, "done", likely=True)
+            text.begin(onward)
+
     def _uniform_loop(self, statement: ir.Loop) -> None:
         text = self._text
         top, after = text.label(), text.label()
         text.jump(top)
         text.begin(top)
+        self._heed_interrupt(statement)
         self._loops.append(_Loop(top, after))
         self._block(statement.body, None, top)
         self._loops.pop()
@@ -222,6 +230,7 @@ class Body:
         self._collect(continuing)
         text.jump(top)
         text.begin(top)
+        self._heed_interrupt(statement)
         shrinks = self._analysis.partial_exits(statement) != Exit.CONTINUE
         mask = text.get(continuing) if shrinks else self._mask
         text.put(continuing, _NONE)

@@ -30,6 +30,7 @@ Job = tuple[int, bytes, int, int]
 class Schedule(NamedTuple):
     packed: bytes
     shared_cost: int
+    watched: bool = False  # one of its kernels may be endless
 
 
 @functools.cache

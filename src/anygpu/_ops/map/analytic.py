@@ -7,9 +7,8 @@ from typing import Any
 
 from anygpu import lang
 from anygpu._core.complexes import Complex, choose
-from anygpu._ops.map import reals
-from anygpu._ops.map.reals import LARGE, atan2, exp_times, hypot, normalised
 from anygpu.lang import _exponential as plain
+from anygpu.lang import _reals as reals
 from anygpu.lang import copysign, fma, isinf, isnan, select
 from anygpu.lang._angles import sin_cos
 from anygpu.lang._floats import (
@@ -24,6 +23,7 @@ from anygpu.lang._floats import (
     signbit,
     two_to,
 )
+from anygpu.lang._reals import LARGE, atan2, exp_times, hypot, normalised
 
 _SATURATED = 20.0  # from here on, exp(-x) is lost beside exp(x)
 

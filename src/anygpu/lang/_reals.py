@@ -5,26 +5,35 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from anygpu import lang
-from anygpu.lang import clamp, copysign, f32, fma, i32, isinf, isnan, select
+from anygpu.lang import _floats
 from anygpu.lang._angles import exact_pi, sin_cos, sin_cos_pi
 from anygpu.lang._exponential import exp_extended, exp_parts, exp_reach, log1p
 from anygpu.lang._extended import Extended, pieces
 from anygpu.lang._floats import (
+    clamp,
+    copysign,
+    float_function,
+    float_pair_function,
+    fma,
     format_of,
     greater,
     isfinite,
+    isinf,
+    isnan,
     iszero,
     ldexp,
     lesser,
     like,
     negated_if,
+    select,
     series,
     signbit,
     size_bits,
     split,
     two_to,
 )
+from anygpu.lang._math import exp2, log2
+from anygpu.lang._types import f32, i32
 
 LARGE = 2.0**30  # beside its square, 1 is lost
 _TAN_EIGHTH = math.sqrt(2) - 1
@@ -35,14 +44,16 @@ def _is_tiny(x: Any) -> Any:
 
 
 def sqrt(x: Any) -> Any:
-    return select(x < 0.0, math.nan, select(isfinite(x) & (x != 0.0), lang.sqrt(x), x))
+    return select(x < 0.0, math.nan, select(isfinite(x) & (x != 0.0), _floats.sqrt(x), x))
 
 
+@float_function
 def cbrt(x: Any) -> Any:
+    """The cube root."""
     form = format_of(x)
     mantissa, exponent = split(x)
     cube = mantissa * two_to(exponent % 3, form)
-    root = form.element(lang.exp2(lang.log2(f32(cube)) * (1 / 3)))
+    root = form.element(exp2(log2(f32(cube)) * (1 / 3)))
     for _ in range(form.width // 32):
         root = fma(cube / (root * root) - root, 1 / 3, root)
     return select(isfinite(x) & ~iszero(x), copysign(root * two_to(exponent // 3, form), x), x)
@@ -56,9 +67,11 @@ def normalised(a: Any, b: Any) -> tuple[Any, Any, Any]:
     return a * two_to(-k, form), b * two_to(-k, form), k
 
 
+@float_pair_function
 def hypot(a: Any, b: Any) -> Any:
+    """`sqrt(a * a + b * b)`, with no overflow on the way."""
     x, y, k = normalised(a, b)
-    size = lang.sqrt(fma(x, x, y * y)) * two_to(k, format_of(a))
+    size = _floats.sqrt(fma(x, x, y * y)) * two_to(k, format_of(a))
     size = select(iszero(a), abs(b), select(iszero(b), abs(a), size))
     return select(isinf(a) | isinf(b), math.inf, select(isnan(a) | isnan(b), math.nan, size))
 
@@ -79,36 +92,48 @@ def sinh_cosh(x: Any) -> tuple[Any, Any]:
     return select(_is_tiny(x), x, sine), select(_is_tiny(x), 1.0, half + other)
 
 
+@float_function
 def sinh(x: Any) -> Any:
+    """The hyperbolic sine."""
     return sinh_cosh(x)[0]
 
 
+@float_function
 def cosh(x: Any) -> Any:
+    """The hyperbolic cosine."""
     return sinh_cosh(x)[1]
 
 
+@float_function
 def asinh(x: Any) -> Any:
+    """The inverse hyperbolic sine."""
     size = abs(x)
     large = size > LARGE
-    excess = size + size * size / (1.0 + lang.sqrt(fma(size, size, 1.0)))
+    excess = size + size * size / (1.0 + _floats.sqrt(fma(size, size, 1.0)))
     result = log1p(select(large, size - 1.0, excess)) + select(large, like(x, math.log(2)), 0.0)
     return select(_is_tiny(x) | ~isfinite(x), x, copysign(result, x))
 
 
+@float_function
 def acosh(x: Any) -> Any:
+    """The inverse hyperbolic cosine."""
     large, t = x > LARGE, x - 1.0
-    excess = t + lang.sqrt(t * (t + 2.0))
+    excess = t + _floats.sqrt(t * (t + 2.0))
     result = log1p(select(large, t, excess)) + select(large, like(x, math.log(2)), 0.0)
     return select((x < 1.0) | isnan(x), math.nan, result)
 
 
+@float_function
 def atanh(x: Any) -> Any:
+    """The inverse hyperbolic tangent."""
     size = abs(x)
     result = select(size == 1.0, math.inf, 0.5 * log1p(2.0 * size / (1.0 - size)))
     return select((size > 1.0) | isnan(x), math.nan, select(_is_tiny(x), x, copysign(result, x)))
 
 
+@float_function
 def tan(x: Any) -> Any:
+    """The tangent."""
     sine, cosine = sin_cos(x)
     return select(_is_tiny(x), x, sine / cosine)
 
@@ -118,7 +143,9 @@ def sinc(x: Any) -> Any:
     return select(isfinite(x), select(_is_tiny(x), 1.0, ratio), math.nan)
 
 
+@float_pair_function
 def atan2(y: Any, x: Any) -> Any:
+    """The angle of the point (x, y), from -π to π."""
     steep = size_bits(y) > size_bits(x)
     small, large = abs(select(steep, x, y)), abs(select(steep, y, x))
     small = select(isinf(large), select(isinf(small), like(x, 1.0), 0.0), small)
@@ -135,7 +162,9 @@ def atan2(y: Any, x: Any) -> Any:
     return select(isnan(x) | isnan(y), math.nan, copysign(angle, y))
 
 
+@float_function
 def atan(x: Any) -> Any:
+    """The inverse tangent."""
     return select(_is_tiny(x), x, atan2(x, like(x, 1.0)))
 
 
@@ -143,11 +172,15 @@ def _other_side(x: Any) -> Any:
     return sqrt((1.0 - x) * (1.0 + x))
 
 
+@float_function
 def asin(x: Any) -> Any:
+    """The inverse sine."""
     return select(_is_tiny(x), x, atan2(x, _other_side(x)))
 
 
+@float_function
 def acos(x: Any) -> Any:
+    """The inverse cosine."""
     return atan2(_other_side(x), x)
 
 

@@ -1,0 +1,78 @@
+"""The counter of a `for ... in range(...)` loop, which stops where Python's would."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anygpu._errors import KernelError
+from anygpu.lang._builder import builder
+from anygpu.lang._flow import Carried, negate
+from anygpu.lang._ir import Op, Type
+from anygpu.lang._types import u32
+from anygpu.lang._values import Scalar, coerce, common_type, extreme, natural_type
+
+_SMALL_STEP = 1 << 16
+
+
+class Counter:
+    """The step after the last may wrap. Of the tests that notice, it takes the cheapest."""
+
+    def __init__(self, name: str, start: Any, stop: Any, step: Any) -> None:
+        kind = common_type(start, stop)
+        if not kind.is_integer or not natural_type(step).is_integer:
+            raise KernelError("`range` takes integers")
+        first, self._stop = coerce(start, kind), coerce(stop, kind)
+        self._step: Any = step if type(step) is Scalar else int(step)
+        if type(self._step) is int and self._step == 0:
+            raise KernelError("the step of `range` is zero")
+        self._least = -(1 << 8 * kind.size - 1) if kind.is_signed else 0
+        self._most = self._least + (1 << 8 * kind.size) - 1
+        self._cell = Carried(name, first)
+        self._current: Any = None
+        self._unsigned_stop: Any = None
+        self._wrapped: Carried | None = None
+        if not self._may_wrap():
+            return
+        rises = step.bound is not None if type(step) is Scalar else step > 0
+        if kind is Type.I32 and rises and first.bound is not None:
+            # Two i32 that are not negative have a sum that a u32 holds.
+            known = self._stop.bound is not None
+            self._unsigned_stop = u32(self._stop if known else extreme(Op.MAX, self._stop, 0))
+        elif builder().checked or type(step) is Scalar or abs(step) > _SMALL_STEP:
+            self._wrapped = Carried(name, False)
+
+    def _may_wrap(self) -> bool:
+        if type(self._step) is Scalar:
+            return True
+        stop, step = self._stop, int(self._step)
+        if stop.known is not None:
+            return not self._least <= stop.known + step - (1 if step > 0 else -1) <= self._most
+        if stop.bound is not None:
+            return not self._least <= (stop.bound if step > 0 else 0) + step <= self._most
+        return abs(step) > 1
+
+    def read(self) -> tuple[Any, Any]:
+        """At the top of a turn: the counter, and whether the loop goes on."""
+        current = self._current = self._cell.read()
+        step = self._step
+        if self._unsigned_stop is not None:
+            return current, (u32(current) < self._unsigned_stop) & (step > 0)
+        goes_on = self._by_direction(lambda: current < self._stop, lambda: current > self._stop)
+        return current, goes_on & negate(self._wrapped.read()) if self._wrapped else goes_on
+
+    def advance(self) -> None:
+        current, step = self._current, self._step
+        self._cell.write(current + step)
+        if self._wrapped:
+            self._wrapped.write(
+                self._by_direction(
+                    lambda: current > coerce(self._most, current.type) - step,
+                    lambda: current < coerce(self._least, current.type) - step,
+                )
+            )
+
+    def _by_direction(self, rising: Any, falling: Any) -> Any:
+        step = self._step
+        if type(step) is int:
+            return rising() if step > 0 else falling()
+        return rising() & (step > 0) | falling() & (step < 0)
