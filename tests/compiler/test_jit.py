@@ -163,7 +163,7 @@ def update(x):
         (lambda x: ag.tanh(x @ x + x[0]), 1),
         (lambda x: ag.tanh((x * 2) @ x[0] + x[1]), 1),
         (update, 1),
-        (softmax, 4),
+        (softmax, 1),
     ],
 )
 def test_launch_counts(function, launches):
@@ -201,7 +201,7 @@ def test_new_shapes_and_numbers_compile_nothing(on_gpu):
 
 def test_a_warm_call_is_one_replay_and_takes_no_more_memory():
     device, driver = fake_gpu()
-    function, x = ag.jit(softmax), ag.ones((40, 40), device=device)
+    function, x = ag.jit(lambda x: softmax(x @ x) @ x), ag.ones((40, 40), device=device)
     function(x)
     used = device._pool.used
     driver.calls.clear()

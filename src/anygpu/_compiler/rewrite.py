@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import enum
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
+from anygpu._compiler.grouping import grouped
+from anygpu._compiler.values import functionalized, simplified
 from anygpu._core.operator import Operator
 from anygpu._runtime.storage import Storage
 
@@ -46,7 +49,7 @@ class Graph:
         self._kept = kept
         self._slots: list[Operator | None] = []
         self._places: dict[Operator, int] = {}
-        self._readers: defaultdict[Storage, list[Operator]] = defaultdict(list)
+        self._readers: defaultdict[Storage, dict[Operator, None]] = defaultdict(dict)
         self._writers: defaultdict[Storage, list[Operator]] = defaultdict(list)
         for operator in operators:
             self._slots.append(None)
@@ -58,59 +61,69 @@ class Graph:
     def _insert(self, operator: Operator, place: int) -> None:
         self._slots[place], self._places[operator] = operator, place
         for storage in set(operator.reads()):
-            self._readers[storage].append(operator)
+            self._readers[storage][operator] = None
         for storage in set(operator.writes()):
-            self._writers[storage].append(operator)
+            bisect.insort(self._writers[storage], operator, key=self._places.__getitem__)
 
     def remove(self, operator: Operator) -> int:
-        place = self._places.pop(operator)
-        self._slots[place] = None
+        place = self._places[operator]
         for storage in set(operator.reads()):
-            self._readers[storage].remove(operator)
+            del self._readers[storage][operator]
         for storage in set(operator.writes()):
-            self._writers[storage].remove(operator)
-        return place
+            del self._writers[storage][self._first_write(storage, place)]
+        self._slots[place] = None
+        return self._places.pop(operator)
+
+    def _first_write(self, storage: Storage, place: int) -> int:
+        """Which of a storage's writers is the first at or after a place."""
+        return bisect.bisect_left(self._writers[storage], place, key=self._places.__getitem__)
 
     def replace(self, old: Operator, new: Operator) -> None:
         """Put `new` in the place of `old`, and drop whatever only `old` needed."""
         self._insert(new, self.remove(old))
         for storage in set(old.reads()):
-            for writer in list(self._writers[storage]):
+            for writer in [] if self._readers[storage] else list(self._writers[storage]):
                 if self._is_dead(writer):
                     self.remove(writer)
 
     def is_temporary(self, storage: Storage) -> bool:
         return storage.placeholder and storage not in self._kept
 
-    def readers(self, storage: Storage) -> list[Operator]:
+    def readers(self, storage: Storage) -> Collection[Operator]:
         return self._readers[storage]
+
+    def writers(self, storage: Storage) -> list[Operator]:
+        """In order."""
+        return self._writers[storage]
+
+    def is_before(self, first: Operator, second: Operator) -> bool:
+        return self._places[first] < self._places[second]
+
+    def can_wait(self, operator: Operator, later: Operator) -> bool:
+        """Whether its inputs stay as they are from its own place to that of a later operator."""
+        start, end = self._places[operator], self._places[later]
+        return start < end and all(
+            self._first_write(storage, start) == self._first_write(storage, end)
+            for storage in operator.reads()
+        )
 
     def producer(self, storage: Storage, reader: Operator) -> Operator | None:
         """The one operator that fills a temporary, if it could as well run where `reader` does."""
         writers = self._writers[storage]
-        if len(writers) != 1 or not self.is_temporary(storage):
-            return None
-        start, end = self._places[writers[0]], self._places[reader]
-        return writers[0] if start < end and self._unchanged(writers[0], start, end) else None
+        found = len(writers) == 1 and self.is_temporary(storage)
+        return writers[0] if found and self.can_wait(writers[0], reader) else None
 
     def sole_producer(self, storage: Storage, reader: Operator) -> Operator | None:
         """As `producer`, where nothing else reads the temporary."""
-        return self.producer(storage, reader) if self._readers[storage] == [reader] else None
+        alone = len(self._readers[storage]) == 1 and reader in self._readers[storage]
+        return self.producer(storage, reader) if alone else None
 
     def deferrable(self, storage: Storage, reader: Operator) -> Operator | None:
         """As `producer`, for a result that is wanted elsewhere too, but not before `reader`."""
         writers = self._writers[storage]
-        if (
-            len(writers) != 1
-            or min(self._readers[storage], key=self._places.__getitem__) is not reader
-        ):
+        if len(writers) != 1 or any(self.is_before(r, reader) for r in self._readers[storage]):
             return None
-        start, end = self._places[writers[0]], self._places[reader]
-        return writers[0] if start < end and self._unchanged(writers[0], start, end) else None
-
-    def _unchanged(self, operator: Operator, start: int, end: int) -> bool:
-        writers = (writer for storage in operator.reads() for writer in self._writers[storage])
-        return not any(start <= self._places[writer] < end for writer in writers)
+        return writers[0] if self.can_wait(writers[0], reader) else None
 
     def _is_dead(self, operator: Operator) -> bool:
         return all(self.is_temporary(s) and not self._readers[s] for s in operator.writes())
@@ -130,8 +143,10 @@ class Graph:
 
 
 def rewrite(operators: list[Operator], kept: Collection[Storage]) -> list[Operator]:
-    graph = Graph(operators, kept)
+    steps = [step for operator in operators for step in operator.expanded()]
+    graph = Graph(simplified(functionalized(steps), kept), kept)
     graph.remove_dead()
     for stage in Stage:
         graph.apply_rules(stage)
-    return graph.operators()
+    graph.remove_dead()
+    return grouped(graph.operators(), kept)

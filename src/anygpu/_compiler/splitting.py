@@ -7,6 +7,11 @@ from collections.abc import Collection, Iterator, Sequence
 from anygpu._core.array import Array
 from anygpu._core.layout import Shape
 from anygpu._runtime.launcher import MAX_ELEMENTS, binding_limit
+from anygpu._runtime.storage import Storage
+
+
+def fits_binding(storage: Storage) -> bool:
+    return storage.size <= min(binding_limit(storage.device), MAX_ELEMENTS)
 
 
 def widest_axis(arrays: Sequence[Array]) -> int | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from anygpu._compiler.splitting import fits_binding
 from anygpu._core.array import Array
 from anygpu._core.dtypes import DType
 from anygpu._core.layout import Layout, Shape
@@ -48,7 +49,44 @@ class Call:
     dtype: DType
 
 
-Term: TypeAlias = Input | Number | Result | Call
+@dataclass(frozen=True, eq=False, slots=True)
+class Indirect:
+    """A read whose view alone does not say what it touches. All that it does lies in `reach`.
+
+    With an `index` below `length` it is a gather: the view moves by `step` elements for each.
+    Without, the view runs past its memory, and stands in a branch of `either` that avoids that.
+    """
+
+    array: Array
+    reach: Array
+    index: Term | None = None
+    length: int = 0
+    step: int = 0
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Inside:
+    """Whether the position that `layout` computes is one of `range(extent)`. It reads nothing."""
+
+    layout: Layout
+    extent: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Folded:
+    """In a fused group, `operand` reduced along its row. The whole row sees the result."""
+
+    fold: Any
+    operand: Term
+    dtype: DType
+
+
+Term: TypeAlias = Input | Number | Result | Call | Indirect | Inside | Folded
+
+
+def either(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Marks a call that computes only the operand which its condition chooses."""
+    raise NotImplementedError
 
 
 def identity(value: Any) -> Any:
@@ -56,7 +94,9 @@ def identity(value: Any) -> Any:
 
 
 def dtype_of(term: Term) -> DType:
-    return term.array.dtype if isinstance(term, Input) else term.dtype
+    if isinstance(term, Input | Indirect):
+        return term.array.dtype
+    return np.dtype(bool) if isinstance(term, Inside) else term.dtype
 
 
 def number(value: complex, dtype: DType) -> Number:
@@ -79,57 +119,139 @@ def converted(term: Term, dtype: DType) -> Term:
     return Call(_is_nonzero, (term,), dtype)
 
 
-def nodes(term: Term) -> list[Term]:
-    """Each distinct part once, operands before their calls."""
+def operands(node: Term) -> tuple[Term, ...]:
+    if type(node) is Call:
+        return node.operands
+    if type(node) is Indirect and node.index is not None:
+        return (node.index,)
+    return (node.operand,) if type(node) is Folded else ()
+
+
+def _with_operands(node: Term, new: tuple[Term, ...]) -> Term:
+    if new == operands(node):
+        return node
+    if isinstance(node, Call):
+        return Call(node.function, new, node.dtype)
+    if isinstance(node, Indirect):
+        return replace(node, index=new[0])
+    assert isinstance(node, Folded)
+    return replace(node, operand=new[0])
+
+
+def nodes(*roots: Term) -> list[Term]:
+    """Each distinct node once, operands before their users."""
     order: dict[Term, None] = {}
-    _visit(term, order)
+    for root in roots:
+        _visit(root, order)
     return list(order)
 
 
 def _visit(node: Term, order: dict[Term, None]) -> None:
     # A closure that called itself would hold the arrays' memory until the next garbage collection.
     if node not in order:
-        for operand in node.operands if isinstance(node, Call) else ():
+        for operand in operands(node):
             _visit(operand, order)
         order[node] = None
 
 
-def inputs(term: Term) -> Iterator[Input]:
-    return (node for node in nodes(term) if isinstance(node, Input))
+def inputs(*roots: Term) -> Iterator[Input | Indirect]:
+    return (node for node in nodes(*roots) if isinstance(node, Input | Indirect))
+
+
+def reach(leaf: Input | Indirect) -> Array:
+    return leaf.reach if isinstance(leaf, Indirect) else leaf.array
+
+
+def layouts(*roots: Term) -> list[Layout]:
+    """Of all that varies from place to place."""
+    return [
+        node.layout if isinstance(node, Inside) else node.array._layout
+        for node in nodes(*roots)
+        if isinstance(node, Input | Indirect | Inside)
+    ]
+
+
+def is_plain(term: Term) -> bool:
+    """Whether it is without gathers and joins."""
+    return not any(isinstance(node, Indirect | Inside) for node in nodes(term))
+
+
+def gathers(*roots: Term) -> bool:
+    return any(isinstance(node, Indirect) and node.index is not None for node in nodes(*roots))
+
+
+def rebuilt(term: Term, change: Callable[[Term], Term | None]) -> Term | None:
+    """The expression with each node replaced, operands first; None if `change` refuses one."""
+    done: dict[Term, Term] = {}
+    for node in nodes(term):
+        new = change(_with_operands(node, tuple([done[operand] for operand in operands(node)])))
+        if new is None:
+            return None
+        done[node] = new
+    return done[term]
+
+
+def changed(term: Term, change: Callable[[Term], Term]) -> Term:
+    """As `rebuilt`, for a change that always works."""
+    new = rebuilt(term, change)
+    assert new is not None
+    return new
 
 
 def substituted(term: Term, change: Callable[[Input | Result], Term | None]) -> Term | None:
     """The expression with each input and result replaced; None if `change` refuses one."""
-    done: dict[Term, Term] = {}
-    for node in nodes(term):
+    return rebuilt(term, lambda node: change(node) if isinstance(node, Input | Result) else node)
+
+
+def value_key(value: Any) -> Hashable:
+    """Tells 1 from 1.0 and 0.0 from -0.0. A subclass may stand for a value that changes."""
+    return repr(value) if type(value) in (bool, int, float, complex) else id(value)
+
+
+class Numbering:
+    """Value numbering: equal expressions become one node, and so are computed once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Term] = {}
+
+    def __call__(self, node: Term) -> Term:
+        """For a node whose operands are numbered."""
+        key: Hashable = node
         if isinstance(node, Call):
-            done[node] = Call(node.function, tuple(done[o] for o in node.operands), node.dtype)
+            key = node.function, node.operands, node.dtype
+        elif isinstance(node, Input):
+            key = node.array._identity(), node.swapped
         elif isinstance(node, Number):
-            done[node] = node
-        elif (new := change(node)) is None:
-            return None
-        else:
-            done[node] = new
-    return done[term]
+            key = value_key(node.value), node.dtype
+        elif isinstance(node, Indirect):
+            key = node.array._identity(), node.reach._layout, node.index, node.length, node.step
+        elif isinstance(node, Inside):
+            key = node.layout, node.extent
+        elif isinstance(node, Folded):
+            key = node.fold, node.operand
+        return self._known.setdefault((type(node), key), node)
 
 
 def relaid(term: Term, change: Callable[[Layout], Layout | None]) -> Term | None:
     """The expression with every input seen through another view; None if `change` refuses one."""
 
-    def view(leaf: Input | Result) -> Term | None:
-        if isinstance(leaf, Result):
-            return leaf
-        layout = change(leaf.array._layout)
-        return None if layout is None else replace(leaf, array=leaf.array._view(layout))
+    def view(node: Term) -> Term | None:
+        if isinstance(node, Inside):
+            layout = change(node.layout)
+            return None if layout is None else Inside(layout, node.extent)
+        if isinstance(node, Input | Indirect):
+            layout = change(node.array._layout)
+            return None if layout is None else replace(node, array=node.array._view(layout))
+        return node
 
-    return substituted(term, view)
+    return rebuilt(term, view)
 
 
 def viewed(term: Term, change: Callable[[Layout], Layout]) -> Term:
     """As `relaid`, for a change that always works."""
-    changed = relaid(term, change)
-    assert changed is not None
-    return changed
+    new = relaid(term, change)
+    assert new is not None
+    return new
 
 
 def indexed(term: Term, key: Any) -> Term:
@@ -183,10 +305,20 @@ class Output:
         return buffer_count(self.term) + (1 if self.rows is None else 3)
 
 
+def buffer_key(array: Array) -> Hashable:
+    """Views share a buffer if their whole storage would fit in one."""
+    return (array._storage, array.dtype) if fits_binding(array._storage) else array._identity()
+
+
 def storages(term: Term) -> list[Storage]:
-    """One for each buffer that a kernel needs to compute the term."""
-    views = {(leaf.array._identity(), leaf.swapped): leaf.array for leaf in inputs(term)}
-    return [array._storage for array in views.values()]
+    """One for each buffer that a kernel needs to compute the term.
+
+    A gather also binds the word that reports a bad index, so its table counts twice.
+    """
+    leaves = list(inputs(term))
+    buffers = {buffer_key(reach(leaf)): leaf.array._storage for leaf in leaves}
+    tables = [leaf.array._storage for leaf in leaves if operands(leaf)]
+    return [*buffers.values(), *tables[:1]]
 
 
 def buffer_count(term: Term) -> int:

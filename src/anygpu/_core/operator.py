@@ -35,6 +35,10 @@ class Operator:
         """The kernel calls that do the work, in order."""
         raise NotImplementedError
 
+    def expanded(self) -> Iterable[Operator]:
+        """The simpler operators that it stands for, which are what the compiler works on."""
+        return [self]
+
     def prepare(self) -> list[Command]:
         """Its commands, for the device as it seemed when the operator was called."""
         with turned_off(*self.options):

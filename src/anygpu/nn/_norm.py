@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from anygpu._compiler import fused_io, terms
+from anygpu._compiler.inlining import seen_as
 from anygpu._compiler.rewrite import Graph, Stage, rule
 from anygpu._compiler.splitting import bindable, widest_axis
 from anygpu._compiler.terms import Input, Output
@@ -164,14 +165,15 @@ def _keep_input(graph: Graph, norm: Norm) -> bool:
     producer = graph.deferrable(x._storage, norm)
     if not isinstance(producer, Elementwise) or not producer.output.fills_storage:
         return False
-    term, made = producer.output.term, producer.output.array
+    term = seen_as(producer.output, x) if x._layout.is_dense else None
+    if term is None or x.nbytes != x._storage.size or not terms.is_plain(term):
+        return False
     fused = replace(norm, x=term)
     written = {x._storage, norm.output.array._storage}
     arrays = [leaf.array for leaf in terms.inputs(term)]
     used = len(fused.operands()) + fused.reserved_buffers() + norm.output.buffer_count()
     if (
-        made._identity() != x._identity()
-        or terms.has_swaps(term)
+        terms.has_swaps(term)
         or not written.isdisjoint(fused.reads())
         or (arrays and widest_axis(arrays) is not None)
         or used >= MAX_BUFFERS

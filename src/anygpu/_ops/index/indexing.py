@@ -125,7 +125,7 @@ def _fill_masked(chosen: Selection, values: Array) -> bool:
     after = view.shape[axis + index.axes :]
     varies = values.ndim > len(after) and values.shape[-len(after) - 1] != 1
     mask = index.values
-    if others or varies or not index.is_mask or not isinstance(mask, Array) or not mask.size:
+    if others or varies or not index.is_mask or not isinstance(mask, Array):
         return False
     shape = (*view.shape[:axis], 1, *after)
     values = _fitted(values, shape).astype(view.dtype, copy=False)

@@ -2,99 +2,82 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
+import math
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
-from anygpu._compiler.fused_io import Reader
-from anygpu._compiler.splitting import batches
-from anygpu._compiler.terms import Output
+from anygpu._compiler.terms import Input, Output
 from anygpu._core.array import Array, allocate, check_arrays
 from anygpu._core.layout import Shape, axis_index
 from anygpu._core.operator import apply
-from anygpu._ops.index.producing import Operand, Produced, Run, Source
+from anygpu._ops.index.indexing import take
 from anygpu._ops.launch_cache import launch_cached
 from anygpu._ops.map.creation import as_term
-from anygpu.lang import Const, Vector, clamp, helper, i32, select, struct
+from anygpu._ops.map.elementwise import Pieces
 
 __all__ = ["pad", "roll"]
 
 Mode = Literal["constant", "wrap", "edge", "reflect"]
 
 
-@struct
-class _Shift:
-    """One axis: its extent in the source and in the result, and where the source begins."""
-
-    mode: Const[str]
-    length: i32
-    extent: i32
-    before: i32
-
-    def origin(self, coordinate: int) -> int:
-        """Where a coordinate of the result reads. With a constant, that may be outside."""
-        place = coordinate - self.before
-        if self.mode == "wrap":
-            return place % self.length
-        if self.mode == "reflect":
-            place %= select(self.length > 1, 2 * self.length - 2, 1)
-            return select(place < self.length, place, 2 * self.length - 2 - place)
-        return clamp(place, 0, self.length - 1) if self.mode == "edge" else place
-
-    def holds(self, place: int, count: int = 1) -> bool:
-        return (place >= 0) & (place <= self.length - count)
+_MOST_PIECES = 9
+_Segment = tuple[slice, slice]  # along one axis: places in the result, and those that they copy
 
 
-@struct
-class _Shifted(Source):
-    outer: tuple[_Shift, ...]  # the rows' axes from the first that is shifted, innermost first
-    last: _Shift
-    source: Reader
-    fill: Reader
-
-    @helper
-    def block(self, row: int, run: Run) -> list[Vector[Any]]:
-        origin, step, inside = 0, 1, True
-        for axis in self.outer:
-            place = axis.origin(row % axis.extent)
-            inside &= axis.holds(place)
-            origin, step, row = origin + place * step, step * axis.length, row // axis.extent
-        origin += row * step
-        last, columns = self.last, range(run.width)
-        first = last.origin(run.start) if last.mode == "wrap" else run.start - last.before
-        if inside & last.holds(first, run.reach):
-            return [Vector([self.source.load(origin, first + run.lane + i)[0] for i in columns])]
-        fill, places = self.fill.load(0, 0)[0], [last.origin(run.column + i) for i in columns]
-        values = [
-            self.source.load(origin, p)[0] if inside & last.holds(p) else fill for p in places
-        ]
-        return [Vector(values)]
+def _segments(mode: str, length: int, before: int, after: int) -> list[_Segment] | None:
+    """None if the padding goes round the array more than once."""
+    if mode == "wrap":
+        sources, most = (slice(length - before, length), slice(after)), length
+    elif mode == "reflect":
+        sources, most = (slice(before, 0, -1), slice(-2, -2 - after, -1)), length - 1
+    else:
+        sources, most = (slice(1), slice(-1, None)), max(before, after)
+    end = before + length
+    segments = [(slice(before), sources[0])] * (before > 0)
+    segments += [(slice(before, end), slice(None))]
+    segments += [(slice(end, None), sources[1])] * (after > 0)
+    return segments if max(before, after) <= most else None
 
 
-def _shifted(x: Array, shape: Shape, before: Sequence[int], mode: str, fill: complex = 0) -> Array:
-    result = allocate(shape, x.dtype, x.device)
-    filler = Operand(as_term(fill, (1,), x.dtype, x.device), (1,), 0)
-    moved = [axis for axis in range(x.ndim) if before[axis] or shape[axis] != x.shape[axis]]
-    if not x.size:
-        result[...] = fill
+def _rearranged(x: Array, axes: dict[int, list[_Segment]], shape: Shape) -> Array:
+    """Pieces multiply with each axis, so only a few axes are done at a time."""
+    while axes:
+        now = dict(itertools.islice(axes.items(), 3))
+        while math.prod(map(len, now.values())) > _MOST_PIECES:
+            now.popitem()
+        axes = {axis: own for axis, own in axes.items() if axis not in now}
+        extents = tuple(shape[axis] if axis in now else n for axis, n in enumerate(x.shape))
+        result, pieces = allocate(extents, x.dtype, x.device), []
+        whole = [(slice(None), slice(None))]
+        for segments in itertools.product(*(now.get(axis, whole) for axis in range(x.ndim))):
+            into, source = zip(*segments, strict=True)
+            piece = result[into]
+            pieces.append(Output(piece, as_term(x[source], piece.shape, x.dtype, x.device)))
+        apply(Pieces(tuple(pieces)))
+        x = result
+    return x
+
+
+def _padded(x: Array, widths: list[list[int]], shape: Shape, mode: str, fill: complex) -> Array:
+    if shape == x.shape or 0 in shape:
+        return x.copy() if shape == x.shape else allocate(shape, x.dtype, x.device)
+    if mode == "constant":
+        result = allocate(shape, x.dtype, x.device)
+        middle = result[tuple(slice(n, n + m) for (n, _), m in zip(widths, x.shape, strict=True))]
+        around = Output(result, as_term(fill, shape, x.dtype, x.device))
+        apply(Pieces((around, Output(middle, Input(x)))))
         return result
-    if not moved:
-        return x.copy()
-    for out, source in batches([result, x], moved):
-        # Axes after the last shifted one lengthen its rows, unless those would have to be bent.
-        split = moved[-1] + (mode not in ("constant", "wrap") and moved[-1] < x.ndim - 1)
-        inner = int(np.prod(out.shape[split + 1 :]))
-        *outer, last = (
-            _Shift(mode, source.shape[axis] * n, out.shape[axis] * n, before[axis] * n)
-            for axis in range(moved[0], split + 1)
-            for n in [inner if axis == split else 1]
-        )
-        make = functools.partial(_Shifted, tuple(reversed(outer)), last)
-        inputs = Operand.of(source, split), filler
-        apply(Produced(Output.plain(out), make, inputs, last.extent))
-    return result
+    axes = {}
+    for axis, (before, after) in enumerate(widths):
+        segments = _segments(mode, x.shape[axis], before, after)
+        if segments is None:
+            x = take(x, np.pad(np.arange(x.shape[axis]), (before, after), cast(Any, mode)), axis)
+        elif before or after:
+            axes[axis] = segments
+    return _rearranged(x, axes, shape)
 
 
 @launch_cached
@@ -120,7 +103,7 @@ def pad(
     shape = tuple(n + sum(pair) for n, pair in zip(x.shape, widths.tolist(), strict=True))
     if mode != "constant" and any(new and not n for n, new in zip(x.shape, shape, strict=True)):
         raise ValueError(f"pad: mode {mode!r} cannot extend an empty axis of shape {x.shape}")
-    return _shifted(x, shape, widths[:, 0].tolist(), mode, fill)
+    return _padded(x, widths.tolist(), shape, mode, fill)
 
 
 @launch_cached
@@ -139,4 +122,9 @@ def roll(x: Array, /, shift: int | Sequence[int], axis: int | Sequence[int] | No
     for count, named in zip(*np.broadcast_arrays(shifts, axes), strict=True):
         index = axis_index("roll", int(named), x.ndim)
         before[index] = (before[index] + int(count)) % (x.shape[index] or 1)
-    return _shifted(x, x.shape, before, "wrap")
+    moved = {
+        axis: [(slice(count), slice(-count, None)), (slice(count, None), slice(-count))]
+        for axis, count in enumerate(before)
+        if count
+    }
+    return _rearranged(x, moved, x.shape) if moved else x.copy()

@@ -12,13 +12,14 @@ from typing import NamedTuple
 from anygpu._compiler import fused_io
 from anygpu._compiler.fused_io import Reader, Strided, Writer
 from anygpu._compiler.splitting import batches, bisected, widest_axis
-from anygpu._compiler.terms import Input, Output
+from anygpu._compiler.terms import Indirect, Input, Output
 from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate
 from anygpu._core.kernel import launch
 from anygpu._core.layout import Shape
 from anygpu._ops.index.views import broadcast_to
 from anygpu._ops.launch_cache import launch_cached
+from anygpu._ops.map.elementwise import evaluate
 from anygpu._ops.sizing import run_width
 from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, binding_limit
 from anygpu.lang import (
@@ -191,9 +192,25 @@ def _transfer(table: Array, listed: Array, indices: Array, axis: int, axes: int)
     return _Transfer(table, listed, indices.reshape(-1), axis, axes, length)
 
 
+def _gather(table: Array, indices: Array, axis: int, axes: int) -> Array | None:
+    """As a term, which fuses. None if the slots are not evenly spaced, or need several bindings."""
+    before, after = table.shape[:axis], table.shape[axis + axes :]
+    length, shape = math.prod(table.shape[axis : axis + axes]), (*before, *indices.shape, *after)
+    flat = table._layout.reshaped((*before, length, *after))
+    too_large = math.prod(shape) * table.itemsize > min(binding_limit(table.device), MAX_ELEMENTS)
+    if flat is None or too_large or 0 in shape or widest_axis([table, indices]) is not None:
+        return None
+    first = flat.indexed((*[slice(None)] * axis, 0, *[None] * indices.ndim)).broadcast(shape)
+    index = Input(broadcast_to(indices[(..., *[None] * len(after))], shape))
+    term = Indirect(table._view(first), table, index, length, flat.strides[axis])
+    return evaluate("indexing", term, shape, table.device)
+
+
 @launch_cached
 def read_slots(table: Array, indices: Array, axis: int, axes: int = 1) -> Array:
     """The shape of `indices` takes the place of `axes` axes from `axis` on."""
+    if (gathered := _gather(table, indices, axis, axes)) is not None:
+        return gathered
     before, after = table.shape[:axis], table.shape[axis + axes :]
     listed = allocate((*before, indices.size, *after), table.dtype, table.device)
     for part in _transfer(table, listed, indices, axis, axes).parts() if listed.size else ():

@@ -1,30 +1,33 @@
-"""The one operator behind all elementwise work, copies and row writes, and how several merge."""
+"""The one operator behind all elementwise work, copies and row writes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from anygpu._compiler import fused_io, terms
+from anygpu._compiler.formula import Lowering
 from anygpu._compiler.fused_io import Writer
-from anygpu._compiler.rewrite import Graph, Stage, rule
+from anygpu._compiler.inlining import merge_maps, overlaps
+from anygpu._compiler.joins import join_pieces, joined
+from anygpu._compiler.nodes import Fused, Map, Nest
+from anygpu._compiler.rewrite import Stage, rule
 from anygpu._compiler.splitting import bisected, widest_axis
-from anygpu._compiler.terms import Input, Output, Result, Term
+from anygpu._compiler.terms import Input, Output, Term
 from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate
-from anygpu._core.layout import Layout, Shape, merge_axes
+from anygpu._core.layout import Shape, merge_axes
 from anygpu._core.operator import Operator, apply
 from anygpu._integers import ceil_div
-from anygpu._ops.map.transposing import tiled_command
+from anygpu._ops.map.transposing import crossed_axes, tiled_command
 from anygpu._ops.sizing import simd_lanes
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, Kernel, device_of
 from anygpu._runtime.storage import Storage
 from anygpu.lang import Const, global_id, group_id, i32, local_id, workgroup_size
-from anygpu.lang._target import MAX_BUFFERS
 
-_LONGEST_TERM = 96
 _FEW_ELEMENTS = 256  # for so few, compiling a kernel that fits their layout never pays
 _TURNS_ON_CPU = 128  # keeps the cost of starting a workgroup small
 
@@ -48,22 +51,58 @@ def _elementwise(out: Writer, rows: i32, runs: i32, width: Const[int], turns: Co
 
 
 @dataclass(eq=False)
-class Elementwise(Operator):
-    output: Output
-
-    def reads(self) -> Iterable[Storage]:
-        return self.output.reads()
-
-    def writes(self) -> Iterable[Storage]:
-        return [self.output.array._storage]
-
+class Elementwise(Map):
     def commands(self) -> Iterable[Command]:
-        return [_command(part) for part in _bindable(self.output) if 0 not in part.shape]
+        parts = (part for part in _bindable(self.output) if 0 not in part.shape)
+        return [_tiled(part) or _command([part]) for part in parts]
+
+    def expanded(self) -> Iterable[Operator]:
+        return [] if 0 in self.output.shape else [self]
+
+    def nest(self) -> Nest | None:
+        output = self.output
+        return None if crossed_axes(output) else Nest(output.shape, output.term)
+
+    def fused(self, group: Fused) -> Operator:
+        return ElementwiseGroup(tuple(group.stores))
 
     @staticmethod
     def starts_with_numbers(command: Command) -> bool:
         """Whether the term's numbers are the first words of one of its commands."""
         return command.program.name == _elementwise.function.name
+
+
+rule(Elementwise, Stage.INLINE)(merge_maps)
+rule(Elementwise, Stage.INLINE)(join_pieces)
+
+
+@dataclass(eq=False)
+class ElementwiseGroup(Operator):
+    """Several outputs of one shape, in one launch."""
+
+    outputs: tuple[Output, ...]
+
+    def reads(self) -> Iterable[Storage]:
+        return [storage for output in self.outputs for storage in output.reads()]
+
+    def writes(self) -> Iterable[Storage]:
+        return [output.array._storage for output in self.outputs]
+
+    def commands(self) -> Iterable[Command]:
+        return [_command(self.outputs)] if self.outputs else []
+
+
+class Pieces(ElementwiseGroup):
+    """Writes that together fill a new array. Eagerly too they are one launch, if they can be."""
+
+    def expanded(self) -> Iterable[Operator]:
+        return [Elementwise(output) for output in self.outputs if 0 not in output.shape]
+
+    def commands(self) -> Iterable[Command]:
+        pieces = [output for output in self.outputs if 0 not in output.shape]
+        whole = joined(pieces) if pieces else None
+        outputs = pieces if whole is None else [whole]
+        return [command for output in outputs for command in Elementwise(output).commands()]
 
 
 def strided_arrays(output: Output) -> list[Array]:
@@ -91,42 +130,35 @@ def _tiled(output: Output) -> Command | None:
     return None if dtypes.is_complex(array.dtype) else tiled_command(output)
 
 
-def _command(output: Output) -> Command:
-    if (tiled := _tiled(output)) is not None:
-        return tiled
-    shape, device = output.shape, output.array.device
-    count = math.prod(shape)
-    few = count <= _FEW_ELEMENTS and output.rows is None and not terms.has_swaps(output.term)
-    if few and (general := fused_io.general_writer(output)) is not None:
-        return _elementwise(general, count, 1, 1, 1, threads=(1, count), workgroup=(1, 32))
+def _command(outputs: Sequence[Output]) -> Command:
+    first = outputs[0]
+    shape, device, count = first.shape, first.array.device, math.prod(first.shape)
     split = 1
-    if output.rows is None:
-        extents, _ = merge_axes(shape, [array._layout.strides for array in strided_arrays(output)])
+    if first.rows is None:
+        if count <= _FEW_ELEMENTS and not terms.has_swaps(first.term):
+            general = Lowering(shape, (), outputs).general()
+            if general is not None:
+                return _elementwise(general, count, 1, 1, 1, threads=(1, count), workgroup=(1, 32))
+        layouts = terms.layouts(*(output.term for output in outputs))
+        layouts += [output.array._layout for output in outputs]
+        extents, _ = merge_axes(shape, [layout.strides for layout in layouts])
         split = fused_io.row_axes(shape, math.prod(extents[:-1])) or 0
     rows, columns = math.prod(shape[:split]), math.prod(shape[split:])
-    writer = fused_io.writer(output, split)
-    work = rows * columns * (8 + len(writer.formula.steps))
+    if len(outputs) == 1:
+        out: Any = fused_io.writer(first, split)
+        formula = out.formula
+    else:
+        out = formula = Lowering(shape, (), outputs).formula(split)[0]
+    work = rows * columns * (8 + len(formula.steps))
     lanes = simd_lanes(device)
     if lanes and columns >= lanes // 2:
         groups = (ceil_div(columns, lanes * _TURNS_ON_CPU), rows)
         return _elementwise(
-            writer, rows, columns, 1, _TURNS_ON_CPU, groups=groups, workgroup=lanes, work=work
+            out, rows, columns, 1, _TURNS_ON_CPU, groups=groups, workgroup=lanes, work=work
         )
-    width = 1 if lanes else math.gcd(columns, writer.formula.width)
+    width = 1 if lanes else math.gcd(columns, formula.width)
     runs = columns // width
-    return _elementwise(writer, rows, runs, width, 1, threads=(runs, rows), work=work)
-
-
-def _overlaps(leaf: Input, output: Output) -> bool:
-    """Whether one invocation could overwrite what another has yet to read."""
-    source, target = leaf.array._binding(), output.array._binding()
-    if source.storage is not target.storage:
-        return False
-    in_place = leaf.array._identity() == output.array._identity() and output.rows is None
-    apart = max(source.offset, target.offset) >= min(
-        source.offset + source.size, target.offset + target.size
-    )
-    return not apart and not (in_place and not leaf.swapped)
+    return _elementwise(out, rows, runs, width, 1, threads=(runs, rows), work=work)
 
 
 def write(name: str, output: Output) -> None:
@@ -135,7 +167,7 @@ def write(name: str, output: Output) -> None:
     device_of(name, [array._storage, *output.reads()])
     if array._layout.repeats:
         raise ValueError(f"{name}: a broadcast view is read-only")
-    if any(_overlaps(leaf, output) for leaf in terms.inputs(output.term)):
+    if any(overlaps(leaf, output) for leaf in terms.inputs(output.term)):
         output = replace(
             output, term=Input(evaluate(name, output.term, output.shape, array.device))
         )
@@ -148,83 +180,3 @@ def evaluate(name: str, term: Term, shape: Shape, device: Device) -> Array:
     device_of(name, [result._storage, *output.reads()])
     apply(Elementwise(output))
     return result
-
-
-def _seen_as(made: Output, view: Array) -> Term | None:
-    """The term that filled a storage, as it appears through some view of that storage."""
-    layout = view._layout
-    if not made.fills_storage or view.dtype != made.array.dtype:
-        return None
-    if view.size == made.array.size and layout.is_dense:
-        return terms.reshaped(made.term, layout.shape)
-    # A transposed view: reshape to the order in memory, then permute back.
-    order = sorted(range(view.ndim), key=lambda axis: -layout.strides[axis])
-    in_memory = layout.permuted(order)
-    if view.size != made.array.size or not in_memory.is_dense or terms.has_swaps(made.term):
-        return None
-    back = [order.index(axis) for axis in range(view.ndim)]
-
-    def change(own: Layout) -> Layout | None:
-        flat = own.reshaped(in_memory.shape)
-        return None if flat is None else flat.permuted(back)
-
-    return terms.relaid(made.term, change)
-
-
-def inline_producer(graph: Graph, reader: Operator, term: Term, spare: int) -> Term | None:
-    """`term` with one of its inputs computed in place, using at most `spare` more buffers."""
-    leaves = list(terms.inputs(term))
-    for storage in dict.fromkeys(leaf.array._storage for leaf in leaves):
-        producer = graph.producer(storage, reader)
-        if not isinstance(producer, Elementwise):
-            continue
-        made = producer.output
-        # Several readers would each repeat the work, which pays only if it reads no more.
-        parts = terms.nodes(made.term)
-        if len(graph.readers(storage)) > 1 and (
-            len(parts) > 3
-            or terms.buffer_count(made.term) > 1
-            or _narrows(made)
-            or (isinstance(reader, Elementwise) and _belongs_in_epilogue(graph, producer))
-        ):
-            continue
-
-        def change(
-            leaf: Input | Result, storage: Storage = storage, made: Output = made
-        ) -> Term | None:
-            if isinstance(leaf, Result) or leaf.array._storage is not storage:
-                return leaf
-            return None if leaf.swapped else _seen_as(made, leaf.array)
-
-        fused = terms.substituted(term, change)
-        if (
-            fused is not None
-            and terms.buffer_count(fused) - terms.buffer_count(term) <= spare
-            and len(terms.nodes(fused)) <= _LONGEST_TERM
-        ):
-            return fused
-    return None
-
-
-def _belongs_in_epilogue(graph: Graph, operator: Elementwise) -> bool:
-    """Its result is stored anyway, and a second reader of its input would undo that fusion."""
-    readers = graph.readers(operator.output.array._storage)
-    sources = (graph.sole_producer(storage, operator) for storage in operator.reads())
-    return not all(isinstance(reader, Elementwise) for reader in readers) and any(
-        source is not None and not isinstance(source, Elementwise) for source in sources
-    )
-
-
-def _narrows(output: Output) -> bool:
-    sizes = [leaf.array.dtype.itemsize for leaf in terms.inputs(output.term)]
-    return max(sizes, default=0) > output.array.dtype.itemsize
-
-
-@rule(Elementwise, Stage.INLINE)
-def _merge_elementwise(graph: Graph, operator: Elementwise) -> bool:
-    output = operator.output
-    term = inline_producer(graph, operator, output.term, MAX_BUFFERS - output.buffer_count())
-    if term is None or any(_overlaps(leaf, output) for leaf in terms.inputs(term)):
-        return False
-    graph.replace(operator, Elementwise(replace(output, term=term)))
-    return True

@@ -9,11 +9,12 @@ from typing import Self
 
 from anygpu._compiler import fused_io, terms
 from anygpu._compiler.fused_io import Writer
+from anygpu._compiler.inlining import inline_producer
+from anygpu._compiler.nodes import Producer
 from anygpu._compiler.rewrite import Graph, Stage, rule
 from anygpu._compiler.splitting import widest_axis
 from anygpu._compiler.terms import Input, Output, Result, Term
-from anygpu._core.operator import Operator
-from anygpu._ops.map.elementwise import Elementwise, inline_producer, strided_arrays
+from anygpu._ops.map.elementwise import Elementwise, strided_arrays
 from anygpu._runtime.launcher import binding_limit
 from anygpu._runtime.masking import currently_off
 from anygpu._runtime.storage import Storage
@@ -21,10 +22,9 @@ from anygpu.lang._target import MAX_BUFFERS
 
 
 @dataclass(eq=False)
-class Fusable(Operator):
+class Fusable(Producer):
     """An operator whose kernel ends in an epilogue, and so can take over elementwise work."""
 
-    output: Output
     options: tuple[str, ...] = field(default_factory=currently_off.get, kw_only=True)
 
     @property
@@ -50,9 +50,6 @@ class Fusable(Operator):
 
     def reads(self) -> Iterable[Storage]:
         return self.operands() + self.output.reads()
-
-    def writes(self) -> Iterable[Storage]:
-        return [self.output.array._storage]
 
     def writer(self) -> Writer:
         split = fused_io.row_axes(self.output.shape, self.rows)
@@ -106,7 +103,9 @@ def _absorb(term: Term, producer: Fusable, index: int) -> Term | None:
             return None
         return Result(index, made.array.dtype, leaf.swapped)
 
-    return terms.substituted(term, change)
+    absorbed = terms.substituted(term, change)
+    gathered = absorbed is not None and made.array._storage in terms.storages(absorbed)
+    return None if gathered else absorbed
 
 
 def _can_finish(producer: Fusable, output: Output) -> bool:

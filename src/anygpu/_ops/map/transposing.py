@@ -70,12 +70,15 @@ def transposed(
     )
 
 
-def tiled_command(output: Output) -> Command | None:
-    """If every large input is contiguous along one axis, and the destination along another."""
+def crossed_axes(output: Output) -> tuple[list[int], int, int] | None:
+    """If every large input is contiguous along one axis, and the destination along another.
+
+    Gives the merged extents, and those two axes among them.
+    """
     array = output.array
     if output.rows is not None or array.ndim < 2 or array.size < _FEWEST_ELEMENTS:
         return None
-    inputs = [leaf.array._layout.strides for leaf in terms.inputs(output.term)]
+    inputs = [layout.strides for layout in terms.layouts(output.term)]
     if not inputs or array._layout.strides in inputs:
         return None
     extents, (own, *others) = merge_axes(array.shape, [array._layout.strides, *inputs])
@@ -85,6 +88,13 @@ def tiled_command(output: Output) -> Command | None:
     down, across = fastest.pop(), own.index(1)
     if down in (-1, across) or min(extents[down], extents[across]) < SHORTEST_SIDE:
         return None
+    return extents, down, across
+
+
+def tiled_command(output: Output) -> Command | None:
+    if (crossed := crossed_axes(output)) is None:
+        return None
+    array, (extents, down, across) = output.array, crossed
     term = terms.reshaped(output.term, tuple(extents))
     assert term is not None
     outer = [axis for axis in range(len(extents)) if axis not in (down, across)]

@@ -2,58 +2,84 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from anygpu._compiler import fused_io, terms
+from anygpu._compiler.formula import Lowering
+from anygpu._compiler.inlining import follows_large_kernel, overlaps
+from anygpu._compiler.nodes import Fused, Map, Nest, Sweep
 from anygpu._compiler.rewrite import Graph, Stage, rule
-from anygpu._compiler.terms import Input, Output, Term
+from anygpu._compiler.strided import as_buffer
+from anygpu._compiler.terms import Call, Folded, Input, Number, Output, Result, Term
 from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate
 from anygpu._core.dtypes import DType
-from anygpu._core.layout import Shape, merge_axes
-from anygpu._core.operator import apply
+from anygpu._core.layout import Layout, Shape, merge_axes
+from anygpu._core.operator import Operator, apply
 from anygpu._integers import ceil_div
 from anygpu._ops.fast_paths import drawn, fast_path
+from anygpu._ops.map.elementwise import Elementwise
 from anygpu._ops.map.fusion import Fusable, inline_operand
-from anygpu._ops.reduce.reduction_kernels import Fold, FoldKind, Pass, reduce_columns, reduce_rows
+from anygpu._ops.reduce.reduction_kernels import (
+    Ending,
+    Fold,
+    FoldKind,
+    Pass,
+    reduce_columns,
+    reduce_rows,
+)
+from anygpu._ops.reduce.staged import fits_one_team, staged_rows
 from anygpu._ops.sizing import simd_lanes
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
+from anygpu.lang._target import MAX_BUFFERS
 
 _MOST_TURNS = 1024  # for one invocation: keeps sums accurate, and loops within any driver's limit
+_MOST_UNROLLED = 4
+_LONG_FORMULA = 48  # steps that keep enough loads in flight without unrolling
 _NARROWEST_COLUMNS = 16
 _ROWS_STREAMED_ON_CPU = 16  # as many as its prefetchers follow at once
 
 
 class _Source(NamedTuple):
-    """A term with its axes in three groups, in the order of a pass: outer, length, inner."""
+    """Terms with their axes in the order of a pass: outer, length, inner."""
 
-    term: Term
     shape: Shape
-    outer: int
-    length: int
-    inner: int
-    columns: int  # of the last axes, which every input steps through evenly
+    sweep: Sweep
+    roots: Sequence[Term]
+    stores: Sequence[Output] = ()
+
+    def columns(self) -> int:
+        """The extent of the last axes, which every array steps through evenly."""
+        outer, _, inner = self.sweep
+        if inner > 1:
+            return inner
+        layouts = terms.layouts(*self.roots, *(store.term for store in self.stores))
+        layouts += [store.array._layout for store in self.stores]
+        first = fused_io.row_axes(self.shape, outer) or 0
+        return _even_run(layouts, self.shape, range(first, len(self.shape)))
 
 
-def _even_run(term: Term, shape: Shape, axes: list[int]) -> int:
-    strides = [leaf.array._layout.permuted(axes).strides for leaf in terms.inputs(term)]
+def _even_run(layouts: list[Layout], shape: Shape, axes: Sequence[int]) -> int:
+    strides = [layout.permuted(axes).strides for layout in layouts]
     extents, _ = merge_axes(tuple(shape[axis] for axis in axes), strides)
     return extents[-1] if extents else 1
 
 
 def _arrange(term: Term, shape: Shape, axes: tuple[int, ...], in_order: bool) -> _Source:
     """Put last whichever axes are closest together in the largest input."""
-    arrays = [leaf.array for leaf in terms.inputs(term)]
-    largest = max(arrays, key=lambda array: array._binding().size, default=None)
+    largest = max(
+        terms.inputs(term), key=lambda leaf: terms.reach(leaf)._binding().size, default=None
+    )
     steps = (
-        [abs(s) or math.inf for s in largest._layout.strides]
+        [abs(s) or math.inf for s in largest.array._layout.strides]
         if largest is not None
         else [0] * len(shape)
     )
@@ -64,28 +90,27 @@ def _arrange(term: Term, shape: Shape, axes: tuple[int, ...], in_order: bool) ->
         next((steps[axis] for axis in reversed(group) if shape[axis] > 1), math.inf)
         for group in (kept, reduced)
     )
-    inner = _even_run(term, shape, kept)
+    inner = _even_run(terms.layouts(term), shape, kept)
     if inner >= _NARROWEST_COLUMNS and last_kept < last_reduced:
         cut = fused_io.row_axes(tuple(shape[axis] for axis in kept), results // inner)
-        order, columns = kept[:cut] + reduced + kept[cut:], inner
+        order = kept[:cut] + reduced + kept[cut:]
     else:
-        order, inner, columns = kept + reduced, 1, _even_run(term, shape, reduced)
+        order, inner = kept + reduced, 1
     permuted = terms.viewed(term, lambda layout: layout.permuted(order))
-    return _Source(
-        permuted, tuple(shape[axis] for axis in order), results // inner, length, inner, columns
-    )
+    sweep = Sweep(results // inner, length, inner)
+    return _Source(tuple(shape[axis] for axis in order), sweep, [permuted])
 
 
-class _Split(NamedTuple):
-    team: int  # invocations that share a part
+class _Splits(NamedTuple):
+    team: int  # invocations that share a split
     width: int  # values in a run
-    span: int  # steps in a part: runs along a row, or rows down a column
-    parts: int
+    span: int  # steps in a split: runs along a row, or rows down a column
+    number: int
 
 
-def _split(source: _Source, device: Device) -> _Split:
+def _split(source: Sweep, columns: int, device: Device) -> _Splits:
     lanes = simd_lanes(device)
-    width = 1 if lanes or source.columns % fused_io.WIDEST else fused_io.WIDEST
+    width = 1 if lanes or columns % fused_io.WIDEST else fused_io.WIDEST
     filling = device.capabilities.compute_units * (4 * lanes or 2048)  # invocations
     fewest, most = (256 if lanes else 4), _MOST_TURNS
     if source.inner > 1:
@@ -102,34 +127,64 @@ def _split(source: _Source, device: Device) -> _Split:
             team = 32 if steps <= 128 else _workgroup(device)
     turns = ceil_div(steps, team)
     if turns > 4 * fewest:  # or else another launch would cost more than it saves
-        # Rounded up, since a few parts too many would run alone after all the others.
+        # Rounded up, since a few splits too many would run alone after all the others.
         turns = min(most, max(fewest, ceil_div(turns, max(1, filling // (teams * team)))))
-    return _Split(team, width, turns * team, ceil_div(steps, turns * team))
+    return _Splits(team, width, turns * team, ceil_div(steps, turns * team))
 
 
 def _workgroup(device: Device) -> int:
     return simd_lanes(device) or min(256, device.target.max_workgroup)
 
 
-def _command(job: Pass, source: _Source, split: _Split, device: Device) -> Command:
-    slots, at_once = source.outer * split.parts, 4 if split.width == 1 else 2
-    work = math.prod(source.shape) * (8 + len(job.source.formula.steps))
-    if source.inner > 1:
-        threads = (source.inner // split.width, slots)
-        return reduce_columns(job, split.width, at_once, threads=threads, work=work)
-    segment = None if source.columns == source.length else source.columns // split.width
+def _command(job: Pass, columns: int, splits: _Splits, device: Device) -> Command:
+    (team, width, _, count), steps = splits, len(job.source.steps)
+    slots, at_once = job.outer * count, 1 if steps > _LONG_FORMULA else 4 if width == 1 else 2
+    work = job.outer * job.length * job.inner * (8 + steps)
+    if job.inner > 1:
+        return reduce_columns(job, width, at_once, threads=(job.inner // width, slots), work=work)
+    segment = None if columns == job.length else columns // width
     workgroup = _workgroup(device)
-    groups = -(-slots * split.team // workgroup)
-    return reduce_rows(
-        job,
-        segment,
-        split.team,
-        split.width,
-        at_once,
-        groups=groups,
-        workgroup=workgroup,
-        work=work,
-    )
+    grid: dict[str, Any] = {"groups": ceil_div(slots * team, workgroup), "workgroup": workgroup}
+    return reduce_rows(job, segment, team, width, at_once, work=work, **grid)
+
+
+def _passes(source: _Source, reductions: Sequence[Reduction]) -> Iterator[Command]:
+    device = reductions[0].output.array.device
+    earlier_positions: list[Array | None] = [None] * len(reductions)
+    while True:
+        columns = source.columns()
+        splits = _split(source.sweep, columns, device)
+        sweep = source.sweep._replace(length=splits.number)
+        shape, endings, partials = tuple(sweep), [], []
+        for at, reduction in enumerate(reductions):
+            fold, earlier = reduction.fold, as_buffer(earlier_positions[at])
+            if splits.number == 1:
+                across = reduction.columns if reduction.columns > 1 else None
+                ending = Ending(fold, reduction.writer(), across, reduction.divisor, earlier, None)
+            else:
+                partials.append(allocate(shape, fold.dtype, device))
+                positions = allocate(shape, dtypes.int32, device) if fold.locates else None
+                out = fused_io.writer(Output.plain(partials[-1]), 3)
+                ending = Ending(fold, out, None, None, earlier, as_buffer(positions))
+                earlier_positions[at] = positions
+            endings.append(ending)
+        rows = fused_io.row_axes(source.shape, math.prod(source.shape) // columns)
+        assert rows is not None
+        formula, _ = Lowering(source.shape, source.roots, source.stores).formula(rows)
+        job = Pass(formula, tuple(endings), *source.sweep, splits.number, splits.span)
+        yield _command(job, columns, splits, device)
+        if not partials:
+            return
+        source = _Source(shape, sweep, [Input(partial) for partial in partials])
+
+
+def _verified(
+    device: Device, folds: Iterable[Fold], commands: Callable[[], Iterable[Command]]
+) -> list[Command]:
+    with ExitStack() as probes:
+        for kind in sorted({"extremes" if fold.is_extreme else "totals" for fold in folds}):
+            probes.enter_context(_probe.verified(device, kind))
+        return list(commands())
 
 
 @dataclass(eq=False)
@@ -153,43 +208,72 @@ class Reduction(Fusable):
     def reserved_buffers(self) -> int:
         return 3 * self.fold.locates
 
+    def _source(self) -> _Source:
+        term = terms.converted(self.term, self.fold.dtype)
+        return _arrange(term, self.shape, self.axes, in_order=self.fold.locates)
+
     def commands(self) -> Iterable[Command]:
         device = self.output.array.device
-        with _probe.verified(device, "extremes" if self.fold.is_extreme else "totals"):
-            return self._passes(device)
+        return _verified(device, [self.fold], lambda: _passes(self._source(), [self]))
 
-    def _passes(self, device: Device) -> list[Command]:
-        dtype = np.dtype(self.fold.element.dtype)
-        term = terms.converted(self.term, dtype)
-        source = _arrange(term, self.shape, self.axes, in_order=self.fold.locates)
-        commands, earlier_positions = [], None
-        while True:
-            split = _split(source, device)
-            shape = (source.outer, split.parts, source.inner)
-            partial = allocate(shape, dtype, device) if split.parts > 1 else None
-            locates = partial is not None and self.fold.locates
-            positions = allocate(shape, dtypes.int32, device) if locates else None
-            rows = fused_io.row_axes(source.shape, math.prod(source.shape) // source.columns)
-            assert rows is not None
-            job = Pass(
-                self.fold,
-                fused_io.reader(source.term, source.shape, rows),
-                self.writer() if partial is None else fused_io.writer(Output.plain(partial), 3),
-                source.outer,
-                source.length,
-                source.inner,
-                split.parts,
-                split.span,
-                self.columns if partial is None and self.columns > 1 else None,
-                self.divisor if partial is None else None,
-                fused_io.as_buffer(earlier_positions),
-                fused_io.as_buffer(positions),
-            )
-            commands.append(_command(job, source, split, device))
-            if partial is None:
-                return commands
-            columns = source.inner if source.inner > 1 else split.parts
-            source, earlier_positions = _Source(Input(partial), shape, *shape, columns), positions
+    def loop_term(self) -> Term:
+        return self.term
+
+    def finished(self, folded: Term) -> Output | None:
+        """Its output in the shape of the other axes, where `folded` is the fold's result."""
+        shape = tuple(n for axis, n in enumerate(self.shape) if axis not in self.axes)
+        term, layout = terms.reshaped(self.output.term, shape), self.output.array._layout
+        if term is None or self.output.rows is not None or not (own := layout.reshaped(shape)):
+            return None
+        if self.divisor is not None:
+            count = Number(float(self.divisor), self.fold.dtype)
+            folded = Call(operator.truediv, (folded, count), self.fold.dtype)
+
+        def change(node: Term) -> Term:
+            return terms.converted(folded, node.dtype) if isinstance(node, Result) else node
+
+        return Output(self.output.array._view(own), terms.changed(term, change))
+
+    def nest(self) -> Nest | None:
+        shape, sweep, (term,), _ = self._source()
+        if self.options or sweep.length == 1:
+            return None
+        fits = sweep.inner == 1 and fits_one_team(self.output.array.device, sweep)
+        finish = self.finished(Result(0, self.fold.result_dtype)) if fits else None
+        return Nest(shape, term, sweep, self.fold, finish)
+
+    def fused(self, group: Fused) -> Operator:
+        return ReductionGroup(group)
+
+
+@dataclass(eq=False)
+class ReductionGroup(Operator):
+    """Reductions over the same places, with the elementwise work before, between and after."""
+
+    group: Fused
+
+    def _outputs(self) -> list[Output]:
+        return [*self.group.stores, *(reduction.output for reduction, _ in self.group.reductions)]
+
+    def reads(self) -> Iterable[Storage]:
+        roots = [term for _, term in self.group.reductions]
+        leaves = terms.inputs(*roots, *(output.term for output in self._outputs()))
+        return [leaf.array._storage for leaf in leaves]
+
+    def writes(self) -> Iterable[Storage]:
+        return [output.array._storage for output in self._outputs()]
+
+    def commands(self) -> Iterable[Command]:
+        shape, stores, sweep, pairs = self.group
+        assert sweep is not None
+        device = self._outputs()[0].array.device
+        if not pairs:
+            nodes = terms.nodes(*(store.term for store in stores))
+            folds = [node.fold for node in nodes if isinstance(node, Folded)]
+            return _verified(device, folds, lambda: [staged_rows(shape, sweep, stores)])
+        reductions, roots = zip(*pairs, strict=True)
+        source = _Source(shape, sweep, roots, stores)
+        return _verified(device, [r.fold for r in reductions], lambda: _passes(source, reductions))
 
 
 def fold_of(kind: FoldKind, dtype: DType, locates: bool = False) -> Fold:
@@ -212,3 +296,27 @@ def _compute_while_loading(graph: Graph, operator: Reduction) -> bool:
     if term is not None:
         graph.replace(operator, replace(operator, term=term))
     return term is not None
+
+
+@rule(Reduction, Stage.INLINE)
+def _unroll(graph: Graph, reduction: Reduction) -> bool:
+    """A sum over three coordinates is better as `a + b + c`, which fuses like any other term."""
+    shape, axes, fold = reduction.shape, reduction.axes, reduction.fold
+    if math.prod(shape[axis] for axis in axes) > _MOST_UNROLLED:
+        return False
+    sources = [graph.sole_producer(storage, reduction) for storage in reduction.operands()]
+    if any(s and (not isinstance(s, Map) or follows_large_kernel(graph, s)) for s in sources):
+        return False  # that kernel may take over the reduction
+    term = terms.converted(reduction.term, fold.dtype)
+    keys = itertools.product(
+        *(range(n) if a in axes else [slice(None)] for a, n in enumerate(shape))
+    )
+    output = reduction.finished(
+        Call(fold, tuple(terms.indexed(term, key) for key in keys), fold.result_dtype)
+    )
+    if output is None or output.buffer_count() > MAX_BUFFERS:
+        return False
+    if any(overlaps(leaf, output) for leaf in terms.inputs(output.term)):
+        return False
+    graph.replace(reduction, Elementwise(output))
+    return True

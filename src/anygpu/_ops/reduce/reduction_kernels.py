@@ -1,4 +1,4 @@
-"""One pass of a reduction, along rows or down columns."""
+"""One pass of some reductions, along rows or down columns, with a tuple of state."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from anygpu._compiler.fused_io import Reader, Writer
+from anygpu._compiler.formula import Formula
+from anygpu._compiler.fused_io import Writer
 from anygpu._ops.ordering import float_key, ordered_bits, signed_bits
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
@@ -53,6 +54,14 @@ class Fold:
     @property
     def is_extreme(self) -> bool:
         return self.kind in ("max", "min")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(str(self.element.dtype))
+
+    @property
+    def result_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int32) if self.locates else self.dtype
 
     @property
     def _key(self) -> Any:
@@ -102,47 +111,90 @@ class Fold:
             return (best,)
         return best, workgroup_min(select(state[0] == best, state[1], _NOWHERE), width)
 
+    def __call__(self, *values: Any) -> Any:
+        """The whole fold, as a function of a few values."""
+        return self.result(self.merge(self.start(0), entered([self], [values], 0)[0]))
+
+    def result(self, state: State) -> Any:
+        return state[1] if self.locates else self.value(state)
+
     def value(self, state: State) -> Any:
         key = ~state[0] if self.kind == "min" else state[0]
         is_coded = self.is_extreme and self.element.loaded.is_float
         return bitcast(ordered_bits(key), self.element) if is_coded else key
 
 
+def merged(folds: Sequence[Fold], *alternatives: Sequence[State]) -> list[State]:
+    """Each alternative has a state for every fold."""
+    return [fold.merge_all(own) for fold, *own in zip(folds, *alternatives, strict=True)]
+
+
+def entered(folds: Sequence[Fold], runs: Sequence[Sequence[Any]], first: int) -> list[State]:
+    """The state of each fold over its run of values, whose positions begin at `first`."""
+    return [
+        fold.merge_all([fold.enter(value, first + i) for i, value in enumerate(run)])
+        for fold, run in zip(folds, runs, strict=False)
+    ]
+
+
 @struct
-class Pass:
-    """Folds (outer, length, inner) values into (outer, parts, inner), `span` steps to a part."""
+class Ending:
+    """Where a pass puts the results of one fold."""
 
     fold: Const[Fold]
-    source: Reader
     out: Writer
+    columns: i32 | None  # as the epilogue sees them; None for one
+    divisor: i32 | None
+    earlier_positions: Buffer[i32] | None  # of the values in the source, from an earlier pass
+    positions: Buffer[i32] | None  # of the values in `out`, for a later pass
+
+
+@struct
+class Pass:
+    """Folds (outer, length, inner) values into (outer, splits, inner), `span` steps to a split.
+
+    The source has a root for each fold, and may store other values on the way.
+    """
+
+    source: Formula
+    endings: tuple[Ending, ...]
     outer: i32
     length: i32
     inner: i32
-    parts: i32
+    splits: i32
     span: i32
-    out_columns: i32 | None  # as the epilogue sees them; None for one
-    divisor: i32 | None
-    earlier_positions: Buffer[i32] | None  # of the values in `source`, from an earlier pass
-    positions: Buffer[i32] | None  # of the values in `out`, for a later pass
+
+    @property
+    def folds(self) -> list[Fold]:
+        return [ending.fold for ending in self.endings]
+
+    def load(self, places: Sequence[tuple[int, int]], width: int) -> list[list[list[Any]]]:
+        """Every load is issued before the first store, which could otherwise hold them up."""
+        loaded = [self.source.values(row, column, width) for row, column in places]
+        for (row, column), values in zip(places, loaded, strict=True):
+            self.source.store_all(row, column, values)
+        return loaded
 
     @helper
-    def finish(self, slot: int, column: int, state: State) -> None:
-        index, result = slot * self.inner + column, self.fold.value(state)
-        if self.fold.locates:
-            position = state[1]
-            if self.earlier_positions is not None:
-                row = slot // self.parts * self.length + position
-                position = self.earlier_positions[row * self.inner + column]
-            if self.positions is None:
-                result = position
+    def finish(self, slot: int, column: int, states: Sequence[State]) -> None:
+        index = slot * self.inner + column
+        for ending, state in zip(self.endings, states, strict=True):
+            result = ending.fold.value(state)
+            if ending.fold.locates:
+                position = state[1]
+                if ending.earlier_positions is not None:
+                    row = slot // self.splits * self.length + position
+                    position = ending.earlier_positions[row * self.inner + column]
+                if ending.positions is None:
+                    result = position
+                else:
+                    ending.positions[index] = position
+            if ending.divisor is not None:
+                result /= ending.divisor
+            if ending.columns is None:
+                ending.out.store(index, 0, Vector([result]))
             else:
-                self.positions[index] = position
-        if self.divisor is not None:
-            result /= self.divisor
-        if self.out_columns is None:
-            self.out.store(index, 0, Vector([result]))
-        else:
-            self.out.store(index // self.out_columns, index % self.out_columns, Vector([result]))
+                ending.out.store(index // ending.columns, index % ending.columns, Vector([result]))
 
 
 @Kernel
@@ -153,52 +205,54 @@ def reduce_rows(
     width: Const[int],
     at_once: Const[int],
 ) -> None:
-    """A team of neighbouring invocations folds each part, in runs of `width` values."""
-    fold, lane = job.fold, local_id() % team
+    """A team of neighbouring invocations folds each split, in runs of `width` values."""
+    folds, lane = job.folds, local_id() % team
     slot = group_id() * (workgroup_size() // team) + local_id() // team
-    row, runs = slot // job.parts, job.length // width
-    first = slot % job.parts * job.span
+    row, runs = slot // job.splits, job.length // width
+    first = slot % job.splits * job.span
     count = min(job.span, runs - first) if row < job.outer else 0
 
-    def load(run: int) -> State:
+    def place(run: int) -> tuple[int, int]:
         if segment is None:
-            values = job.source.load(row, run * width, width)
-        else:
-            values = job.source.load(
-                row * (runs // segment) + run // segment, run % segment * width, width
-            )
-        return fold.merge_all([fold.enter(values[i], run * width + i) for i in range(width)])
+            return row, run * width
+        return row * (runs // segment) + run // segment, run % segment * width
 
-    state, whole = fold.start(first * width), count - count % (team * at_once)
+    def advance(states: list[State], own: list[int]) -> list[State]:
+        loaded = job.load([place(run) for run in own], width)
+        new = [entered(folds, values, run * width) for run, values in zip(own, loaded, strict=True)]
+        return merged(folds, states, merged(folds, *new))
+
+    states, whole = [fold.start(first * width) for fold in folds], count - count % (team * at_once)
     for start in range(first, first + whole, team * at_once):
-        loaded = [load(start + turn * team + lane) for turn in range(at_once)]
-        state = fold.merge(state, fold.merge_all(loaded))
+        states = advance(states, [start + turn * team + lane for turn in range(at_once)])
     for done in range(whole, count, team):
         if lane < count - done:
-            state = fold.merge(state, load(first + done + lane))
-    state = fold.across(state, team)
+            states = advance(states, [first + done + lane])
+    states = [fold.across(state, team) for fold, state in zip(folds, states, strict=True)]
     if lane == 0 and row < job.outer:
-        job.finish(slot, 0, state)
+        job.finish(slot, 0, states)
 
 
 @Kernel
 def reduce_columns(job: Pass, width: Const[int], at_once: Const[int]) -> None:
-    """Each invocation folds one part of `width` neighbouring columns."""
-    fold, column, slot = job.fold, global_id(0) * width, global_id(1)
-    if column < job.inner and slot < job.outer * job.parts:
-        top, first = slot // job.parts * job.length, slot % job.parts * job.span
+    """Each invocation folds one split of `width` neighbouring columns."""
+    folds, column, slot = job.folds, global_id(0) * width, global_id(1)
+    if column < job.inner and slot < job.outer * job.splits:
+        top, first = slot // job.splits * job.length, slot % job.splits * job.span
         count = min(job.span, job.length - first)
 
-        def advance(states: list[State], start: int, steps: int) -> list[State]:
-            rows = [job.source.load(top + start + i, column, width) for i in range(steps)]
-            return [
-                fold.merge(
-                    state, fold.merge_all([fold.enter(r[c], start + i) for i, r in enumerate(rows)])
-                )
-                for c, state in enumerate(states)
+        def advance(states: list[list[State]], start: int, steps: int) -> list[list[State]]:
+            rows = job.load([(top + start + i, column) for i in range(steps)], width)
+            new = [
+                [
+                    entered(folds, [run[c : c + 1] for run in r], start + i)
+                    for i, r in enumerate(rows)
+                ]
+                for c in range(width)
             ]
+            return [merged(folds, states[c], merged(folds, *new[c])) for c in range(width)]
 
-        states, whole = [fold.start(first)] * width, count - count % at_once
+        states, whole = [[fold.start(first) for fold in folds]] * width, count - count % at_once
         for start in range(first, first + whole, at_once):
             states = advance(states, start, at_once)
         for start in range(first + whole, first + count):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from anygpu._compiler import fused_io, terms
 from anygpu._compiler.fused_io import Reader, Writer
+from anygpu._compiler.inlining import inline_producer
 from anygpu._compiler.rewrite import Graph, Stage, rule
 from anygpu._compiler.splitting import batches, widest_axis
 from anygpu._compiler.terms import Input, Term
@@ -29,7 +30,6 @@ from anygpu._ops.index.producing import Run, Source
 from anygpu._ops.index.views import moveaxis
 from anygpu._ops.launch_cache import launch_cached
 from anygpu._ops.map.creation import assign
-from anygpu._ops.map.elementwise import inline_producer
 from anygpu._ops.ordering import BINS, Order, order_of
 from anygpu._ops.rows import load_run, prefix_sum, row_reader, row_writer
 from anygpu._ops.sizing import busy_groups, full_workgroup, run_width
