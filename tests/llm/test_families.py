@@ -16,11 +16,12 @@ import tiny_families
 from model_files import write_gguf
 from reference_llama import nmse
 from safetensors.numpy import load_file, save_file
-from tiny_families import IDS, MODELS, TEXTS, write_pooling
+from tiny_families import IDS, MODELS, SPLIT, TEXTS, write_pooling
 
 import anygpu as ag
 from anygpu import llm
 from anygpu._runtime.discovery import get_device
+from anygpu.llm._engine.encoding import Passage
 from anygpu.llm._files import Settings, open_checkpoint
 from anygpu.llm._files.gguf_header import read_header
 from anygpu.llm._files.views import host_values
@@ -28,7 +29,8 @@ from anygpu.llm._inspection import inspect_model
 from anygpu.llm._outline import check_loadable
 
 pytestmark = pytest.mark.oracle
-DECODERS = [name for name in MODELS if name != "bert"]
+DECODERS = [name for name in MODELS if MODELS[name].task == "generate"]
+ENCODERS = [name for name in MODELS if name not in DECODERS]
 # Between them, these have every block that the others are built from.
 ONE_OF_EACH = [
     *("mistral3", "qwen2", "qwen3.5-moe", "gemma3", "gemma4", "phi3-long"),
@@ -369,17 +371,26 @@ def test_as_ollama_writes_them(models, name, tmp_path):
 
 def pooled(models, function):
     ends = np.cumsum([len(text) for text in TEXTS])[:-1]
-    return np.stack([function(x) for x in np.split(np.load(models / "bert/expected.npy"), ends)])
+    return np.stack([function(x) for x in np.split(np.load(models / "bert/states.npy"), ends)])
 
 
-def unit_mean(x):
-    return x.mean(0) / np.linalg.norm(x.mean(0))
+def assert_encodes(model, folder):
+    passages = [Passage(ids, SPLIT if model.task == "rerank" else len(ids)) for ids in TEXTS]
+    ours, expected = np.asarray(model._runner.embed(passages)), np.load(folder / "expected.npy")
+    assert nmse(ours.reshape(expected.shape), expected) < 1e-10
 
 
 @pytest.mark.many_kernels
-def test_bert_from_both_formats(models, device):
-    for source in files_of(models, "bert"):
-        assert nmse(load(source, "bert", device).embed(TEXTS), pooled(models, unit_mean)) < 1e-10
+@pytest.mark.parametrize("name", ENCODERS)
+def test_embedders_and_rerankers_from_both_formats(models, name, device):
+    for source in files_of(models, name):
+        if name == "bert-reranker" and source.is_file():
+            with pytest.raises(llm.ModelError, match="no pooler"):
+                load(source, name, device)
+            continue
+        model = load(source, name, device)
+        assert model.task == MODELS[name].task
+        assert_encodes(model, models / name)
 
 
 @pytest.mark.parametrize(
@@ -402,8 +413,8 @@ def test_each_pooling(models, pooling, function, tmp_path):
 
 def test_other_poolings_are_refused(models, tmp_path):
     folder = edited(models, "bert", tmp_path)
-    write_pooling(folder, "Dense", pooling_mode="mean")
-    with pytest.raises(llm.ModelError, match="module 'Dense'"):
+    write_pooling(folder, "LSTM", pooling_mode="mean")
+    with pytest.raises(llm.ModelError, match="module 'LSTM'"):
         load(folder, "bert")
     write_pooling(folder, pooling_mode_cls_token=True, pooling_mode_mean_tokens=True)
     with pytest.raises(llm.ModelError, match="cls_token and mean_tokens"):

@@ -116,3 +116,34 @@ def test_real_minilm(torch, transformers, as_gguf):
         for precision, limit in (("exact", 1e-10), ("fast", 1e-5)):
             ours = llm.load(source, device, precision=precision, progress=False)
             assert nmse(ours.embed(texts), expected) < limit
+
+
+@pytest.fixture(scope="module")
+def sentence_transformers(torch):
+    return pytest.importorskip("sentence_transformers")
+
+
+def test_real_mpnet_cuts_where_sentence_transformers_does(sentence_transformers):
+    name, texts = "sentence-transformers/all-mpnet-base-v2", [PROMPTS[3], ENGLISH * 2]
+    expected = sentence_transformers.SentenceTransformer(name, device="cpu").encode(
+        texts, batch_size=1
+    )
+    for device in hardware():
+        ours = llm.load(name, device, precision="exact", progress=False)
+        assert nmse(ours.embed(texts, truncate=True), expected) < 1e-10
+        with pytest.raises(llm.ContextError, match=r"text 1 has \d+ tokens, but .* holds 512"):
+            ours.embed(texts)
+
+
+def test_real_reranker(sentence_transformers):
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How often did the ferry leave?"
+    documents = [*ENGLISH.split("\n\n"), ENGLISH * 2, "a 🦙"]
+    theirs = sentence_transformers.CrossEncoder(name, device="cpu")
+    expected = theirs.predict([(query, document) for document in documents])
+    for device in hardware():
+        ours = llm.load(name, device, precision="exact", progress=False)
+        scores = np.asarray(ours.rerank(query, documents, truncate=True))
+        np.testing.assert_allclose(scores, expected, atol=1e-4)
+        assert ours.rerank(query, []).shape == (0,)
+        with pytest.raises(llm.ContextError, match="document 3, with the query, has"):
+            ours.rerank(query, documents)

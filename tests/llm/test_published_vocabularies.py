@@ -74,7 +74,7 @@ def test_the_end_tokens_of_each_vocabulary_include_those_of_llama_cpp(vocabulari
         assert theirs, name
         missing[name] = theirs - ours
     assert {name: ids for name, ids in missing.items() if ids} == {}
-    assert refused == {"aquila", "nomic-bert-moe"}
+    assert refused == {"aquila"}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,18 @@ def test_published_merges_prove_their_pre_tokenizer(vocabularies, name):
     assert find_pre_tokenizer("", merges, name) is stated
     with pytest.raises(llm.ModelError, match="names no pre-tokenizer"):
         find_pre_tokenizer("", merges[:-1], name)
+
+
+@pytest.mark.oracle
+def test_a_unigram_vocabulary_in_gguf_is_that_of_xlm_roberta(vocabularies):
+    transformers = pytest.importorskip("transformers")
+    theirs = transformers.AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base")
+    ours = llm.load_tokenizer(vocabularies / "ggml-vocab-nomic-bert-moe.gguf")
+    samples = (vocabularies / "ggml-vocab-gpt-2.gguf.inp").read_bytes().decode()
+    for text in [*samples.split("\n__ggml_vocab_test__\n"), "\uff21\ufb01 ½ e\u0301 \U000e0001"]:
+        assert ours.encode(text, add_special=True) == theirs.encode(text), text
+    assert [token for part in ours._frame for token in part] == theirs([""], [""]).input_ids[0]
+    assert ours.eos_id not in ours.encode("a </s> b")
 
 
 def test_a_gemma_3_from_ollama_can_chat(tmp_path):

@@ -15,7 +15,8 @@ import numpy as np
 
 VOCABULARY, LONG, WINDOW = 515, 1200, 20
 IDS = np.random.default_rng(0).integers(3, VOCABULARY, LONG).tolist()
-TEXTS = [IDS[:1], IDS[1:12], IDS[20:57]]
+TEXTS = [IDS[:1], IDS[1:12], IDS[20:57], IDS[60:210]]
+SPLIT = 5  # where a reranker's second text starts
 # The same everywhere, so that the models share their compiled kernels.
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -39,6 +40,9 @@ class Tiny(NamedTuple):
     converts: bool = True  # False where GGUF cannot say what the options do
     fused: bool = False  # asks the converter for fused tensors
     load: dict = {}  # noqa: RUF012
+    task: str = "generate"
+    pooling: str = "mean"
+    dense: tuple = ()  # the widths of the layers that follow the pooling
 
 
 def rope(kind, theta=50_000.0, **options):
@@ -118,6 +122,18 @@ MAMBA = {
     "intermediate_size": None,
 }
 ONE_KIND_OF_HEAD = {"num_key_value_heads": None, "head_dim": None}
+ROBERTA = ONE_KIND_OF_HEAD | {"pad_token_id": 1, "type_vocab_size": 1}
+MODERN_BERT = ONE_KIND_OF_HEAD | {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2}
+# As nomic-embed-text is published, which is the only form that llama.cpp's converter takes.
+NOMIC = {
+    **dict.fromkeys(("causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "prenorm"), False),
+    "rotary_emb_fraction": 1.0,
+    "rotary_emb_interleaved": False,
+    "rotary_emb_scale_base": None,
+    "n_positions": 8192,
+    "activation_function": "swiglu",
+    "rotary_emb_base": 1000,
+}
 
 MODELS = {
     "llama-3": Tiny("llama", LLAMA_3 | {"tie_word_embeddings": True}),
@@ -193,7 +209,18 @@ MODELS = {
     ),
     "mamba2": Tiny("mamba2", MAMBA),
     "gpt2": Tiny("gpt2", ONE_KIND_OF_HEAD | {"n_ctx": 2048, "intermediate_size": None}),
-    "bert": Tiny("bert", ONE_KIND_OF_HEAD),
+    "bert": Tiny("bert", ONE_KIND_OF_HEAD, task="embed"),
+    "bert-reranker": Tiny("bert", ONE_KIND_OF_HEAD | {"num_labels": 1}, task="rerank"),
+    "xlm-roberta": Tiny("xlm-roberta", ROBERTA, task="embed", pooling="cls"),
+    "xlm-roberta-reranker": Tiny("xlm-roberta", ROBERTA | {"num_labels": 1}, task="rerank"),
+    "mpnet": Tiny("mpnet", ROBERTA, converts=False, task="embed"),
+    "nomic-bert": Tiny("nomic_bert", NOMIC | {"num_key_value_heads": None}, task="embed"),
+    "modern-bert": Tiny("modernbert", MODERN_BERT, task="embed"),
+    "modern-bert-reranker": Tiny("modernbert", MODERN_BERT | {"num_labels": 1}, task="rerank"),
+    "qwen3-embedding": Tiny("qwen3", {}, task="embed", pooling="lasttoken"),
+    "embedding-gemma": Tiny(
+        "gemma3_text", GEMMA_3 | {"use_bidirectional_attention": True}, task="embed", dense=(96, 32)
+    ),
 }
 VISION = {
     "gemma4_unified": {
@@ -222,7 +249,11 @@ def build(tiny):
     unset = [key for key, value in tiny.options.items() if value is None and key in SIZES]
     options = {key: value for key, value in (SIZES | tiny.options).items() if key not in unset}
     config = transformers.AutoConfig.for_model(tiny.kind, **json.loads(json.dumps(options)))
-    auto = transformers.AutoModel if tiny.kind == "bert" else transformers.AutoModelForCausalLM
+    auto = {
+        "generate": transformers.AutoModelForCausalLM,
+        "embed": transformers.AutoModel,
+        "rerank": transformers.AutoModelForSequenceClassification,
+    }[tiny.task]
     if tiny.wrapper:
         config = transformers.AutoConfig.for_model(
             tiny.wrapper,
@@ -285,16 +316,47 @@ def convert(tiny, folder):
         self.gguf_writer.add_vocab_size(VOCABULARY)
 
     # Gemma's converter counts the tokenizer's entries.
-    words = {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}
+    words = {"model": {"type": "WordPiece", "vocab": list(range(VOCABULARY))}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(words))
     settings = base.ModelBase.load_hparams(folder, False)
     kind = conversion.get_model_class(base.get_model_architecture(settings, base.ModelType.TEXT))
     kind.no_mtp = True
     fusing = {"fuse_qkv": tiny.fused, "fuse_gate_up_exps": tiny.fused}
+    fusing["sentence_transformers_dense_modules"] = bool(tiny.dense)
     model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True, **fusing)
     type(getattr(model, "impl", model)).set_vocab = no_vocabulary
     model.write()
     (folder / "tokenizer.json").unlink()
+
+
+def pair(tiny, ids):
+    import torch
+
+    kinds = (torch.arange(len(ids)) >= SPLIT).long()[None]
+    return {"input_ids": torch.tensor([ids])} | (
+        {"token_type_ids": kinds} if tiny.kind == "bert" else {}
+    )
+
+
+def write_embedder(tiny, model, folder):
+    """Saves each token's vector, and returns each text's."""
+    import torch
+    from safetensors.torch import save_file
+
+    write_pooling(folder, *["Dense"] * len(tiny.dense), "Normalize", pooling_mode=tiny.pooling)
+    states = [model(torch.tensor([ids])).last_hidden_state[0] for ids in TEXTS]
+    np.save(folder / "states.npy", torch.cat(states).numpy())
+    pick = {"mean": lambda x: x.mean(0), "cls": lambda x: x[0], "lasttoken": lambda x: x[-1]}
+    vectors = torch.stack([*map(pick[tiny.pooling], states)])
+    for number, rows in enumerate(tiny.dense, 2):
+        (module := folder / f"{number}_Dense").mkdir()
+        weight = torch.randn(rows, vectors.shape[1])
+        save_file({"linear.weight": weight}, module / "model.safetensors")
+        config = {"in_features": vectors.shape[1], "out_features": rows, "bias": False}
+        config["activation_function"] = "torch.nn.modules.linear.Identity"
+        (module / "config.json").write_text(json.dumps(config))
+        vectors = vectors @ weight.T
+    return torch.nn.functional.normalize(vectors)
 
 
 def write(name, folder):
@@ -306,10 +368,10 @@ def write(name, folder):
         model.save_pretrained(folder)
         if name.endswith("mxfp4"):
             as_mxfp4(model, folder)
-        if tiny.kind == "bert":
-            write_pooling(folder, "Normalize", pooling_mode_mean_tokens=True)
-            states = [model(torch.tensor([ids])).last_hidden_state[0] for ids in TEXTS]
-            expected = torch.cat(states)
+        if tiny.task == "embed":
+            expected = write_embedder(tiny, model, folder)
+        elif tiny.task == "rerank":
+            expected = torch.cat([model(**pair(tiny, ids)).logits[0] for ids in TEXTS])
         else:
             expected = model(input_ids=torch.tensor([IDS]), use_cache=False).logits[0]
     np.save(folder / "expected.npy", expected.numpy())

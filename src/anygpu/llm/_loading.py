@@ -14,9 +14,9 @@ from anygpu._runtime.discovery import get_device
 from anygpu._runtime.pool import size_text
 from anygpu.llm._budget import Budget, Placement, free_memory
 from anygpu.llm._downloads import fetch
-from anygpu.llm._engine.encoding import Encoding
+from anygpu.llm._engine.encoding import Encoder, Encoding
 from anygpu.llm._engine.engine import Engine
-from anygpu.llm._engine.network import Encoder, Precision
+from anygpu.llm._engine.network import Precision
 from anygpu.llm._files import Progress, Source
 from anygpu.llm._model import Model
 from anygpu.llm._outline import Outline, Recipe

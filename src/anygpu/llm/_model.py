@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,11 +24,13 @@ from anygpu.llm._engine.scheduler import Request
 from anygpu.llm._errors import ContextError, ModelError
 from anygpu.llm._files import Checkpoint
 from anygpu.llm._options import ReplyOptions, Sampling
+from anygpu.llm._passages import Passages
 from anygpu.llm._reply import Reply
 from anygpu.llm._text import Tokenizer
 
 # Templates may write the start of a past reply otherwise than that of the coming one.
 _LOOSE_END_OF_CHATS = 8
+_KINDS = {"generate": "a text generator", "embed": "an embedding model", "rerank": "a reranker"}
 
 
 class Model:
@@ -86,7 +88,7 @@ class Model:
     @property
     def _requests(self) -> Requests:
         if self._shared is None:
-            raise ModelError(f"{self.name} is an embedding model, and generates no text")
+            raise ModelError(f"{self.name} is {_KINDS[self.task]}, and generates no text")
         return self._shared
 
     def logits(self, ids: ArrayLike) -> Array:
@@ -167,22 +169,37 @@ class Model:
     def _chat(self) -> Chat:
         return Chat(self._needed_tokenizer())
 
-    def embed(self, texts: Iterable[str | ArrayLike]) -> Array:
+    @property
+    def task(self) -> Literal["generate", "embed", "rerank"]:
+        """What it is for. One that generates also chats."""
+        if not isinstance(self._runner, Encoding):
+            return "generate"
+        return "rerank" if self._runner.network.scores else "embed"
+
+    def embed(self, texts: Iterable[str | ArrayLike], truncate: bool = False) -> Array:
         """Float32 of shape (len(texts), width), pooled and normalised as the model prescribes.
 
-        Each text is a string or a list of token ids. One that is too long is an error, never cut.
+        Each text is a string or a list of token ids. One that is too long is an error, unless
+        `truncate` is set, which cuts texts where sentence-transformers does.
         """
-        if not isinstance(self._runner, Encoding):
-            raise ModelError(f"{self.name} generates text, and is not an embedding model")
-        if isinstance(texts, str):
-            raise TypeError("embed takes a list of texts, not one string")
-        ids = [
-            self._needed_tokenizer().encode(text, add_special=True)
-            if isinstance(text, str)
-            else text
-            for text in texts
-        ]
-        return self._runner.embed([self._checked(each) for each in ids])
+        return self._encoding("embed").embed(self._passages.of_texts(texts, truncate))
+
+    def rerank(self, query: str, documents: Iterable[str], truncate: bool = False) -> Array:
+        """A cross-encoder's logit for each document, in their order. Higher is more relevant.
+
+        `truncate` cuts a pair that is too long, its longer text first.
+        """
+        encoding = self._encoding("rerank")
+        return encoding.embed(self._passages.of_pairs(query, documents, truncate))[:, 0]
+
+    def _encoding(self, task: str) -> Encoding:
+        if not isinstance(self._runner, Encoding) or self.task != task:
+            raise ModelError(f"{self.name} is {_KINDS[self.task]}, and is not {_KINDS[task]}")
+        return self._runner
+
+    @cached_property
+    def _passages(self) -> Passages:
+        return Passages(self._checkpoint, self.context, self._needed_tokenizer, self._checked)
 
     def warm_up(self) -> None:
         """Compile and record every size of step now, so that no later prompt waits for that."""

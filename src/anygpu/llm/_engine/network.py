@@ -148,19 +148,3 @@ class Network(Protocol):
 
     def __call__(self, batch: Batch, states: list[Any]) -> Array:
         """The float32 logits of the wanted tokens, given what each `State` allocates."""
-
-
-class Encoder(Protocol):
-    """A family whose models turn a whole text into one vector. The engine knows it by `embed`."""
-
-    vocabulary: int
-    trained_context: int
-    widest_row: int
-    width: int  # of a vector
-
-    def embed(self, ids: Array, lengths: Array) -> Array:
-        """Float32 (texts, width), pooled and normalised as the model prescribes.
-
-        `ids` is int32 (texts, tokens), padded with zeros after each text's length, which is 1 or
-        more. Both sizes come from a few buckets, and `tokens` never exceeds `trained_context`.
-        """

@@ -2,10 +2,14 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from anygpu.llm._engine.network import Precision
 from anygpu.llm._errors import ModelError
+from anygpu.llm._families.shared.decoder import Decoder
+from anygpu.llm._families.shared.pooled_decoder import PooledDecoder
+from anygpu.llm._families.shared.pooling import prescribes_pooling
 from anygpu.llm._files import Checkpoint
 from anygpu.llm._weights import Weights
 
@@ -29,6 +33,10 @@ _FAMILIES = {
     "mamba2": ("mamba2", "Mamba2"),
     "gpt2": ("gpt2", "Gpt2"),
     "bert": ("bert", "Bert"),
+    "mpnet": ("bert", "MPNet"),
+    "nomic-bert": ("bert", "NomicBert"),
+    "modern-bert": ("modern_bert", "ModernBert"),
+    "gemma-embedding": ("gemma3", "Gemma3"),
 }
 
 
@@ -47,5 +55,7 @@ def check_architecture(architecture: str, origin: object) -> None:
 def family_of(checkpoint: Checkpoint) -> Family:
     check_architecture(checkpoint.architecture, checkpoint.path)
     module, name = _FAMILIES[checkpoint.architecture]
-    family: Family = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    return family
+    family = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    if issubclass(family, Decoder) and prescribes_pooling(checkpoint):
+        return partial(PooledDecoder, family)
+    return cast(Family, family)

@@ -145,8 +145,9 @@ class Gemma4(Decoder):
         has_values = builder.has("attn_v.weight") or builder.has("attn_qkv.weight")
         return heads, RotarySettings(builder, local).read(size, interleaved=has_values)
 
-    def __call__(self, batch: Batch, states: list[Any]) -> Array:
-        x, extras = self.embedded(batch) * self.width**0.5, None
+    def hidden(self, batch: Batch, states: list[Any]) -> Array:
+        x: Array = self.embedded(batch) * self.width**0.5
+        extras = None
         if self.extra:
             by_layer = len(x), self.depth, self.extra
             looked_up = nn.embedding(batch.ids, self.extra_table).reshape(by_layer)
@@ -155,4 +156,4 @@ class Gemma4(Decoder):
         for i, rotation in enumerate(self.rotations(batch)):
             extra = None if extras is None else extras[:, i]
             x = self.layers[i](x, batch, rotation, states[i], extra)
-        return self.logits(x)
+        return x

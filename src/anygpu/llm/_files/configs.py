@@ -39,6 +39,15 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "gpt_oss": {"rope_theta": 150_000.0},
     "deepseek_v3": {"norm_topk_prob": True, "routed_scaling_factor": 2.5},
     "gpt2": {"tie_word_embeddings": True},
+    "nomic_bert": {"rope_theta": 1e3},
+    "modernbert": {"rope_theta": 160_000.0, "local_attention": 128},
+}
+# Settings that some models have under names of their own.
+_USUAL_NAMES = {
+    "global_rope_theta": "rope_theta",
+    "local_rope_theta": "rope_local_base_freq",
+    "rotary_emb_base": "rope_theta",
+    "rotary_emb_fraction": "partial_rotary_factor",
 }
 
 
@@ -52,4 +61,5 @@ def read_config(folder: Path) -> Settings:
         if config.flag("tie_word_embeddings", default=kind == "mistral3"):
             values["tie_word_embeddings"] = True
         kind = Settings(values, config.origin).text("model_type")
-    return Settings(_DEFAULTS.get(kind, {}) | values, config.origin)
+    renamed = {usual: values[own] for own, usual in _USUAL_NAMES.items() if own in values}
+    return Settings(_DEFAULTS.get(kind, {}) | renamed | values, config.origin)

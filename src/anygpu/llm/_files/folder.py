@@ -9,6 +9,7 @@ from anygpu.llm._files import layout
 from anygpu.llm._files.checkpoint import Checkpoint, SamplingDefaults
 from anygpu.llm._files.configs import read_config
 from anygpu.llm._files.conversion import as_in_gguf
+from anygpu.llm._files.modules import module_kinds
 from anygpu.llm._files.names import gguf_architecture
 from anygpu.llm._files.safetensors import read_tensors
 from anygpu.llm._files.settings import Settings
@@ -31,7 +32,7 @@ def open_folder(folder: Path, name: str, store: Store = LOCAL) -> Checkpoint:
         path=folder,
         architecture=printable(architecture),
         settings=config,
-        tensors=as_in_gguf(architecture, config, stored),
+        tensors=as_in_gguf(architecture, config, stored) | _dense_layers(folder),
         end_ids=declared_end_ids(folder),
         sampling=sampling,
         suppressed_ids=frozenset(generation.integers("suppress_tokens", default=[])),
@@ -77,6 +78,17 @@ def _read_weights(folder: Path, store: Store) -> dict[str, Tensor]:
     for name, file in index.items():
         if name not in tensors:
             raise ModelError(f"{folder / file} lacks {printable(name)}, which the index lists")
+    return tensors
+
+
+def _dense_layers(folder: Path) -> dict[str, Tensor]:
+    """Those that sentence-transformers applies after pooling, under their GGUF names."""
+    tensors = {}
+    for number, kind in enumerate(module_kinds(folder)):
+        if kind == "Dense":
+            for tensor in read_tensors(LOCAL.open(folder / f"{number}_Dense" / layout.WEIGHTS)):
+                name = f"dense_{number}.{tensor.name.removeprefix('linear.')}"
+                tensors[name] = replace(tensor, name=name)
     return tensors
 
 

@@ -60,7 +60,9 @@ class Download(Store):
         return self.files
 
     def open(self, path: Path) -> WeightFile:
-        by_name = {PurePosixPath(file).name: file for file in self.files}
+        by_name = {
+            PurePosixPath(file).name: file for file in self.files if file not in layout.SMALL_FILES
+        }
         if path.name not in by_name:
             raise ModelNotFoundError(f"{self.repository} lacks {printable(path.name)}")
         opening, size = _read_range(self.repository, by_name[path.name], 0, _OPENING_BYTES)
@@ -79,7 +81,7 @@ class Download(Store):
             return open_gguf(Path(self.repository, self.files[0]), self)
         if layout.CONFIG not in self.files:
             raise ModelNotFoundError(f"{self.repository} has no {layout.CONFIG}")
-        small = [file for file in self.files if not file.endswith(".safetensors")]
+        small = [file for file in self.files if file in layout.SMALL_FILES]
         return open_folder(self._fetch(small, progress), self.repository, self)
 
     def fetch(self, progress: Progress | bool) -> Path:

@@ -70,10 +70,10 @@ def whole_model(repository: str, snapshot: Path, tag: str | None, weights: bool)
         if layout.safetensors_weights(present):
             listing += [layout.CONFIG, layout.TOKENIZER]
             if weights and _is_encoder(snapshot):  # whose pooling transformers does not fetch
-                listing += [layout.MODULES, layout.POOLING]
+                listing += [layout.MODULES, layout.POOLING, layout.TEXT_RULES[0]]
     with suppress(ModelError):
         files = layout.choose_files(listing, snapshot, tag, weights=weights)
-        has_weights = any(file.lower().endswith((".gguf", ".safetensors")) for file in files)
+        has_weights = bool(set(files) - {*layout.SMALL_FILES, layout.INDEX})
         if files and present.issuperset(files) and (has_weights or not weights):
             return layout.entry_point(snapshot, files)
     return None

@@ -12,7 +12,9 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
 MODULES, POOLING = "modules.json", "1_Pooling/config.json"  # of sentence-transformers
-_SMALL_FILES = (
+TEXT_RULES = "sentence_bert_config.json", "config_sentence_transformers.json"
+DENSE_FOLDERS = "2_Dense", "3_Dense"
+SMALL_FILES = (
     CONFIG,
     "generation_config.json",
     TOKENIZER,
@@ -24,6 +26,8 @@ _SMALL_FILES = (
     "additional_chat_templates/tool_use.jinja",
     MODULES,
     POOLING,
+    *TEXT_RULES,
+    *(f"{folder}/{name}" for folder in DENSE_FOLDERS for name in (CONFIG, WEIGHTS)),
 )
 ADAPTER_ADVICE = (
     "adapters are not applied; merge it into its model, as PEFT's merge_and_unload does"
@@ -68,9 +72,9 @@ def choose_files(
     `tag` picks a GGUF model. With `weights=False`, only a tokenizer is wanted.
     """
     if tag is None:
-        small = [name for name in _SMALL_FILES if name in names]
+        small = [name for name in SMALL_FILES if name in names]
         if not weights and TOKENIZER in names:
-            return small
+            return [name for name in small if not name.startswith(DENSE_FOLDERS)]
         if (shards := safetensors_weights(names)) or INDEX in names:
             if weights:
                 _refuse_adapter(names, origin)

@@ -16,8 +16,11 @@ _ARCHITECTURES = {
     "gemma4_unified_text": "gemma4",
     "gpt_oss": "gpt-oss",
     "deepseek_v3": "deepseek2",
+    **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), "bert"),
+    "nomic_bert": "nomic-bert",
+    "modernbert": "modern-bert",
 }
-ENCODERS = ("bert",)
+ENCODERS = ("bert", "mpnet", "nomic-bert", "modern-bert")
 # Each table names modules, or else whole tensors. Those of a layer go without its prefix.
 _LLAMA = {
     "embed_tokens": "token_embd",
@@ -129,6 +132,41 @@ _BERT = {
     "intermediate.dense": "ffn_up",
     "output.dense": "ffn_down",
     "output.LayerNorm": "layer_output_norm",
+    "pooler.dense": "pooler",
+    "classifier.dense": "cls",
+    **dict.fromkeys(("classifier", "classifier.out_proj"), "cls.output"),
+}
+_MPNET = {
+    **_BERT,
+    **{f"attention.attn.{role}": f"attn_{role}" for role in "qkv"},
+    "attention.attn.o": "attn_output",
+    "attention.LayerNorm": "attn_output_norm",
+    "encoder.relative_attention_bias": "attn_rel_b",
+}
+_NOMIC_BERT = {
+    **_BERT,
+    "emb_ln": "token_embd_norm",
+    "attn.Wqkv": "attn_qkv",
+    "attn.out_proj": "attn_output",
+    "norm1": "attn_output_norm",
+    "mlp.fc11": "ffn_up",
+    "mlp.fc12": "ffn_gate",
+    "mlp.fc2": "ffn_down",
+    "norm2": "layer_output_norm",
+}
+_MODERN_BERT = {
+    "embeddings.tok_embeddings": "token_embd",
+    "embeddings.norm": "token_embd_norm",
+    "attn_norm": "attn_norm",
+    "attn.Wqkv": "attn_qkv",
+    "attn.Wo": "attn_output",
+    "mlp_norm": "ffn_norm",
+    "mlp.Wi": "ffn_up",
+    "mlp.Wo": "ffn_down",
+    "final_norm": "output_norm",
+    "head.dense": "cls",
+    "head.norm": "cls.norm",
+    "classifier": "cls.output",
 }
 _TABLES = {
     **dict.fromkeys(("qwen35", "qwen35moe"), _QWEN35),
@@ -138,9 +176,13 @@ _TABLES = {
     "mamba2": _MAMBA2,
     "gpt2": _GPT2,
     "bert": _BERT,
+    "mpnet": _MPNET,
+    "nomic-bert": _NOMIC_BERT,
+    "modern-bert": _MODERN_BERT,
 }
 _NAME = re.compile(
-    r"(?:(?:model|transformer|backbone|bert)\.)?(?:(?:layers|h|encoder\.layer)\.(\d+)\.)?"
+    r"(?:(?:model|transformer|backbone|bert|roberta|mpnet|nomic_bert)\.)?"
+    r"(?:(?:layers|h|encoder\.layers?)\.(\d+)\.)?"
     r"(.*?)(?:\.(weight|bias|gamma|beta))?",
     re.DOTALL,
 )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,9 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
         backend.no_padding()
         added = backend.get_added_tokens_decoder()
         sample = backend.encode("a")
+        pair = backend.encode("a", "a")
+    parts = [(index, part) for index, part in enumerate(pair.sequence_ids) if part is not None]
+    gaps = [pair.ids[i + 1 : j] for (i, left), (j, right) in pairwise(parts) if left != right]
     own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
     spelling, adds_space = _spelling(backend.decoder, path)
     gap = " " if spelling is decoding.wordpiece_bytes else ""
@@ -65,6 +69,8 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
             named=named or _tokens_of_the_model(folder, added),
             prefix=sample.ids[: own[0]] if own else [],
             suffix=sample.ids[own[-1] + 1 :] if own else [],
+            between=gaps[0] if gaps else [],
+            marks_second=any(pair.type_ids),
             end_ids=declared_end_ids(folder),
             templates=_templates(folder, config),
         )

@@ -65,13 +65,17 @@ class _Table:
         listed = self.settings.texts("tokenizer.ggml.merges")
         return spaced_merges(listed, self.tokens, self.settings.origin)
 
-    def scored_merges(self) -> Merges:
-        """SentencePiece joins the two neighbours that make the piece with the highest score."""
+    def scores(self) -> list[float]:
         scores = self.settings.numbers("tokenizer.ggml.scores")
         if len(scores) != len(self.tokens):
             raise ModelError(
                 f"{self.settings.origin} has {len(self.tokens)} tokens and {len(scores)} scores"
             )
+        return scores
+
+    def scored_merges(self) -> Merges:
+        """SentencePiece joins the two neighbours that make the piece with the highest score."""
+        scores = self.scores()
 
         def among(pieces: Collection[str] | None) -> Pairs:
             score_of = {
@@ -110,7 +114,7 @@ def tokenizer_from_gguf(
     kind = settings.text("tokenizer.ggml.model", default="none")
     if kind in ("none", "no_vocab"):
         return None
-    if kind not in ("gpt2", "llama", "gemma4", "bert"):
+    if kind not in ("gpt2", "llama", "gemma4", "bert", "t5"):
         raise ModelError(f"{settings.origin} has the unsupported tokenizer '{printable(kind)}'")
 
     import tokenizers
@@ -147,6 +151,8 @@ def tokenizer_from_gguf(
     with blaming(settings.origin):
         if kind == "gpt2":
             built = _byte_level(table, pre_tokenizer)
+        elif kind == "t5":
+            built = _unigram(table)
         else:
             built = _wordpiece(table) if kind == "bert" else _sentencepiece(table, kind)
         added = [tokens[number] for number in special if number not in control.ids]
@@ -167,6 +173,9 @@ def tokenizer_from_gguf(
         # Gemma 4 needs its BOS, though early files deny that.
         prefix = named("bos_token") if adds_bos or kind == "gemma4" else []
         suffix = named("eos_token") if adds_eos else []
+    # RoBERTa's kind doubles its separator between the texts of a pair, and BERT's does not.
+    between = [ids[name] for name in ("sep_token", "eos_token") if name in ids][:1]
+    between *= 2 if between and tokens[between[0]] == "</s>" else 1
     gap = " " if kind == "bert" else ""
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     return Tokenizer(
@@ -183,6 +192,8 @@ def tokenizer_from_gguf(
             named={name: tokens[number] for name, number in ids.items()},
             prefix=prefix,
             suffix=suffix,
+            between=between,
+            marks_second=kind == "bert",
             end_ids=end_ids.union(known.values()),
             templates={name: settings.text(key) for name, key in keys.items() if settings.get(key)},
         )
@@ -230,6 +241,23 @@ def _sentencepiece(table: _Table, kind: str) -> _Built:
     prefix = [normalizers.Prepend(SPACE_MARK)] if adds_space else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
     return _Built(backend, merger, decoding.sentencepiece_bytes, adds_space, True, table.tokens)
+
+
+def _unigram(table: _Table) -> _Built:
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+    settings, unknown = table.settings, table.unknown and table.tokens.index(table.unknown)
+    if not isinstance(unknown, int):
+        raise ModelError(f"{settings.origin} lacks tokenizer.ggml.unknown_token_id")
+    backend = Tokenizer(models.Unigram([*zip(table.tokens, table.scores(), strict=True)], unknown))
+    if rules := settings.integers("tokenizer.ggml.precompiled_charsmap", default=[]):
+        backend.normalizer = normalizers.Precompiled(bytes(byte & 0xFF for byte in rules))
+    adds_space = settings.flag("tokenizer.ggml.add_space_prefix", default=True)
+    steps: list[Any] = [pre_tokenizers.Metaspace(SPACE_MARK, "always" if adds_space else "never")]
+    if adds_space and settings.flag("tokenizer.ggml.remove_extra_whitespaces", default=False):
+        steps.insert(0, pre_tokenizers.WhitespaceSplit())
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return _Built(backend, None, decoding.sentencepiece_bytes, adds_space, False, table.tokens)
 
 
 def _wordpiece(table: _Table) -> _Built:

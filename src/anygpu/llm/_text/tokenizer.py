@@ -37,6 +37,8 @@ class Vocabulary:
     named: Mapping[str, str]  # "bos_token" and its like, as chat templates know them
     prefix: Sequence[int]  # what `add_special` puts around a text
     suffix: Sequence[int]
+    between: Sequence[int]  # the two texts of a pair
+    marks_second: bool  # a pair's second text has a token type of its own
     end_ids: frozenset[int]
     templates: Mapping[str, str]  # by name: "default", "tool_use"
 
@@ -155,6 +157,15 @@ class Tokenizer:
         """
         variables = _variables(messages, tools, add_generation_prompt, options)
         return self._encode(*self._template(tools).render_with_controls(variables))
+
+    @property
+    def _frame(self) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+        """What goes before a text, between the two of a pair, and after."""
+        return self._vocabulary.prefix, self._vocabulary.between, self._vocabulary.suffix
+
+    @property
+    def _marks_second(self) -> bool:
+        return self._vocabulary.marks_second
 
     def _warm_up(self) -> None:
         """Index the whole vocabulary now, so that no later text waits for that."""

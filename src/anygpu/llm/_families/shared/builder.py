@@ -21,6 +21,7 @@ _EPS = (
     "rms_norm_eps",
     "layer_norm_epsilon",
     "layer_norm_eps",
+    "norm_eps",
 )
 
 
@@ -137,9 +138,10 @@ class Builder:
         weight, eps = self.array(f"{name}.weight", size or self.width, order=order), self.eps
         return lambda x: nn.rms_norm(x, weight, eps=eps)
 
-    def layer_norm(self, name: str) -> Module:
-        weight, bias = (self.array(f"{name}.{kind}", self.width) for kind in ("weight", "bias"))
-        eps = self.eps
+    def layer_norm(self, name: str, biased: bool = True) -> Module:
+        """One that is not always `biased` has a bias if the file has one."""
+        weight, eps = self.array(f"{name}.weight", self.width), self.eps
+        bias = (self.array if biased else self.optional)(f"{name}.bias", self.width)
         return lambda x: nn.layer_norm(x, weight, bias, eps=eps)
 
     def filters(self, name: str, channels: int, taps: int) -> Array:

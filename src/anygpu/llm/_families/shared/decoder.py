@@ -59,12 +59,12 @@ class Decoder:
 
     unlimited_context: int | None = None  # for a model that has no notion of position
 
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, precision: Precision) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, weights: Weights, precision: Precision, generates: bool = True
+    ) -> None:
         builder, settings = Builder(checkpoint, weights, precision), checkpoint.settings
-        if not settings.flag("{arch}.attention.causal", "is_causal", default=True):
-            raise builder.refusal(f"a {checkpoint.architecture} model that attends both ways")
-        if settings.get("use_bidirectional_attention") not in (None, False, "vision"):
-            raise builder.refusal("use_bidirectional_attention, with which it attends both ways,")
+        if generates and attends_both_ways(checkpoint):
+            raise builder.refusal("a model that attends both ways, and prescribes no pooling,")
         self.precision, self.width = precision, builder.width
         self.vocabulary = builder.length("token_embd.weight")
         self.trained_context = settings.size(
@@ -81,17 +81,23 @@ class Decoder:
         for rotary in filter(None, self._rotaries):
             self.trained_context = min(self.trained_context, rotary.longest or self.trained_context)
         self.norm = self.final_norm(builder)
+        if generates:
+            self._read_output(builder)
+        else:
+            checkpoint.skip("output.*")
+        self.widest_row = max(builder.row_widths)
+        checkpoint.skip(*(f"{start}{name}.*" for name in _NOT_TEXT for start in ("", "model.")))
+
+    def _read_output(self, builder: Builder) -> None:
+        settings, table = builder.settings, (self.vocabulary, self.width)
         tied = not builder.has("output.weight") and settings.flag(
             "tie_word_embeddings", default=builder.is_gguf
         )
-        table = self.vocabulary, self.width
         self.output = self.embedding if tied else builder.matrix("output.weight", *table)
         self.output_scale = builder.scale("output")
         self.softcap = settings.number(
             "{arch}.final_logit_softcapping", "final_logit_softcapping", default=0.0
         )
-        self.widest_row = max(builder.row_widths)
-        checkpoint.skip(*(f"{start}{name}.*" for name in _NOT_TEXT for start in ("", "model.")))
 
     def prepare(self, builder: Builder) -> None:
         raise NotImplementedError
@@ -118,11 +124,24 @@ class Decoder:
             logits = logits * self.output_scale
         return ag.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
-    def __call__(self, batch: Batch, states: list[Any]) -> Array:
+    def hidden(self, batch: Batch, states: list[Any]) -> Array:
         x = self.embedded(batch)
         for layer, rotation, state in zip(self.layers, self.rotations(batch), states, strict=True):
             x = layer(x, batch, rotation, state)
-        return self.logits(x)
+        return x
+
+    def __call__(self, batch: Batch, states: list[Any]) -> Array:
+        return self.logits(self.hidden(batch, states))
+
+
+def attends_both_ways(checkpoint: Checkpoint) -> bool:
+    settings, key = checkpoint.settings, "use_bidirectional_attention"
+    usual = checkpoint.architecture != "gemma-embedding"
+    if not settings.flag("{arch}.attention.causal", "is_causal", default=usual):
+        return True
+    if settings.get(key) in ("all", "vision"):  # Gemma 4's
+        return settings.text(key) == "all"
+    return settings.flag(key, default=False)
 
 
 def _depth(builder: Builder) -> int:

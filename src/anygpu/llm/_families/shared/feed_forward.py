@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,11 +20,16 @@ _ACTIVATIONS: dict[str, Module] = {
     "gelu": nn.gelu,
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), partial(nn.gelu, approximate="tanh")),
 }
+_ACTIVATION_KEYS = (
+    "{arch}.hidden_activation",
+    "hidden_activation",
+    "hidden_act",
+    "activation_function",
+)
 _MOST_EXPERTS = 1024
 
 
-def activation_of(builder: Builder, default: str) -> Module:
-    keys = "hidden_activation", "hidden_act", "activation_function"
+def activation_of(builder: Builder, default: str, keys: Sequence[str] = _ACTIVATION_KEYS) -> Module:
     return _ACTIVATIONS[builder.choice("activation", _ACTIVATIONS, *keys, default=default)]
 
 

@@ -2,60 +2,93 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import anygpu as ag
 from anygpu import Array, nn
 from anygpu.llm._errors import ModelError, printable
-from anygpu.llm._families.shared.builder import Builder
-from anygpu.llm._files import Settings, layout
-from anygpu.llm._files.reading import parse_object, read_text
+from anygpu.llm._families.shared.builder import Builder, Module
+from anygpu.llm._files import Checkpoint, Settings, layout
+from anygpu.llm._files.modules import module_kinds
 
 _IN_GGUF = {1: "mean", 2: "cls", 3: "lasttoken"}
 _OLDER_NAMES = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max"}
 _MODES = ("mean", "cls", "lasttoken", "max")
+_DENSE_ACTIVATIONS: dict[str, Module] = {"Identity": lambda x: x, "Tanh": ag.tanh}
+
+
+def prescribes_pooling(checkpoint: Checkpoint) -> bool:
+    if checkpoint.format == "gguf":
+        return bool(checkpoint.settings.get("{arch}.pooling_type"))
+    return "Pooling" in module_kinds(checkpoint.path)
+
+
+def _unit_length(x: Array) -> Array:
+    return nn.normalize(x, axis=-1)
+
+
+def _dense(builder: Builder, name: str, columns: int, after: list[Module]) -> int:
+    rows = builder.length(f"{name}.weight")
+    after.append(builder.linear(name, rows, columns, delicate=True))
+    return rows
+
+
+def _mode(folder: Path) -> str:
+    settings = Settings.from_json(folder / layout.POOLING)
+    flagged = [
+        name.removeprefix("pooling_mode_")
+        for name, value in settings.values.items()
+        if name.startswith("pooling_mode_") and value is True
+    ]
+    mode = settings.text("pooling_mode", default=" and ".join(flagged))
+    if (mode := _OLDER_NAMES.get(mode, mode)) not in _MODES:
+        raise ModelError(f"{settings.origin}: the pooling '{printable(mode)}' is not supported")
+    return mode
 
 
 @dataclass(frozen=True)
 class Pooling:
     """A model that prescribes none gets the plain mean, as in sentence-transformers."""
 
+    width: int  # of the result
     mode: str = "mean"
-    normalised: bool = False
+    after: Sequence[Module] = ()
 
     @classmethod
     def read(cls, builder: Builder) -> Pooling:
         if not builder.is_gguf:
             return cls._from_modules(builder)
         if "{arch}.pooling_type" not in builder.settings:
-            return cls()
+            return cls(builder.width)
         if (number := builder.settings.integer("{arch}.pooling_type")) not in _IN_GGUF:
             raise builder.refusal(f"the pooling type {number}")
-        return cls(_IN_GGUF[number], True)  # GGUF does not say; llama.cpp normalises
+        width, after = builder.width, list[Module]()
+        for name in ("dense_2", "dense_3"):
+            if builder.has(f"{name}.weight"):
+                width = _dense(builder, name, width, after)
+        # GGUF does not say whether to normalise; llama.cpp does.
+        return cls(width, _IN_GGUF[number], [*after, _unit_length])
 
     @classmethod
     def _from_modules(cls, builder: Builder) -> Pooling:
-        folder = builder.checkpoint.path
-        if not (path := folder / layout.MODULES).exists():
-            return cls()
-        modules = parse_object(f'{{"all": {read_text(path)}}}', path)["all"]
-        if not isinstance(modules, list) or not all(isinstance(m, dict) for m in modules):
-            raise ModelError(f"{path} does not hold a list of modules")
-        kinds = [Settings(module, path).text("type").rpartition(".")[2] for module in modules]
-        if other := set(kinds) - {"Transformer", "Pooling", "Normalize"}:
-            raise ModelError(f"{path}: the module '{printable(min(other))}' is not supported")
-        if "Pooling" not in kinds:
-            return cls(normalised="Normalize" in kinds)
-        settings = Settings.from_json(folder / layout.POOLING)
-        flagged = [
-            name.removeprefix("pooling_mode_")
-            for name, value in settings.values.items()
-            if name.startswith("pooling_mode_") and value is True
-        ]
-        mode = settings.text("pooling_mode", default=" and ".join(flagged))
-        if (mode := _OLDER_NAMES.get(mode, mode)) not in _MODES:
-            raise ModelError(f"{settings.origin}: the pooling '{printable(mode)}' is not supported")
-        return cls(mode, "Normalize" in kinds)
+        folder, width, after = builder.checkpoint.path, builder.width, list[Module]()
+        kinds = module_kinds(folder)
+        for number, kind in enumerate(kinds):
+            if kind == "Normalize":
+                after.append(_unit_length)
+            elif kind == "Dense" and "Pooling" in kinds[:number]:
+                settings = Settings.from_json(folder / f"{number}_Dense" / layout.CONFIG)
+                name = settings.text("activation_function", default="Tanh").rpartition(".")[2]
+                if name not in _DENSE_ACTIVATIONS or settings.get("use_residual"):
+                    raise ModelError(f"{settings.origin}: this dense layer is not supported")
+                width = _dense(builder, f"dense_{number}", width, after)
+                after.append(_DENSE_ACTIVATIONS[name])
+            elif kind not in ("Transformer", "Pooling"):
+                origin = folder / layout.MODULES
+                raise ModelError(f"{origin}: the module '{printable(kind)}' is not supported")
+        return cls(width, _mode(folder) if "Pooling" in kinds else "mean", after)
 
     def __call__(self, x: Array, places: Array, lengths: Array) -> Array:
         """`x` is (texts, tokens, width), and `places` counts the tokens."""
@@ -68,4 +101,6 @@ class Pooling:
             pooled = ag.where(real, x, 0.0).sum(axis=1) / lengths[:, None].astype(x.dtype)
         else:
             pooled = ag.where((places == lengths[:, None] - 1)[..., None], x, 0.0).sum(axis=1)
-        return nn.normalize(pooled, axis=-1) if self.normalised else pooled
+        for module in self.after:
+            pooled = module(pooled)
+        return pooled
