@@ -1,13 +1,14 @@
 """Time ResNet-50 and ViT-Base beside eager PyTorch on CUDA.
 
-    python benchmarks/pytorch.py [--device D] [--match REGEX]
+    python benchmarks/pytorch.py [--device D] [--match REGEX] [--paths compile frozen load]
 
-Weights are random. Through `compile`, both sides take and give tensors on the CPU; through `load`,
-both keep them on the GPU. Each call is waited for. In float32 the peer has TF32 off; in float16 it
+Weights are random. Through `compile`, both sides take and give tensors on the CPU, and each of our
+calls checks the weights; `frozen` is the same without that check. Through `load`, both sides keep
+their tensors on the GPU. Each call is waited for. In float32 the peer has TF32 off; in float16 it
 is `model.half()`, beside our `precision="fast"`. It takes the faster of its two memory formats.
 Our results are compared with the peer's in float32. Cases are prepared in up to ten processes at
-once, and then timed in turn. A run without `--match` writes benchmarks/results/pytorch.json, row by
-row; `--match .` runs them all and writes nothing.
+once, and then timed in turn. A run without `--match` replaces the rows of its paths in
+benchmarks/results/pytorch.json, one by one; `--match .` runs them all and writes nothing.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import functools
 import gc
 import itertools
 import multiprocessing
+import os
 import re
 import statistics
 import tempfile
@@ -34,7 +36,7 @@ from anygpu._core.compare import nmse
 from anygpu._runtime.discovery import get_device
 
 PEER = "cuda"
-PATHS = ("compile", "load")
+PATHS = {"compile": "compile", "frozen": "compile, frozen", "load": "load"}  # as rows name them
 LIMITS = {"float32": 1e-6, "float16": 1e-4}  # NMSE
 WARM_UP_SECONDS = 0.5  # an idle GPU is slow to raise its clocks
 TIMED_SECONDS = 0.2
@@ -102,7 +104,8 @@ def prepare_ours(case, path, device_name, folder):
     device, images = get_device(device_name), images_for(case)
     precision = "fast" if case.dtype == "float16" else "exact"
     options = {"device": device, "precision": precision, "strict": True}
-    if path == "compile":
+    if path != "load":
+        options["frozen"] = path == "frozen"
         model = torch.compile(build(case.model), backend=backend, options=options, fullgraph=True)
     else:
         model = load(case.file(folder), **options)
@@ -114,7 +117,11 @@ def prepare_ours(case, path, device_name, folder):
         return logits
 
     calls[case, path] = [call]
-    return np.asarray(call()), device.adapter.description
+    # The first call decides how many threads check the weights: as for a user, one for each core.
+    torch.set_num_threads(len(os.sched_getaffinity(0)) if path == "compile" else 1)
+    first = np.asarray(call())
+    torch.set_num_threads(1)
+    return first, device.adapter.description
 
 
 def peer_calls(case, memory_format):
@@ -138,7 +145,7 @@ def prepare_peer(case):
         raise SystemExit("a GPU is timed beside PyTorch on CUDA, which finds no device")
     formats = [torch.contiguous_format, torch.channels_last][: 1 + (case.model == "ResNet-50")]
     variants = zip(*(peer_calls(case, each) for each in formats), strict=True)
-    for path, own in zip(PATHS, variants, strict=True):
+    for path, own in zip(("compile", "load"), variants, strict=True):
         calls[case, path] = own
         for call in own:
             call()
@@ -159,38 +166,42 @@ def median_seconds(call):
     return statistics.median(times)
 
 
+@functools.cache
 def measure(case, path):
     return min(map(median_seconds, calls[case, path]))
 
 
 class Bench:
-    def __init__(self, cases, device, folder):
+    def __init__(self, cases, paths, device, folder):
         context = multiprocessing.get_context("spawn")
         self.workers = defaultdict(lambda: ProcessPoolExecutor(1, context, start_worker))
-        self.cases, self.device, self.folder = cases, device, folder
+        self.cases, self.paths, self.device, self.folder = cases, paths, device, folder
         self.expected = {c: self.workers[c.model].submit(prepare_peer, c) for c in cases}
-        self.exports = {c: self.workers[c.model].submit(export, c, folder) for c in cases}
+        self.exports = {
+            c: self.workers[c.model].submit(export, c, folder) for c in cases if "load" in paths
+        }
 
     def prepare(self, case, path):
         return self.workers[case].submit(prepare_ours, case, path, self.device, self.folder)
 
     def result(self, case, path, prepared):
         (got, description), (expected, against) = prepared.result(), self.expected[case].result()
+        peers = "load" if path == "load" else "compile"
         error = float(nmse(got, expected))
         return {
-            "case": f"{case}, {path}",
+            "case": f"{case}, {PATHS[path]}",
             "right": error <= LIMITS[case.dtype],
             **case._asdict(),
             "path": path,
             "nmse": error,
             "ours": self.workers[case].submit(measure, case, path).result(),
-            "peer": self.workers[case.model].submit(measure, case, path).result(),
+            "peer": self.workers[case.model].submit(measure, case, peers).result(),
             "description": description,
             "against": against,
         }
 
     def results(self):
-        for path in PATHS:
+        for path in self.paths:
             prepared = {case: self.prepare(case, path) for case in self.cases}
             # Nothing is timed while a worker is busy.
             for pending in (*self.expected.values(), *self.exports.values(), *prepared.values()):
@@ -207,7 +218,7 @@ class Bench:
 
 def line(result):
     ours, peer = result["ours"], result["peer"]
-    text = f"{result['case']:40} {ours * 1e3:8.2f} {peer * 1e3:8.2f} {peer / ours:6.2f}"
+    text = f"{result['case']:46} {ours * 1e3:8.2f} {peer * 1e3:8.2f} {peer / ours:6.2f}"
     return f"{text} {result['nmse']:8.0e}" + ("" if result["right"] else "   WRONG")
 
 
@@ -215,6 +226,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device")
     parser.add_argument("--match", default="", help="such as 'ViT.*batch 1, float32'")
+    parser.add_argument("--paths", nargs="+", choices=PATHS, default=list(PATHS))
     options = parser.parse_args()
     try:
         cases, results = [case for case in CASES if re.search(options.match, str(case))], []
@@ -223,16 +235,19 @@ def main():
         parser.error(str(error))
     if not cases:
         parser.error(f"--match fits none of: {'; '.join(map(str, CASES))}")
-    print(f"{'milliseconds':40} {'anygpu':>8} {'PyTorch':>8} {'ratio':>6} {'NMSE':>8}", flush=True)
+    print(f"{'milliseconds':46} {'anygpu':>8} {'PyTorch':>8} {'ratio':>6} {'NMSE':>8}", flush=True)
+    others = [row for row in report.load("pytorch") if row["path"] not in options.paths]
     with (
         tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Bench(cases, options.device, folder)) as bench,
+        contextlib.closing(Bench(cases, options.paths, options.device, folder)) as bench,
     ):
         for result in bench.results():
             results.append(result)
             print(line(result), flush=True)
             if not options.match:
-                report.save("pytorch", [result for result in results if result["right"]])
+                right = [result for result in results if result["right"]]
+                rows = sorted(others + right, key=lambda row: list(PATHS).index(row["path"]))
+                report.save("pytorch", rows)
     if not all(result["right"] for result in results):
         raise SystemExit("a result differs from the peer's, so its time does not count")
 

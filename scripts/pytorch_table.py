@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from anygpu.torch._operators import OPERATORS
+from anygpu.torch._aten import OPERATORS
 
 PAGE = Path(__file__).parents[1] / "docs" / "pytorch.md"
 
@@ -22,8 +22,6 @@ def with_table(page):
         families["elementwise" if mapping.elementwise else "other"].add(name)
         if mapping.limit:
             limits[mapping.limit.words].add(name)
-        if mapping.first_result_only:
-            limits["where more than the first result is used"].add(name)
     rows = ["| kind | ATen operators |", "|---|---|"]
     rows += [f"| {family} | {listed(names)} |" for family, names in sorted(families.items())]
     rows += ["", "| these | are left to PyTorch |", "|---|---|"]

@@ -320,6 +320,102 @@ row(
     normal(1, 2, 3, 4, 3),
 )
 row(
+    "further arithmetic",
+    lambda x, y, i: [
+        *called("logaddexp nextafter clamp_min clamp_max", x, y),
+        *(x.sinc(), x.signbit(), x.clamp_min(0.5), x.clamp_max(0.5), aten._conj_physical(x)),
+        *(
+            torch.special.ndtri(x.sigmoid()),
+            torch.special.log_ndtr(x),
+            x.lerp(y, 0.7),
+            x.lerp(y, x),
+        ),
+        *(x.addcmul(x, y, value=2), x.addcdiv(x, y), x.masked_fill(i > 0, y[0])),
+        *(i << 3, i >> 1, i << i.abs(), i >> i.abs()),
+        *called("bitwise_left_shift bitwise_right_shift", i, i.abs()),
+    ],
+    X,
+    Y,
+    WHOLE,
+)
+row(
+    "slices by index",
+    lambda x, i: [
+        x.index_add(1, i, x[:, :3], alpha=2),
+        x.index_copy(2, i[1:], x[..., :2] + 1),
+        x.index_reduce(0, i, x * 2, "amax", include_self=False),
+        aten.embedding_dense_backward(x[0, :3], i, 4, 0, True),
+    ],
+    CUBE,
+    torch.tensor([2, 0, 2]),
+)
+row(
+    "further results",
+    lambda x, volume: [
+        *F.max_pool2d(x.round(), 3, 2, 1, return_indices=True),
+        *F.max_pool3d(volume.log(), 2, return_indices=True),
+        *F.adaptive_max_pool2d(x, (3, 4), return_indices=True),
+        *aten.native_layer_norm(x, (7, 9), None, None, 1e-5),
+        *aten.native_group_norm(x, None, None, 2, 4, 63, 2, 1e-5),
+        F.avg_pool2d(x, 3, 2, 1, divisor_override=5),
+        F.conv_transpose3d(volume, x.reshape(2, 2, 2, 7, 9)[..., :3, :2], None, 2, 1),
+    ],
+    IMAGE,
+    VOLUME,
+)
+
+
+def gradient(function, x):
+    return torch.func.grad(lambda x: function(x).square().sum() / 10)(x)
+
+
+row(
+    "gradients of layers",
+    lambda x, w, volume: [
+        gradient(lambda x: F.conv2d(x, w, None, 2, 1), x),
+        gradient(lambda w: F.conv2d(x, w[:, :2], None, 2, 1, (1, 2), 2), w),
+        gradient(lambda x: F.conv_transpose2d(x, w[:4], None, 2, 1, 1), x),
+        *(gradient(lambda x, f=f: f(x, 3, 2, 1), x) for f in (F.max_pool2d, F.avg_pool2d)),
+        *(gradient(lambda x, f=f: f(x, 2), volume) for f in (F.max_pool3d, F.avg_pool3d)),
+        gradient(lambda x: F.adaptive_max_pool2d(x, 3), x),
+        gradient(lambda x: F.adaptive_max_pool3d(x, 3), volume),
+        gradient(lambda x: aten._adaptive_avg_pool2d(x, (3, 4)), x),
+        gradient(lambda x: aten._adaptive_avg_pool3d(x, (3, 4, 4)), volume),
+    ],
+    IMAGE,
+    normal(6, 4, 3, 3) / 4,
+    VOLUME,
+)
+
+
+def resized_both_ways(name, x, *corners):
+    sizes = [n + 2 for n in x.shape[2:]]
+    y = getattr(aten, name).default(x, sizes, *corners)
+    return y, getattr(aten, f"{name}_backward").default(y, sizes, x.shape, *corners)
+
+
+row(
+    "gradients of resizing",
+    lambda x, volume: [
+        *resized_both_ways("upsample_linear1d", x[0], True),
+        *resized_both_ways("upsample_trilinear3d", volume, False),
+        *(
+            result
+            for mode in ("bilinear", "bicubic")
+            for name in (f"upsample_{mode}2d", f"_upsample_{mode}2d_aa")
+            for result in resized_both_ways(name, x, False)
+        ),
+        *(
+            result
+            for n, each in enumerate((x[0], x, volume), 1)
+            for name in (f"upsample_nearest{n}d", f"_upsample_nearest_exact{n}d")
+            for result in resized_both_ways(name, each)
+        ),
+    ],
+    IMAGE,
+    VOLUME,
+)
+row(
     "empty results",
     lambda x, y, nowhere, image: [
         *(x.softmax(1), x.log_softmax(1), x.log_softmax(0), x.sort(1).values, x.sum(1)),

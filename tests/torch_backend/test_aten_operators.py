@@ -6,8 +6,8 @@ from aten_calls import ROWS
 from compiling import compiled
 from functorch.compile import aot_function, make_boxed_func
 
-from anygpu.torch._decompositions import decompositions, keeping_ours_whole
-from anygpu.torch._operators import OPERATORS
+from anygpu.torch._aten import OPERATORS
+from anygpu.torch._compile.decompositions import decompositions, keeping_ours_whole
 
 pytestmark = pytest.mark.oracle
 
@@ -33,4 +33,6 @@ def test_every_mapped_operator_is_called():
     for function, inputs in ROWS.values():
         with keeping_ours_whole():
             aot_function(function, note, decompositions=decompositions())(*inputs)
-    assert ", ".join(sorted(map(str, OPERATORS.keys() - called))) == ""
+    # PyTorch takes a few apart before any backend sees them.
+    reachable = {op for op in OPERATORS if torch._C.DispatchKey.Autograd not in op.py_kernels}
+    assert ", ".join(sorted(map(str, reachable - called))) == ""

@@ -12,7 +12,7 @@ from compiling import compiled, launches, nmse, with_statistics
 from torch import nn
 
 import anygpu as ag
-from anygpu.torch import _constants
+from anygpu.torch._compile import constants, digests
 
 pytestmark = pytest.mark.oracle
 
@@ -26,8 +26,8 @@ def layer():
 
 @pytest.fixture
 def uploads(monkeypatch):
-    shapes, upload = [], _constants.upload
-    monkeypatch.setattr(_constants, "upload", lambda v, d: shapes.append(v.shape) or upload(v, d))
+    shapes, upload = [], constants.upload
+    monkeypatch.setattr(constants, "upload", lambda v, d: shapes.append(v.shape) or upload(v, d))
     return shapes
 
 
@@ -59,12 +59,39 @@ def test_every_kind_of_change_is_seen():
         assert nmse(ours(X), model(X)) < 1e-10
 
 
-def test_uncounted_changes_to_a_part_are_seen_in_small_weights_and_at_the_ends():
+@pytest.mark.parametrize("threads", [1, 3])
+def test_one_changed_value_is_seen_anywhere_however_it_was_written(threads, monkeypatch):
+    monkeypatch.setattr(digests, "_LEAST_SHARE", 1000)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     model, x = nn.Linear(25, 1000), X.view(8, 25)
-    ours = compiled(model)
-    for part in (model.bias.data[:0], model.bias.data[123], *model.weight.data[::999]):
-        part += 1
+    ours, values = compiled(model), model.weight.detach().numpy().reshape(-1)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for place in [0, -1, *torch.randint(25000, (6,)).tolist()]:
         assert nmse(ours(x), model(x)) < 1e-10
+        values[place] += 5
+    for _ in range(2):
+        assert nmse(ours(x), model(x)) < 1e-10
+        model.weight.data[7] = 0
+    model(x).sum().backward()
+    optimizer.step()
+    assert nmse(ours(x), model(x)) < 1e-10
+
+
+def test_frozen_weights_are_not_read_again(monkeypatch):
+    model = layer()
+    ours = compiled(model, frozen=True)
+    assert nmse(ours(X), model(X)) < 1e-10
+    monkeypatch.setattr(digests.xxhash, "xxh3_128", None)
+    assert nmse(ours(X + 1), model(X + 1)) < 1e-10
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_run_on_the_device(kind):
+    model, x = kind(5, 4), X[0, :2]
+    ours = compiled(model)
+    assert nmse(ours(x), model(x)) < 1e-10
+    assert len(launches(ours, x)) >= len(x)
+    assert torch.backends.mkldnn.enabled
 
 
 def test_a_bad_index_from_old_weights_is_not_blamed_on_new_ones():
@@ -128,13 +155,6 @@ def test_training_mode_is_named_and_keeps_its_statistics():
     assert nmse(model.state_dict(), theirs.state_dict()) < 1e-10
 
 
-def test_an_lstm_that_pytorch_may_capture():
-    model, x = nn.LSTM(5, 4), X[0, :2]
-    with torch._dynamo.config.patch(allow_rnn=True):
-        assert nmse(compiled(model, fullgraph=True)(x), model(x)) < 1e-10
-    assert torch.backends.mkldnn.enabled
-
-
 def test_a_model_made_in_inference_mode():
     with torch.inference_mode():
         model = layer()
@@ -149,10 +169,10 @@ def test_modules_that_share_a_graph_keep_their_own_weights_and_free_them():
     for index in (0, 1, 0):
         assert nmse(apply(models[index], X), models[index](X)) < 1e-10
     gc.collect()
-    held = len(_constants._on_devices)
+    held = len(constants._on_devices)
     models.pop()
     gc.collect()
-    assert len(_constants._on_devices) == held - 4
+    assert len(constants._on_devices) == held - 4
 
 
 def with_gap(x):
@@ -175,13 +195,11 @@ def test_a_gap_runs_in_pytorch_after_one_warning():
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: nn.functional.max_pool2d(x, 2, return_indices=True), "further results"),
-        (lambda x: nn.functional.avg_pool2d(x, 2, divisor_override=3), "divisor_override"),
+        (lambda x: nn.functional.avg_pool2d((x * 9).long(), 2), "of integers"),
         (
             lambda x: nn.functional.scaled_dot_product_attention(*[x.repeat(1, 1, 1, 205)] * 3),
             "heads",
         ),
-        (lambda x: x.double().softmax(1), "float64"),
         (lambda x: torch.fft.rfft(x * 2).abs() + 1, "fft_r2c"),
         (lambda x: (x * 2).mT[1].as_strided((3, 3), (7, 2), 4) + 1, "as_strided"),
     ],
@@ -202,7 +220,7 @@ def test_random_numbers_are_not_frozen():
     ("options", "words"),
     [
         ({}, "lacks aten.cummax, and strict"),
-        ({"devise": "cpu"}, "options are device, precision, strict, not 'devise'"),
+        ({"devise": "cpu"}, "options are device, precision, strict, frozen, not 'devise'"),
         ({"precision": "half"}, "not 'half'"),
         ({"strict": "no"}, "True or False"),
         ({"device": "abacus"}, "abacus"),
@@ -222,13 +240,6 @@ def test_weights_too_large_for_float16_are_refused_until_mended():
             ours(X)
     model[2].weight.data = usual
     assert nmse(ours(X), model(X)) < 1e-5
-
-
-def test_integers_are_never_cut_short():
-    ours = compiled(lambda i: i + 1, "cpu+floor")
-    assert torch.equal(ours(torch.tensor([1, -5])), torch.tensor([2, -4]))
-    with pytest.raises(OverflowError, match="int32"):
-        ours(torch.tensor([1, 1 << 40]))
 
 
 def test_only_backward_raises():

@@ -74,7 +74,7 @@ def test_a_file_already_lowered_to_core_aten(tmp_path):
 def test_wrong_arguments_are_named(mixer):
     ours = load(mixer[1], "cpu")
 
-    def ones(*shape, dtype=None, device="cpu"):
+    def ones(*shape, dtype=ag.float32, device="cpu"):
         return ag.ones(shape, dtype, device=device)
 
     usual = {"gate": ones(5, 1), "times": 3}

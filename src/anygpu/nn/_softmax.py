@@ -73,6 +73,7 @@ class Softmax(Loading):
     shape: Shape
     axis: int
     positions: _Positions | None
+    masked: bool
 
     @property
     def _columns(self) -> int:
@@ -119,6 +120,7 @@ class Softmax(Loading):
             part_turns * plan.turn,
             self._places(),
             plan,
+            self.masked,
         )
         work = 16 * rows * length * columns
         grid: dict[str, Any] = {"groups": (*groups, parts), "workgroup": workgroup, "work": work}
@@ -138,15 +140,15 @@ def _scaled(x: float, scale: float) -> float:
     return x * scale
 
 
-def _apply(out: Array, x: Term, axis: int, positions: _Positions | None) -> None:
+def _apply(out: Array, x: Term, axis: int, positions: _Positions | None, masked: bool) -> None:
     """Halves the work until each array fits in a binding, along an axis whose places are alike."""
     free = range(out.ndim if positions is None else out.ndim - positions.last_axes)
     cut = next((other for other in free if other != axis and out.shape[other] > 1), None)
     if cut is None or widest_axis([out, *(leaf.array for leaf in terms.inputs(x))]) is None:
-        apply(Softmax(Output.plain(out), x, out.shape, axis, positions))
+        apply(Softmax(Output.plain(out), x, out.shape, axis, positions, masked))
         return
     for key in bisected(out.shape, cut):
-        _apply(out[key], terms.indexed(x, key), axis, positions)
+        _apply(out[key], terms.indexed(x, key), axis, positions, masked)
 
 
 @launch_cached
@@ -195,5 +197,6 @@ def softmax(
         scores = Call(_scaled, (scores, Number(scale, dtypes.float32)), dtypes.float32)
     if result.size:
         with _probe.verified(device):
-            _apply(out, scores if mask is None else masked(scores, mask), axis, positions)
+            scores = scores if mask is None else masked(scores, mask)
+            _apply(out, scores, axis, positions, mask is not None or bool(causal))
     return result

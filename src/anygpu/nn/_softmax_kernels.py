@@ -35,7 +35,6 @@ from anygpu.lang import (
 from anygpu.nn._attention.options import (
     Alibi,
 )
-from anygpu.nn._attention.results import inverse
 
 _LOWEST = float(np.finfo(np.float32).min)  # finite, so that differences of maxima are never NaN
 
@@ -87,6 +86,11 @@ class Lines:
     part_length: i32
     places: Places | None
     plan: Const[Plan]
+    masked: Const[bool]
+
+    def inverse(self, total: float) -> float:
+        """A line that a mask hides gives zeros. Without a mask, 0 / 0 is NaN."""
+        return select(total == 0.0, 0.0 if self.masked else math.nan, 1.0 / total)
 
     @helper
     def own(self) -> tuple[int, int]:
@@ -193,12 +197,12 @@ def softmax_lines(out: Writer, states: Buffer[f32] | None, lines: Lines) -> None
         weights = [exp(run - own) for run in values]
         total = workgroup_sum(sum(sum(run) for run in weights), lines.plan.lanes)
         highest, total = _with_sink(lines, own, total)
-        factor = inverse(total) * exp(own - highest)
+        factor = lines.inverse(total) * exp(own - highest)
         lines.store(out, 0, [run * factor for run in weights])
         return
     highest, total = _with_sink(
         lines, *(_measured(lines) if states is None else _joined(states, lines))
     )
-    factor = inverse(total)
+    factor = lines.inverse(total)
     for start in range(begin, end, lines.plan.turn):
         lines.store(out, start, [exp(run - highest) * factor for run in lines.turn(start)])

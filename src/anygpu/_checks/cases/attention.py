@@ -77,6 +77,15 @@ def _blocks(d: Draw, count: int, length: int) -> Any:
     return mask.astype(np.float16)
 
 
+def _lowest(d: Draw, count: int, length: int) -> Any:
+    """Huge and finite: a whole row's keys then count alike, unless some are less far down."""
+    least = np.finfo(np.float32).min
+    mask = np.where(random_mask(d, count, length), 0, least).astype(np.float32)
+    mask[0], mask[1], mask[2] = least, -1e30, least
+    mask[0, 3], mask[2, ::7] = -np.inf, -3e38
+    return mask
+
+
 def _by_head(shown: float) -> Any:
     return lambda d, *shape: random_mask(d, 4, *shape, dtype=np.float32, shown=shown)
 
@@ -150,6 +159,7 @@ def _variants(count: int, **how: Any) -> list[Case]:
         case("boolean mask", _qkv(count, 72, mask=random_mask)),
         case("mask for each head", _qkv(count, 77, mask=_by_head(0.7)), causal=True, offset=5),
         case("masked NaN", partial(_hidden_nan, count)),
+        case("huge finite mask", _qkv(count, 270, mask=_lowest)),
         case("alibi", _qkv(count, 90, heads=(6, 6)), alibi=8, offset=40),
         case("sinks, softcap", _qkv(count, 70, mask=random_mask, sinks=True), softcap=2, scale=0.4),
         case("tiled mask", _qkv(count, 260, heads=(6, 2), batch=(4,), mask=_tiled), tile_mask=True),

@@ -49,7 +49,7 @@ def softmax(
     highest = np.maximum(z.max(axis, keepdims=True, initial=np.finfo(z.dtype).min), sink)
     weights = np.exp(z - highest)
     total = weights.sum(axis, keepdims=True) + np.exp(sink - highest)
-    return weights / np.where(total == 0, 1, total)
+    return weights / np.where(total == 0, 1 if causal or mask is not None else np.nan, total)
 
 
 def random_mask(d: Draw, *shape: int, dtype: Any = bool, shown: float = 0.7) -> Any:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from anygpu.lang import Const, Vector, f32, helper, i32, struct, tanh
 
 LOG2_E = math.log2(math.e)  # scores are kept in powers of two
-LOWEST = -1e30  # a finite start for maxima, so that differences of them are never NaN
-HIDDEN = 2 * LOWEST  # a score whose weight is zero, whatever the maximum
+LOWEST = -2e38  # a finite start for maxima, so that differences of them are never NaN
+HIDDEN = -3e38  # a score whose weight is zero, whatever the maximum
 NO_SEQUENCE = 2**31 - 1
 
 

@@ -255,7 +255,8 @@ def attention(
     see cannot reach it, not even NaN; a value that it sees and that is not finite may spoil all
     its channels.
 
-    - `mask` broadcasts to (..., heads, queries, keys). It is True where a key is seen, or is added.
+    - `mask` broadcasts to (..., heads, queries, keys). It is True where a key is seen, or is added;
+      then only minus infinity hides a key.
       With `tile_mask`, a mask with fewer batches or heads repeats along those, as `tile` would.
     - `k` and `v` may be packed. Q4_0 to Q8_0 and IQ4_NL are read as they are, others expanded.
     - Query i has position `offset + i`: use `keys - queries` to continue a sequence. With `causal`

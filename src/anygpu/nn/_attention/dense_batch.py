@@ -37,8 +37,14 @@ from anygpu.nn._attention.batch import (
 from anygpu.nn._attention.cache import PAGE_MULTIPLE, Pages
 from anygpu.nn._attention.options import Alibi
 
-_HIDING = -1e29  # an additive mask below this counts as minus infinity
 _HALF_OVERFLOW, _INFINITY = 0x477FF000, 0x7F800000  # the bits of 65520 and of infinity
+_MINUS_INFINITY = 0xFF800000  # as bits, since a driver may assume that every float is finite
+
+
+def _biased(score: float, bias: float) -> float:
+    """In powers of two. The lowest biases would overflow, so they follow a flatter line that
+    keeps them in order and above `LOWEST`."""
+    return select(bias < -1e37, fma(bias, 0.5, -1e37), fma(bias, LOG2_E, score))
 
 
 @struct
@@ -168,7 +174,7 @@ class DenseBatch(Batch):
         values = [value for at in starts for value in self.mask.load([*place, at], run)]
         if self.mask.data.element.name == "boolean":
             return [(not value, 0.0) for value in values]
-        return [(value < _HIDING, value) for value in values]
+        return [(bitcast(value, u32) == _MINUS_INFINITY, value) for value in values]
 
     @helper
     def adjusted(
@@ -185,7 +191,7 @@ class DenseBatch(Batch):
         if self.mask is not None and tile.masked:
             biases = self.biases(token, head, first, len(scores))
             result = Vector(
-                select(hidden, HIDDEN, fma(bias, LOG2_E, score))
+                select(hidden, HIDDEN, _biased(score, bias))
                 for (hidden, bias), score in zip(biases, result, strict=True)
             )
         return result

@@ -166,6 +166,13 @@ def _sizes_and_steps(
     return tuple(map(int, scaled)), [1 / factor for factor in each]
 
 
+def _ignores_factor(mode: Mode, antialias: bool, inputs: int, outputs: int, sizes: Shape) -> bool:
+    """Where PyTorch's CPU kernels copy or double an axis, whatever fraction the factor had."""
+    if mode == "nearest":
+        return len(sizes) == 2 and sum(sizes) <= 128 and outputs in (inputs, 2 * inputs)
+    return outputs == inputs and (antialias or mode.endswith("linear"))
+
+
 def interpolate(
     x: Array,
     size: Sizes | None = None,
@@ -196,6 +203,8 @@ def interpolate(
     by_axis, cubic = {}, mode == "bicubic"
     for axis, (outputs, step) in enumerate(zip(sizes, steps, strict=True), x.ndim - len(sizes)):
         inputs = x.shape[axis]
+        if _ignores_factor(mode, antialias, inputs, outputs, sizes):
+            step = inputs / outputs
         if align_corners:
             step = (inputs - 1) / (outputs - 1) if outputs > 1 else 0.0
         if copies:

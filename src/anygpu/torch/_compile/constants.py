@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -14,7 +13,8 @@ from torch.fx import Node, map_arg
 
 from anygpu._core.array import Array, upload
 from anygpu._runtime.devices import Device
-from anygpu.torch._tensors import to_device
+from anygpu.torch._aten.tensors import to_device
+from anygpu.torch._compile.digests import digest_of
 
 # By content, so that graphs for other shapes share their weights, and so do old and new weights.
 _on_devices: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
@@ -22,7 +22,7 @@ _on_devices: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDic
 
 def _upload_once(values: NDArray[Any], device: Device) -> Array:
     values = np.asarray(values, order="C")
-    digest = hashlib.sha256(values.reshape(-1).view(np.uint8).data).digest()
+    digest = digest_of([values.reshape(-1).view(np.uint8).data])
     key = device, values.dtype, values.shape, digest
     array = _on_devices.get(key)
     if array is None:

@@ -8,45 +8,31 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from anygpu.torch._program import Program
-from anygpu.torch._running import Bound, Call
+from anygpu.torch._compile.digests import Contents, bytes_of, digest_of
+from anygpu.torch._compile.program import Program
+from anygpu.torch._compile.running import Bound, Call
 
-_WHOLE_BYTES = 4096
-_SAMPLED_BYTES = 128
 _RESTLESS_AFTER = 3  # calls in a row
 _version_of = operator.attrgetter("_version")
 
 
-def _samples(weight: Tensor) -> list[memoryview]:
-    """Windows on all of a small weight, and on the start, middle and end of a large one."""
-    reach = sum((n - 1) * step for n, step in zip(weight.shape, weight.stride(), strict=True))
-    start, size = weight.storage_offset() * weight.itemsize, (reach + 1) * weight.itemsize
-    memory = torch.empty(0, dtype=torch.uint8).set_(weight.untyped_storage()).numpy().data
-    if size <= _WHOLE_BYTES:
-        return [memory[start : start + size]]
-    last = size - _SAMPLED_BYTES
-    return [memory[start + at : start + at + _SAMPLED_BYTES] for at in (0, last // 2, last)]
-
-
 class _Watched:
-    """PyTorch counts a tensor's changes, but not those made through `.data` or in inference mode.
-    Those nearly always change every value, so some values of each weight are watched as well."""
+    """PyTorch counts a tensor's changes, but not those made through `.data`, through NumPy, by a
+    fused optimizer or in inference mode. So every byte is read, unless the weights are frozen."""
 
     def __init__(
-        self, bound: Bound, weights: Sequence[Tensor], on_loss: Callable[..., Any]
+        self, bound: Bound, weights: Sequence[Tensor], frozen: bool, on_loss: Callable[..., Any]
     ) -> None:
         self._bound = bound
         self._references = [weakref.ref(weight, on_loss) for weight in weights]
         self._all_counted = not any(weight.is_inference() for weight in weights)
         self._records = self._records_of(weights)
-        self._samples = [sample for weight in weights for sample in _samples(weight)]
-        self._values = b"".join(self._samples)
+        self._contents = None if frozen else Contents(weights)
 
-    def _records_of(self, weights: Sequence[Tensor]) -> tuple[list[int], list[int]]:
+    def _records_of(self, weights: Sequence[Tensor]) -> tuple[list[Any], ...]:
         counted = weights if self._all_counted else [w for w in weights if not w.is_inference()]
         return list(map(_version_of, counted)), list(map(Tensor.data_ptr, weights))
 
@@ -64,9 +50,9 @@ class _Watched:
         return None
 
     def _is_current(self, weights: Sequence[Tensor]) -> bool:
-        # Addresses first: the samples of a weight that has moved may look at freed memory.
+        # Addresses first: the old bytes of a weight that has moved may have been freed.
         in_place = self._records_of(weights) == self._records
-        return in_place and b"".join(self._samples) == self._values
+        return in_place and (self._contents is None or self._contents.are_unchanged())
 
 
 class _Choice(NamedTuple):
@@ -78,7 +64,7 @@ class _Choice(NamedTuple):
 
 def _mark(weight: Tensor) -> Hashable:
     version = None if weight.is_inference() else weight._version
-    return id(weight), weight.data_ptr(), version, b"".join(_samples(weight))
+    return id(weight), weight.data_ptr(), version, digest_of([bytes_of(weight)])
 
 
 class WeightCache:
@@ -87,8 +73,10 @@ class WeightCache:
     `make_program` takes the positions of the weights among a call's arguments.
     """
 
-    def __init__(self, make_program: Callable[[list[int]], Program], weights: list[int]) -> None:
-        self._make_program = make_program
+    def __init__(
+        self, make_program: Callable[[list[int]], Program], weights: list[int], frozen: bool
+    ) -> None:
+        self._make_program, self._frozen = make_program, frozen
         self._choose(weights)
 
     def _choose(self, weights: list[int]) -> None:
@@ -118,6 +106,6 @@ class WeightCache:
             return self.run(given)
         program.report_gaps()
         bound = Bound(program, weights)
-        watched[key] = _Watched(bound, weights, lambda _: watched.pop(key, None))
+        watched[key] = _Watched(bound, weights, self._frozen, lambda _: watched.pop(key, None))
         # `known` still holds the uploads of the weights that stayed the same.
         return bound.start(inputs).finish()

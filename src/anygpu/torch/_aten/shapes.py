@@ -7,13 +7,17 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 import anygpu as ag
 from anygpu._core.array import Array
 from anygpu._core.layout import Layout
-from anygpu.torch._memory_order import inverse, memory_order, permuted
-from anygpu.torch._operators.table import maps
+from anygpu.torch._aten.memory_order import cast, inverse, memory_order, permuted
+from anygpu.torch._aten.scalars import checked
+from anygpu.torch._aten.table import maps
+from anygpu.torch._aten.tensors import our_dtype, torch_dtype
 
-moves = functools.partial(maps, keeps_float16=True)
+moves = functools.partial(maps, keeps_float16=True, takes_complex=True)
 
 moves("view _unsafe_view")(ag.reshape)
 moves("permute")(ag.permute_dims)
@@ -21,8 +25,8 @@ moves("unsqueeze")(ag.expand_dims)
 moves("repeat")(ag.tile)
 
 
-def along(x: Array, dim: int, key: int | slice) -> tuple[int | slice, ...]:
-    return (*[slice(None)] * (dim % x.ndim), key)
+def along(x: Array, dim: int, key: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * (dim % x.ndim), key, ...)
 
 
 @moves("alias clone")
@@ -64,7 +68,7 @@ def slice_(
     return x[along(x, dim, slice(start, end, step))]
 
 
-@maps("slice_scatter")
+@maps("slice_scatter", takes_complex=True)
 def slice_scatter(x: Array, src: Array, *place: Any, **named_place: Any) -> Array:
     result = x.copy()
     slice_(result, *place, **named_place)[...] = src
@@ -100,7 +104,11 @@ def cat(tensors: Sequence[Array], dim: int = 0) -> Array:
     parts = [part for part in tensors if part.size]  # an empty vector goes with any shape
     parts = parts or [part for part in tensors if part.shape != (0,)] or list(tensors)
     order = memory_order(max(parts, key=lambda part: part.size))
-    joined = ag.concat([permuted(part, order) for part in parts], order.index(dim % len(order)))
+    dtype = our_dtype(
+        functools.reduce(torch.promote_types, {torch_dtype(x.dtype) for x in tensors})
+    )
+    ordered = [permuted(cast(part, dtype), order) for part in parts]
+    joined = ag.concat(ordered, order.index(dim % len(order)))
     return permuted(joined, inverse(order))
 
 
@@ -111,5 +119,6 @@ def pad(x: Array, pad: Sequence[int], value: float = 0) -> Array:
     order = memory_order(x)
     added = [[max(n, 0) for n in widths[axis]] for axis in order]
     if any(map(any, added)):
-        x = permuted(ag.pad(permuted(x, order), added, constant_values=value), inverse(order))
-    return x[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)]
+        padded = ag.pad(permuted(x, order), added, constant_values=checked(value, x.dtype))
+        x = permuted(padded, inverse(order))
+    return x[(*(slice(max(-before, 0), min(after, 0) or None) for before, after in widths), ...)]

@@ -10,8 +10,8 @@ from torch.fx import Node
 
 from anygpu._core.array import Array
 from anygpu._runtime.devices import Device
-from anygpu.torch._nodes import example
-from anygpu.torch._tensors import held_as
+from anygpu.torch._aten.tensors import our_dtype
+from anygpu.torch._compile.nodes import example
 
 
 def check_arguments(
@@ -52,7 +52,7 @@ def _check_array(name: str, wanted: torch.Tensor, value: Any, device: Device) ->
         raise TypeError(f"{name} must be an anygpu array, not {type(value).__name__}")
     if value.device is not device:
         raise ValueError(f"{name} is on {value.device}, but the model on {device}")
-    if value.dtype != (dtype := held_as(device, wanted.dtype)):
+    if value.dtype != (dtype := our_dtype(wanted.dtype)):
         raise TypeError(f"{name} must be {dtype}, not {value.dtype}")
     if value.ndim != wanted.ndim:
         raise ValueError(f"{name} must have {wanted.ndim} axes, not shape {value.shape}")

@@ -17,12 +17,12 @@ from torch.utils import _pytree as pytree
 from anygpu._core.array import Array
 from anygpu._runtime.devices import Device
 from anygpu.nn._checking import Precision
-from anygpu.torch._decompositions import decompositions, without_onednn
-from anygpu.torch._program import Program
-from anygpu.torch._running import Bound
-from anygpu.torch._settings import Settings
-from anygpu.torch._signature import check_arguments
-from anygpu.torch._tensors import to_device
+from anygpu.torch._aten.tensors import to_device
+from anygpu.torch._compile.decompositions import decompositions, without_onednn
+from anygpu.torch._compile.program import Program
+from anygpu.torch._compile.running import Bound
+from anygpu.torch._compile.settings import Settings
+from anygpu.torch._compile.signature import check_arguments
 
 _MOST_REMEMBERED = 256  # sets of shapes that need no second check
 

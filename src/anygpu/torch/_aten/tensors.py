@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -13,33 +12,31 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array, upload
 from anygpu._core.dtypes import DType
 from anygpu._runtime.devices import Device
-from anygpu.torch._memory_order import inverse, memory_order, order_of, permuted
+from anygpu.torch._aten.memory_order import inverse, memory_order, order_of, permuted
 
 _OURS = {getattr(torch, dtype.name): dtype for dtype in dtypes.ELEMENT}
+_THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
 
 
-@functools.cache
-def dtype_on(device: Device, dtype: torch.dtype) -> DType | None:
-    """PyTorch makes every index int64, so a device without that holds it as int32."""
-    if dtype == torch.int64:
-        return dtypes.index_dtype(device)
-    return next((own for own in dtypes.supported(device) if own is _OURS.get(dtype)), None)
+def is_held(dtype: torch.dtype) -> bool:
+    return dtype in _OURS
 
 
-def held_as(device: Device, dtype: torch.dtype) -> DType:
-    found = dtype_on(device, dtype)
-    if found is None:
-        raise TypeError(f"{device} has no {dtype}")
+def our_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in _OURS:
+        raise TypeError(f"anygpu has no {dtype}")
+    return _OURS[dtype]
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = _THEIRS[dtype]
     return found
 
 
-def host_values(tensor: torch.Tensor, device: Device) -> NDArray[np.generic]:
+def host_values(tensor: torch.Tensor) -> NDArray[np.generic]:
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy(force=True).view(dtypes.bfloat16))
-    values, dtype = tensor.numpy(force=True), held_as(device, tensor.dtype)
-    if values.dtype != dtype and (values != (values := values.astype(dtype))).any():
-        raise OverflowError(f"{device} has no int64, and a tensor's values do not fit in int32")
-    return values
+    return tensor.numpy(force=True)
 
 
 def to_device(
@@ -49,10 +46,10 @@ def to_device(
 ) -> Array:
     """With the same order in memory. Values that a broadcast repeats travel once."""
     if tensor.is_contiguous():
-        return send(host_values(tensor, device), device)
+        return send(host_values(tensor), device)
     distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
     order = order_of([stride or 1 for stride in distinct.stride()])
-    array = permuted(send(host_values(distinct.permute(order), device), device), inverse(order))
+    array = permuted(send(host_values(distinct.permute(order)), device), inverse(order))
     return array._view(array._layout.broadcast(tuple(tensor.shape)))
 
 

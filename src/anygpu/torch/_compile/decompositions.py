@@ -14,7 +14,7 @@ from torch._export.utils import _special_op_to_preserve_cia
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.nn import functional
 
-from anygpu.torch._operators import OPERATORS
+from anygpu.torch._aten import OPERATORS
 
 aten = torch.ops.aten
 
@@ -33,8 +33,8 @@ def _batch_norm(
     scale = torch.rsqrt(var.to(wide) + eps)
     scale = scale if weight is None else scale * weight
     shift = -mean * scale if bias is None else bias - mean * scale
-    scale, shift = (each.to(x.dtype).view(-1, *[1] * (x.ndim - 2)) for each in (scale, shift))
-    return x * scale + shift, x.new_empty(0), x.new_empty(0)
+    scale, shift = (each.view(-1, *[1] * (x.ndim - 2)) for each in (scale, shift))
+    return (x * scale + shift).to(x.dtype), x.new_empty(0), x.new_empty(0)
 
 
 def _multi_head_attention(

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from anygpu.torch._memory_order import Order, order_of
+from anygpu.torch._aten.memory_order import Order, order_of
 
 
 def example(value: Any) -> Any:

@@ -9,10 +9,9 @@ from collections.abc import Collection
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from anygpu._runtime.devices import Device
-from anygpu.torch._nodes import example, example_tensors, is_pure, is_view, operator_name
-from anygpu.torch._operators import OPERATORS
-from anygpu.torch._tensors import dtype_on
+from anygpu.torch._aten import OPERATORS
+from anygpu.torch._aten.tensors import is_held
+from anygpu.torch._compile.nodes import example, example_tensors, is_pure, is_view, operator_name
 
 aten = torch.ops.aten
 
@@ -23,21 +22,15 @@ _READS = {aten._local_scalar_dense.default, aten.sym_stride.int, aten.sym_storag
 _TRAINING = {aten.native_dropout.default, aten._native_batch_norm_legit_functional.default}
 
 
-def _lacking(node: Node, device: Device) -> str | None:
+def _lacking(node: Node) -> str | None:
     """Why we cannot run it, in words that follow its name."""
     mapping = OPERATORS.get(node.target)
     if mapping is None:
         return " (call `model.eval()` for inference)" if node.target in _TRAINING else ""
-    for tensor in (t for each in (node, *node.all_input_nodes) for t in example_tensors(each)):
-        too_wide = tensor.dtype == torch.float64 and not mapping.takes_float64
-        if too_wide or tensor.is_complex() or dtype_on(device, tensor.dtype) is None:
-            return f" of {tensor.dtype}"
-    if mapping.first_result_only and any(user.args[1] for user in node.users):
-        return " with its further results"
-    arguments, keywords = map_arg((node.args, node.kwargs), example)
-    if mapping.limit and mapping.limit.applies(*arguments, **keywords):
-        return f" {mapping.limit.words}"
-    return None
+    found = [t.dtype for each in (node, *node.all_input_nodes) for t in example_tensors(each)]
+    if foreign := [dtype for dtype in found if not is_held(dtype)]:
+        return f" of {foreign[0]}"
+    return mapping.refuses(found, *map_arg((node.args, node.kwargs), example))
 
 
 def _base(node: Node) -> Node:
@@ -53,10 +46,8 @@ class Placement:
     which depend on sizes but on no input's values, by PyTorch once for each set of shapes.
     """
 
-    def __init__(
-        self, graph: Graph, weights: Collection[Node], device: Device, keeps_aliases: bool
-    ) -> None:
-        self._graph, self._device = graph, device
+    def __init__(self, graph: Graph, weights: Collection[Node], keeps_aliases: bool) -> None:
+        self._graph = graph
         self.constants = set(weights)
         self.hosted: set[Node] = set()
         self.ours: list[Node] = []
@@ -93,13 +84,13 @@ class Placement:
             self._sized.update([node] if example_tensors(node) else [])
         else:
             self._varying.update([node] if example_tensors(node) else [])
-            if (reason := _lacking(node, self._device)) is None:
+            if (reason := _lacking(node)) is None:
                 self.ours.append(node)
             else:
                 self._host(node, reason)
 
     def _needs_no_values(self, node: Node) -> bool:
-        held = all(dtype_on(self._device, t.dtype) for t in example_tensors(node))
+        held = all(is_held(t.dtype) for t in example_tensors(node))
         blind = node.target in SHAPE_READERS or self._varying.isdisjoint(node.all_input_nodes)
         return held and blind and (is_pure(node) or node.target is aten._assert_scalar.default)
 

@@ -14,11 +14,11 @@ from torch.fx import Node, map_arg
 
 from anygpu._compiler.jit import jit
 from anygpu._core.array import Array, upload
-from anygpu.torch._constants import Constants
-from anygpu.torch._nodes import example
-from anygpu.torch._program import Program
-from anygpu.torch._segment import Segment
-from anygpu.torch._tensors import to_device, to_host_later
+from anygpu.torch._aten.tensors import to_device, to_host_later
+from anygpu.torch._compile.constants import Constants
+from anygpu.torch._compile.nodes import example
+from anygpu.torch._compile.program import Program
+from anygpu.torch._compile.segment import Segment
 
 
 class Bound:

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional
 
-from anygpu.torch._nodes import example, is_view
-from anygpu.torch._operators.layers import wants_channels_last
-from anygpu.torch._settings import Settings
+from anygpu.torch._aten.convolution import wants_channels_last
+from anygpu.torch._compile.nodes import example, is_view
+from anygpu.torch._compile.settings import Settings
 
 aten = torch.ops.aten
 
@@ -80,7 +80,9 @@ class _Folding:
         shape = (1,) * (result.ndim - example(other).ndim) + tuple(example(other).shape)
         channels = (1, result.shape[1], *[1] * (result.ndim - 2))
         plain = all(isinstance(n, int) for n in (*shape, *channels))
-        fits = plain and shape == channels and example(other).dtype == result.dtype
+        # In 16 bits, the folded weights would lose what a sum in float32 keeps.
+        wide = example(other).dtype == result.dtype and result.itemsize >= 4
+        fits = plain and shape == channels and wide
         return (user, other) if fits else None
 
     def absorb_norm(self, convolution: Node) -> None:

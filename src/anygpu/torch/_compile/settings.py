@@ -14,13 +14,20 @@ class Settings(NamedTuple):
     device: Device
     fast: bool
     strict: bool
+    frozen: bool
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> Settings:
-        defaults: dict[str, Any] = {"device": None, "precision": "exact", "strict": False}
+        defaults: dict[str, Any] = {
+            "device": None,
+            "precision": "exact",
+            "strict": False,
+            "frozen": False,
+        }
         if unknown := [name for name in options if name not in defaults]:
             raise ValueError(f"anygpu's options are {', '.join(defaults)}, not {unknown[0]!r}")
-        device, precision, strict = (defaults | {**options}).values()
-        if not isinstance(strict, bool):
-            raise TypeError(f"anygpu: strict is True or False, not {strict!r}")
-        return Settings(get_device(device), is_fast("anygpu", precision), strict)
+        device, precision, strict, frozen = (defaults | {**options}).values()
+        for name, switch in (("strict", strict), ("frozen", frozen)):
+            if not isinstance(switch, bool):
+                raise TypeError(f"anygpu: {name} is True or False, not {switch!r}")
+        return Settings(get_device(device), is_fast("anygpu", precision), strict, frozen)

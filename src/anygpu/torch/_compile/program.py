@@ -11,11 +11,11 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from anygpu.torch._folding import fold_into_weights
-from anygpu.torch._nodes import example_tensors
-from anygpu.torch._placement import Placement
-from anygpu.torch._segment import Segment
-from anygpu.torch._settings import Settings
+from anygpu.torch._compile.folding import fold_into_weights
+from anygpu.torch._compile.nodes import example_tensors
+from anygpu.torch._compile.placement import Placement
+from anygpu.torch._compile.segment import Segment
+from anygpu.torch._compile.settings import Settings
 
 
 def _check_on_cpu(nodes: Sequence[Node]) -> None:
@@ -38,7 +38,7 @@ class Program:
         _check_on_cpu(given)
         self.device, self.gives_tensors = settings.device, gives_tensors
         self.weights = [given[position] for position in weights]
-        placement = Placement(graph, self.weights, settings.device, gives_tensors)
+        placement = Placement(graph, self.weights, gives_tensors)
         self._unreported = list(placement.lacking)
         if settings.strict and placement.lacking:
             raise NotImplementedError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -21,19 +21,36 @@ class Limit(NamedTuple):
 
 @dataclass(frozen=True)
 class Mapping:
-    """Whatever dtype `function` gives, its results are then converted to PyTorch's."""
+    """Whatever dtype `function` gives, its results are then converted to PyTorch's.
+
+    Several results may come from a generator, so that nobody pays for later ones that go unused.
+    """
 
     function: Callable[..., Any]
     # An elementwise function gets its arrays in the result's dtype, in their common one, or as
     # they are; and with their axes in the order of memory.
     elementwise: Literal["promoted", "compared", "unconverted"] | None = None
+    condition: int | None = None  # the position of an operand that stays boolean
+    # What becomes of a Python number that the operands' dtype cannot hold. Integers wrap unless
+    # "checked", and only "rounded" floats lose the digits that a narrow dtype lacks.
+    numbers: Literal["wrapped", "rounded", "checked"] = "wrapped"
     # At fast precision: the positions of the arguments that are rounded to float16, and whether a
     # result stays float16 if its arguments were.
     rounds: tuple[int, ...] = ()
     keeps_float16: bool = False
-    first_result_only: bool = False
     takes_float64: bool = True
+    takes_complex: bool = False
     limit: Limit | None = None
+
+    def refuses(self, dtypes: Iterable[torch.dtype], arguments: Any, keywords: Any) -> str | None:
+        """Why a call is left to PyTorch, in words that follow the operator's name."""
+        for dtype in dtypes:
+            too_wide = dtype == torch.float64 and not self.takes_float64
+            if too_wide or (dtype.is_complex and not self.takes_complex):
+                return f" of {dtype}"
+        if self.limit and self.limit.applies(*arguments, **keywords):
+            return f" {self.limit.words}"
+        return None
 
 
 OPERATORS: dict[Any, Mapping] = {}
@@ -55,3 +72,4 @@ def maps(names: str, **options: Any) -> Callable[[F], F]:
 
 
 neural = functools.partial(maps, takes_float64=False)  # for those that rest on `anygpu.nn`
+OF_INTEGERS = Limit("of integers", lambda x, *_, **__: not x.is_floating_point())

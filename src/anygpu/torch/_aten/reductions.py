@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import anygpu as ag
 from anygpu import nn
 from anygpu._core import dtypes
 from anygpu._core.array import Array
-from anygpu.torch._memory_order import cast
-from anygpu.torch._operators.table import maps, neural
-from anygpu.torch._tensors import held_as
+from anygpu.torch._aten.memory_order import cast
+from anygpu.torch._aten.table import maps, neural
+from anygpu.torch._aten.tensors import our_dtype
 
 Dims = int | Sequence[int] | None
 
@@ -26,7 +26,7 @@ def _axes(x: Array, dim: Dims) -> Any:
 
 
 def _as(x: Array, dtype: Any) -> Array:
-    return x if dtype is None else cast(x, held_as(x.device, dtype))
+    return x if dtype is None else cast(x, our_dtype(dtype))
 
 
 def _wide(x: Array) -> Array:
@@ -40,9 +40,9 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     return reduce
 
 
-maps("sum.dim_IntList")(_reduction(ag.sum))
-maps("mean mean.dim")(_reduction(ag.mean))
-maps("prod prod.dim_int")(_reduction(ag.prod))
+maps("sum.dim_IntList", takes_complex=True)(_reduction(ag.sum))
+maps("mean mean.dim", takes_complex=True)(_reduction(ag.mean))
+maps("prod prod.dim_int", takes_complex=True)(_reduction(ag.prod))
 maps("amax max")(_reduction(ag.max))
 maps("amin min")(_reduction(ag.min))
 maps("argmax")(_reduction(ag.argmax))
@@ -57,13 +57,13 @@ def any_(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
 
 
 @maps("max.dim")
-def greatest(x: Array, dim: int, keepdim: bool = False) -> list[Array]:
-    return [_reduction(function)(x, dim, keepdim) for function in (ag.max, ag.argmax)]
+def greatest(x: Array, dim: int, keepdim: bool = False) -> Iterator[Array]:
+    return (_reduction(function)(x, dim, keepdim) for function in (ag.max, ag.argmax))
 
 
 @maps("min.dim")
-def least(x: Array, dim: int, keepdim: bool = False) -> list[Array]:
-    return [_reduction(function)(x, dim, keepdim) for function in (ag.min, ag.argmin)]
+def least(x: Array, dim: int, keepdim: bool = False) -> Iterator[Array]:
+    return (_reduction(function)(x, dim, keepdim) for function in (ag.min, ag.argmin))
 
 
 @maps("var.correction")
@@ -71,7 +71,9 @@ def variance(
     x: Array, dim: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> Array:
     lost = 1 if correction is None else correction
-    return ag.var(x, axis=_axes(x, dim), correction=lost, keepdims=keepdim)
+    plain = ag.var(_wide(x), axis=_axes(x, dim), keepdims=keepdim)
+    count = x.size // max(plain.size, 1)
+    return plain * (count / (count - lost) if count > lost else math.inf) if lost else plain
 
 
 @maps("var_mean.correction")
@@ -81,7 +83,7 @@ def variance_and_mean(
     return [variance(x, dim, correction, keepdim), _reduction(ag.mean)(x, dim, keepdim)]
 
 
-@maps("linalg_vector_norm")
+@maps("linalg_vector_norm", takes_complex=True)
 def vector_norm(
     x: Array, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Array:
@@ -89,7 +91,7 @@ def vector_norm(
     if math.isinf(ord):
         return (ag.max if ord > 0 else ag.min)(sizes, **over)
     if ord in (0, 1):
-        return ag.sum(sizes if ord else sizes != 0, **over)
+        return ag.sum(sizes if ord else sizes != 0, dtype=sizes.dtype, **over)
     if ord == 2:
         return ag.sqrt(ag.sum(sizes * sizes, **over))
     return ag.sum(sizes**ord, **over) ** (1 / ord)
@@ -103,7 +105,7 @@ def _along_axis(function: Callable[..., Any]) -> Callable[..., Any]:
         result = function(ag.atleast_1d(x), *arguments, **keywords)
         if x.ndim:
             return result
-        return result[0] if isinstance(result, Array) else [part[0] for part in result]
+        return result[0, ...] if isinstance(result, Array) else [part[0, ...] for part in result]
 
     return call
 
@@ -123,7 +125,7 @@ def cumprod(x: Array, dim: int, dtype: Any = None) -> Array:
 @neural("_softmax")
 @_along_axis
 def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
-    return nn.softmax(x, dim)
+    return nn.softmax(_wide(x) if half_to_float else x, dim)
 
 
 @maps("_log_softmax")
@@ -138,7 +140,10 @@ def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
 @maps("sort sort.stable")
 @_along_axis
 def sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> list[Array]:
-    indices = ag.argsort(x, dim, descending=descending)
+    if descending and dtypes.is_float(x.dtype):  # NaN comes first, and ties keep their order
+        indices = x.shape[dim] - 1 - ag.flip(ag.argsort(ag.flip(x, dim), dim), dim)
+    else:
+        indices = ag.argsort(x, dim, descending=descending)
     return [ag.take_along_axis(x, indices, dim), indices]
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,15 +14,15 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.default_float import local_default_float
 from anygpu._core.dtypes import DType
-from anygpu._core.layout import broadcast_shapes
-from anygpu.torch._constants import Constants
-from anygpu.torch._masks import without_plain_mask
-from anygpu.torch._memory_order import arranged, cast, inverse, memory_order, permuted
-from anygpu.torch._nodes import example, example_tensors, traced_order
-from anygpu.torch._operators import OPERATORS, Mapping
-from anygpu.torch._placement import SHAPE_READERS
-from anygpu.torch._settings import Settings
-from anygpu.torch._tensors import held_as, to_device
+from anygpu.torch._aten import OPERATORS
+from anygpu.torch._aten.evaluating import combined, operand_dtype
+from anygpu.torch._aten.memory_order import arranged, cast, inverse, memory_order, permuted
+from anygpu.torch._aten.tensors import our_dtype, to_device
+from anygpu.torch._compile.constants import Constants
+from anygpu.torch._compile.masks import without_plain_mask
+from anygpu.torch._compile.nodes import example, example_tensors, traced_order
+from anygpu.torch._compile.placement import SHAPE_READERS
+from anygpu.torch._compile.settings import Settings
 
 
 class Segment:
@@ -53,19 +54,6 @@ class Segment:
         return results
 
 
-def _elementwise(function: Any, operands: Sequence[Any], keywords: Any) -> Array:
-    """With the axes in the order that the largest operand has in memory, so that it can fuse."""
-    arrays = [x for x in operands if isinstance(x, Array)]
-    shape = broadcast_shapes("an elementwise operator", [x.shape for x in arrays])
-    whole = next((x for x in arrays if x.shape == shape and not x._layout.repeats), None)
-    order = tuple(range(len(shape))) if whole is None else memory_order(whole)
-    ordered = [
-        permuted(x[(None,) * (len(shape) - x.ndim)], order) if isinstance(x, Array) else x
-        for x in operands
-    ]
-    return permuted(function(*ordered, **keywords), inverse(order))
-
-
 class _Run:
     """The value of a node is an array, a size, or a tensor that is the same in every call.
 
@@ -77,7 +65,7 @@ class _Run:
         self._uploaded: dict[Node, Array] = {}
 
     def dtype(self, node: Node) -> DType:
-        return held_as(self._settings.device, example(node).dtype)
+        return our_dtype(example(node).dtype)
 
     def array(self, node: Node) -> Any:
         if node not in self.values:
@@ -110,49 +98,36 @@ class _Run:
         )
 
     def on_device(self, node: Node) -> Any:
-        mapping = OPERATORS[node.target]
-        wanted = [held_as(self._settings.device, t.dtype) for t in example_tensors(node)]
-        source = self.array if mapping.keeps_float16 else self._widened
+        mapping, examples = OPERATORS[node.target], example(node)
+        several = not isinstance(examples, Tensor)
+        first = example_tensors(node)[0].dtype
         if mapping.elementwise:
-            result = self._combined(node, mapping)
+            dtype = operand_dtype(mapping, map_arg(node.args, example), first)
+            results = [combined(mapping, dtype, *map_arg((node.args, node.kwargs), self._widened))]
             halves = all(self._is_rounded(x) for x in node.all_input_nodes if example_tensors(x))
         else:
             given: Any = node.args, node.kwargs
             if node.target is torch.ops.aten.scaled_dot_product_attention.default:
                 given = without_plain_mask(node, self._host_value)
+            source = self.array if mapping.keeps_float16 else self._widened
             arguments, keywords = map_arg(given, source)
-            rounds = mapping.rounds if self._settings.fast and wanted[0] == dtypes.float32 else ()
+            rounds = mapping.rounds if self._settings.fast and first == torch.float32 else ()
             arguments = [_rounded(x) if i in rounds else x for i, x in enumerate(arguments)]
-            result = mapping.function(*arguments, **keywords)
-            first = result if isinstance(result, Array) else result[0]
-            halves = bool(rounds) or first.dtype == dtypes.float16
-        if halves and mapping.keeps_float16 and wanted[0] == dtypes.float32:
-            wanted = [dtypes.float16] * len(wanted)
-        if not isinstance(result, Array):
-            return [cast(x, dtype) for x, dtype in zip(result, wanted, strict=True)]
-        return [cast(result, wanted[0])] if mapping.first_result_only else cast(result, wanted[0])
-
-    def _combined(self, node: Node, mapping: Mapping) -> Array:
-        dtype = None
-        if mapping.elementwise == "promoted":
-            dtype = self.dtype(node)
-            dtype = dtypes.widened(dtype) if dtypes.is_float(dtype) else dtype
-        elif mapping.elementwise == "compared":
-            left, right = (_plain(example(x)) for x in node.args)
-            dtype = held_as(self._settings.device, torch.result_type(left, right))
-
-        def operand(source: Node) -> Any:
-            value = self._widened(source)
-            return cast(value, dtype) if isinstance(value, Array) and dtype is not None else value
-
-        return _elementwise(mapping.function, *map_arg((node.args, node.kwargs), operand))
+            made = mapping.function(*arguments, **keywords)
+            results = list(itertools.islice(made, _results_used(node))) if several else [made]
+            halves = bool(rounds) or (mapping.keeps_float16 and results[0].dtype == dtypes.float16)
+        for i, (x, wanted) in enumerate(
+            zip(results, examples if several else [examples], strict=False)
+        ):
+            if x is not None:
+                stays = halves and mapping.keeps_float16 and wanted.dtype == torch.float32 and not i
+                results[i] = cast(x, dtypes.float16 if stays else our_dtype(wanted.dtype))
+        return results if several else results[0]
 
 
-def _plain(value: Any) -> Any:
-    """Something of the same kind and dtype, to ask PyTorch how it would promote."""
-    if isinstance(value, Tensor):
-        return torch.empty((1,) * min(value.ndim, 1), dtype=value.dtype)
-    return {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(value), value)
+def _results_used(node: Node) -> int:
+    positions: list[Any] = [user.args[1] for user in node.users]
+    return 1 + int(max(positions, default=0))
 
 
 def _rounded(x: Array) -> Array:

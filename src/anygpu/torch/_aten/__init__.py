@@ -1,0 +1,16 @@
+"""ATen operators, written with our arrays. Their parameters are named as in ATen."""
+
+from anygpu.torch._aten import (  # noqa: F401  (each adds its operators to the table)
+    convolution,
+    elementwise,
+    indexing,
+    norms,
+    pooling,
+    products,
+    reductions,
+    resizing,
+    shapes,
+)
+from anygpu.torch._aten.table import OPERATORS, Mapping
+
+__all__ = ["OPERATORS", "Mapping"]
