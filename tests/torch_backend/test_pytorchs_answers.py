@@ -95,6 +95,7 @@ def test_nan(device):
     agree(orders, ODD, device=device)
 
 
+@pytest.mark.many_kernels
 @pytest.mark.parametrize("queries", [3, 40])
 def test_a_huge_finite_mask_still_averages(queries, device):
     q, k, v = torch.randn(2, queries, 8), torch.randn(2, 9, 8), torch.randn(2, 9, 8)
