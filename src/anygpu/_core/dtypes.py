@@ -75,10 +75,6 @@ def as_dtype(dtype: Any) -> DType:
     return found
 
 
-def index_dtype(device: Device) -> DType:
-    return int64
-
-
 def follows_numpy() -> bool:
     """False under `set_default_float(float32)`, where only a float64 array leads to float64."""
     return default_float() is float64
