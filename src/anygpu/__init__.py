@@ -62,7 +62,10 @@ _METHOD_SOURCES = {
     "_ops.map.creation": ("assign",),
     "_ops.index.views": ("reinterpreted",),
     "_ops.index.indexing": ("get_item", "set_item"),
-    "_ops.gemm.matmul": ("matmul",),
+    "_numpy.ufunc_methods": tuple(
+        f"ufunc_{name}" for name in ("reduce", "accumulate", "reduceat", "outer", "at")
+    ),
+    "_numpy.reduction_options": ("with_options",),
     "_numpy.dispatch": ("call_ufunc", "call_function"),
     "_numpy.printing": ("as_text",),
 }

@@ -58,9 +58,8 @@ def test_numpys_functions_stay_on_the_device(device, call):
     ("action", "message"),
     [
         (lambda x: np.polyfit(x[0], x[1], 1), "numpy.polyfit is not supported"),
-        (lambda x: np.add.at(x, [0], 1), "numpy.add.at is not supported"),
-        (lambda x: np.sum(x, where=x > 0), "numpy.sum .* does not support `where`"),
-        (lambda x: np.add(x, 1, where=False), "does not support `where`"),
+        (lambda x: np.sort(x, order="a"), "numpy.sort .* does not support `order`"),
+        (lambda x: np.add(x, 1, casting="unsafe"), "does not support `casting`"),
         (lambda x: np.reshape(x, -1, order="F"), "does not support `order`"),
         (lambda x: np.sin(x, out=VALUES.copy()), "`out` is an anygpu array"),
         (lambda x: np.sum(x, 0, out=x), "does not fit in `out`"),

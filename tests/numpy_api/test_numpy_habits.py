@@ -71,7 +71,7 @@ def test_a_line_gives_numpys_answer(line):
 @pytest.mark.parametrize(
     ("line", "error", "message"),
     [
-        ("xp.sum(x, where=x > 1)", TypeError, "does not support `where`"),
+        ("xp.sort(x, order='a')", TypeError, "does not support `order`"),
         ("xp.copy(x, order='F')", TypeError, "does not support `order`"),
         ("xp.sum(x, axes=1)", TypeError, "unexpected keyword argument 'axes'"),
         ("xp.sum(x, 0, axis=1, where=True)", TypeError, "two values for `axis`"),

@@ -30,7 +30,7 @@ function_finders: list[Callable[[str], Any]] = []
 
 
 @functools.cache
-def _function(name: str) -> Callable[..., Any]:
+def function_named(name: str) -> Callable[..., Any]:
     found: Callable[..., Any] = function_finders[0](name)
     return found
 
@@ -48,18 +48,27 @@ def names_one_element(key: Any, found: Array) -> bool:
     )
 
 
+def scalar_if_lone(result: Array) -> Array:
+    """Marks a new array of no dimensions as one that NumPy would give as a scalar."""
+    if type(result) is Array and not result._layout.shape:
+        result._is_scalar = True
+    return result
+
+
 def _binary(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any, /) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return _function(name)(other, self) if reflected else _function(name)(self, other)
+        return function_named(name)(other, self) if reflected else function_named(name)(self, other)
 
     return method
 
 
 def _arithmetic(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
     def in_place(self: Array, other: Any, /) -> Array:
-        _function(name)(self, other, out=self)
+        if self._is_scalar:
+            return cast(Array, function_named(name)(self, other))
+        function_named(name)(self, other, out=self)
         return self
 
     return _binary(name), _binary(name, True), in_place
@@ -67,14 +76,14 @@ def _arithmetic(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
 
 def _unary(name: str) -> Callable[[Array], Array]:
     def method(self: Array, /) -> Any:
-        return _function(name)(self)
+        return function_named(name)(self)
 
     return method
 
 
 def _method(name: str) -> Callable[..., Array]:
     def method(self: Array, /, *arguments: Any, **keywords: Any) -> Any:
-        return _function(name)(self, *arguments, **keywords)
+        return function_named(name)(self, *arguments, **keywords)
 
     method.__name__ = name
     method.__doc__ = f"As `anygpu.{method.__name__}`."
@@ -84,7 +93,7 @@ def _method(name: str) -> Callable[..., Array]:
 class Array:
     """An n-dimensional array on a device. Make one with `asarray`; read it with `numpy.asarray`."""
 
-    __slots__ = ("__weakref__", "_layout", "_storage", "dtype")
+    __slots__ = ("__weakref__", "_is_scalar", "_layout", "_storage", "dtype")
 
     dtype: DType
     """The type of its elements."""
@@ -93,6 +102,8 @@ class Array:
         self._storage = storage
         self._layout = layout
         self.dtype = dtype
+        # NumPy's scalars are values: after `old = total`, `total += 1` leaves `old` alone.
+        self._is_scalar = False
 
     @property
     def shape(self) -> Shape:
@@ -144,7 +155,7 @@ class Array:
     @property
     def real(self) -> Array:
         """A view of the real parts."""
-        return cast(Array, _function("real")(self))
+        return cast(Array, function_named("real")(self))
 
     @real.setter
     def real(self, values: Any) -> None:
@@ -153,7 +164,7 @@ class Array:
     @property
     def imag(self) -> Array:
         """A view of the imaginary parts; zeros if the array is real."""
-        return cast(Array, _function("imag")(self))
+        return cast(Array, function_named("imag")(self))
 
     @imag.setter
     def imag(self, values: Any) -> None:
@@ -162,7 +173,7 @@ class Array:
         self.imag[...] = values
 
     def _filled(self, value: complex) -> Array:
-        return cast(Array, _function("full_like")(self, value))
+        return cast(Array, function_named("full_like")(self, value))
 
     def _view(self, layout: Layout) -> Array:
         return Array(self._storage, self.dtype, layout)
@@ -188,7 +199,7 @@ class Array:
         return lambda: wait().view(self.dtype).reshape(self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        values = self._read_later()() if copy is not False else _function("host_view")(self)
+        values = self._read_later()() if copy is not False else function_named("host_view")(self)
         if values is None:
             raise ValueError(f"an array on {self.device} reaches NumPy only as a copy")
         return np.asarray(values, dtype, copy=False if copy is False else None)
@@ -201,14 +212,15 @@ class Array:
         return sys.modules["anygpu"]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        if not all(isinstance(value, _OPERANDS) for value in inputs):
+        operands = inputs[::2] if method == "at" else inputs  # between them is any index
+        if not all(isinstance(value, _OPERANDS) for value in operands):
             return NotImplemented
-        return _function("call_ufunc")(self, ufunc, method, inputs, keywords)
+        return function_named("call_ufunc")(self, ufunc, method, inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         if not all(issubclass(kind, Array | np.ndarray) for kind in types):
             return NotImplemented
-        return _function("call_function")(self, function, arguments, keywords)
+        return function_named("call_function")(self, function, arguments, keywords)
 
     def __dlpack__(
         self,
@@ -219,10 +231,10 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return _function("exported")(self, stream, max_version, dl_device, copy)
+        return function_named("exported")(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self, /) -> tuple[int, int]:
-        return cast(tuple[int, int], _function("dlpack_device")(self))
+        return cast(tuple[int, int], function_named("dlpack_device")(self))
 
     def __copy__(self) -> Array:
         return self.copy()
@@ -231,10 +243,10 @@ class Array:
         return self.copy()
 
     def __repr__(self) -> str:
-        return str(_function("as_text")(self, labelled=True))
+        return str(function_named("as_text")(self, labelled=True))
 
     def __str__(self) -> str:
-        return str(_function("as_text")(self, labelled=False))
+        return str(function_named("as_text")(self, labelled=False))
 
     def __format__(self, specification: str) -> str:
         return format(self.item() if specification else str(self), specification)
@@ -290,14 +302,15 @@ class Array:
     def __getitem__(self, key: Any, /) -> Array:
         if _is_basic(key):
             view = Array(self._storage, self.dtype, self._layout.indexed(key))
-            return view.copy() if names_one_element(key, view) else view
-        return cast(Array, _function("get_item")(self, key))
+            return scalar_if_lone(view.copy()) if names_one_element(key, view) else view
+        found: Array = function_named("get_item")(self, key)
+        return scalar_if_lone(found) if names_one_element(key, found) else found
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         if _is_basic(key):
-            _function("assign")(self._view(self._layout.indexed(key)), value)
+            function_named("assign")(self._view(self._layout.indexed(key)), value)
         else:
-            _function("set_item")(self, key, value)
+            function_named("set_item")(self, key, value)
 
     def reshape(self, *shape: Any) -> Array:
         """The same elements in another shape: a view where strides allow, else a copy."""
@@ -308,7 +321,7 @@ class Array:
     def transpose(self, *axes: Any) -> Array:
         """A view with the axes in another order; by default, reversed."""
         order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None
-        return cast(Array, _function("transpose")(self, order))
+        return cast(Array, function_named("transpose")(self, order))
 
     def flatten(self) -> Array:
         """A copy in one dimension."""
@@ -317,11 +330,11 @@ class Array:
     def view(self, dtype: Any = None) -> Array:
         """The same bytes as another dtype. If its size differs, so does the last axis."""
         wanted = self.dtype if dtype is None else dtypes.as_dtype(dtype)
-        return cast(Array, _function("reinterpreted")(self, wanted))
+        return cast(Array, function_named("reinterpreted")(self, wanted))
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Array:
         """The values converted to another dtype."""
-        return cast(Array, _function("astype")(self, dtype, copy=copy))
+        return cast(Array, function_named("astype")(self, dtype, copy=copy))
 
     def copy(self) -> Array:
         """The same values in new, contiguous memory."""
@@ -333,13 +346,13 @@ class Array:
 
     def sort(self, axis: int = -1) -> None:
         """Sort in place."""
-        self[...] = _function("sort")(self, axis=axis)
+        self[...] = function_named("sort")(self, axis=axis)
 
     def to_device(self, device: Device | str, /, *, stream: Any = None) -> Array:
         """The same values on another device."""
         if stream is not None:
             raise ValueError("to_device: there are no streams, so stream must be None")
-        return cast(Array, _function("asarray")(self, device=device))
+        return cast(Array, function_named("asarray")(self, device=device))
 
     sum, prod, mean = _method("sum"), _method("prod"), _method("mean")
     var, std = _method("var"), _method("std")

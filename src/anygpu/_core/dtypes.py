@@ -85,6 +85,11 @@ def inexact(dtype: DType) -> DType:
     return dtype if is_inexact(dtype) else default_float()
 
 
+def in_double(dtype: DType) -> DType:
+    """For the functions that NumPy always computes in double precision, such as `cov`."""
+    return promote(dtype, float64) if follows_numpy() else dtype
+
+
 def least_float(dtype: DType) -> DType:
     """That of a function such as `sqrt`: NumPy takes the narrowest float that holds an integer."""
     if is_inexact(dtype):

@@ -32,6 +32,16 @@ def _on_device(
     return *arrays_of(name, *leading, *others[:1])[: len(leading)], *rest
 
 
+def _mark_scalar(function: Callable[..., Any], result: Array, given: tuple[Any, ...]) -> None:
+    """What is made or viewed in no dimensions is an array in NumPy. The rest are scalars."""
+    arrays = [value for value in given if type(value) is Array]
+    if any(result is x for x in arrays):
+        return
+    is_made = function.__module__.endswith(".creation") and function.__name__ != "astype"
+    sources = [x for x in arrays if x._storage is result._storage or function.__name__ == "astype"]
+    result._is_scalar = not is_made and all(x._is_scalar for x in sources)
+
+
 def _widened(function: Callable[..., Any], package: str) -> Callable[..., Any]:
     name, parameters = function.__name__, inspect.signature(function).parameters.values()
     kinds = {parameter.kind for parameter in parameters}
@@ -45,16 +55,25 @@ def _widened(function: Callable[..., Any], package: str) -> Callable[..., Any]:
     def convert(*arguments: Any, **keywords: Any) -> Any:
         return function(*_on_device(name, arguments, keywords, count), **keywords)
 
+    def as_numpy(*arguments: Any, **keywords: Any) -> Any:
+        numpys = getattr(importlib.import_module(package.replace("anygpu", "numpy")), name, None)
+        if numpys is None:
+            return convert(*arguments, **keywords)
+        return call_as_numpy(name, convert, numpys, arguments, keywords)
+
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
+        chosen = function
         if not names.issuperset(keywords) or (most is not None and len(arguments) > most):
-            numpys = importlib.import_module(package.replace("anygpu", "numpy"))
-            if theirs := getattr(numpys, name, None):
-                return call_as_numpy(name, convert, theirs, arguments, keywords)
-        for value in arguments[:count]:
-            if type(value) is not Array:
-                return convert(*arguments, **keywords)
-        return function(*arguments, **keywords)
+            chosen = as_numpy
+        else:
+            for value in arguments[:count]:
+                if type(value) is not Array:
+                    chosen = convert
+        result = chosen(*arguments, **keywords)
+        if type(result) is Array and not result._layout.shape:
+            _mark_scalar(function, result, (*arguments, *keywords.values()))
+        return result
 
     return call
 

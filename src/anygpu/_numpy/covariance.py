@@ -72,8 +72,8 @@ def average(
     return results if returned else results[0]
 
 
-def _variables(name: str, x: Array, y: Any, rowvar: bool) -> Array:
-    """One row for each."""
+def _variables(name: str, x: Array, y: Any, rowvar: bool, dtype: Any) -> Array:
+    """One row for each, in the result's dtype."""
     check_arrays(name, x)
     arrays = [x] if y is None else arrays_of(name, x, y)
     for array in arrays:
@@ -83,8 +83,10 @@ def _variables(name: str, x: Array, y: Any, rowvar: bool) -> Array:
     if rows[0].shape[1] != rows[-1].shape[1]:
         counts = f"{rows[0].shape[1]} and {rows[-1].shape[1]}"
         raise ValueError(f"{name}: the variables have {counts} observations")
-    dtype = functools.reduce(dtypes.promote, map(inexact_dtype, rows))
-    return rows[0] if y is None else concat([part.astype(dtype, copy=False) for part in rows])
+    if dtype is None:
+        dtype = dtypes.in_double(dtypes.promote_all(map(inexact_dtype, rows)))
+    rows = [part.astype(dtype, copy=False) for part in rows]
+    return rows[0] if y is None else concat(rows)
 
 
 def _observation_weights(rows: Array, weights: Any) -> Array:
@@ -126,9 +128,11 @@ def cov(
     ddof: int | None = None,
     fweights: Any = None,
     aweights: Any = None,
+    *,
+    dtype: Any = None,
 ) -> Array:
     """The covariance matrix of the rows of `m` and `y`, or of their columns, as in NumPy."""
-    rows = _variables("cov", m, y, rowvar)
+    rows = _variables("cov", m, y, rowvar, dtype)
     return _squeezed(
         _covariance(rows, int(not bias) if ddof is None else ddof, fweights, aweights), rows
     )
@@ -145,9 +149,9 @@ def _within_one(value: Any) -> Any:
     return select(isnan(value), value, clamp(value, -1.0, 1.0))
 
 
-def corrcoef(x: Array, /, y: Any = None, rowvar: bool = True) -> Array:
+def corrcoef(x: Array, /, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Array:
     """Pearson's correlation of each pair of the variables that `cov` takes."""
-    rows = _variables("corrcoef", x, y, rowvar)
+    rows = _variables("corrcoef", x, y, rowvar, dtype)
     matrix = _covariance(rows, 1)
     own = diagonal(matrix).real
     return _squeezed(

@@ -11,23 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from anygpu._core.array import Array
+from anygpu._core.array import Array, function_named
 from anygpu._ops.map.creation import asarray, assign
 from anygpu._runtime.devices import Device
 
 _PACKAGES = {"numpy": "anygpu", "numpy.linalg": "anygpu.linalg", "numpy.fft": "anygpu.fft"}
 _SPECIAL = "anygpu.special"  # SciPy's functions are ufuncs too
-_FOLDS = {
-    "reduce": {
-        "add": "sum",
-        "multiply": "prod",
-        "maximum": "max",
-        "minimum": "min",
-        "logical_and": "all",
-        "logical_or": "any",
-    },
-    "accumulate": {"add": "cumsum", "multiply": "cumprod"},
-}
 _RENAMED = {
     "ddof": "correction",
     "a_min": "min",
@@ -110,6 +99,7 @@ def _call(
     places = [name for name, parameter in own.items() if parameter.kind in POSITIONAL]
     named = dict(zip(names, arguments, strict=False)) | keywords
     out = named.pop("out", None)
+    out = out[0] if type(out) is tuple and len(out) == 1 else out
     if out is not None and not isinstance(out, Array):
         raise TypeError(f"{label}: the result stays on its device, so `out` is an anygpu array")
     leading: list[Any] = []
@@ -118,12 +108,16 @@ def _call(
             break
         leading.append(named.pop(name))
     options: dict[str, Any] = {}
+    further = []
     for name, value in named.items():
         ours = name if name in own else _RENAMED.get(name, name)
-        if ours in own:
-            options[ours] = _moved(value, device)
-        elif not _asks_nothing(name, value, theirs):
-            raise TypeError(f"{label} on anygpu arrays does not support `{name}`")
+        if ours not in own:
+            if _asks_nothing(name, value, theirs):
+                continue
+            further.append(name)
+        options[ours] = _moved(value, device)
+    if further:
+        function = function_named("with_options")(function, further, label)
     if out is not None and "out" in own:
         options["out"], out = out, None
     leading += arguments[len(names) :]
@@ -146,7 +140,7 @@ def call_as_numpy(
     """Call our function directly, with arguments that may be spelt for NumPy's of its name."""
     theirs, own = _parameters(numpys), _parameters(function)
     places = [name for name, parameter in theirs.items() if parameter.kind in POSITIONAL]
-    if not theirs or (keywords.keys() - theirs.keys() - own.keys()):
+    if keywords.keys() - (theirs.keys() or {"dtype"}) - own.keys() - {"out"}:
         return function(*arguments, **keywords)  # raises Python's own error
     if twice := keywords.keys() & places[: len(arguments)]:
         raise TypeError(f"{label} got two values for `{min(twice)}`")
@@ -169,15 +163,9 @@ def call_ufunc(
     name = ufunc.__name__
     package = "anygpu" if getattr(np, name, None) is ufunc else _SPECIAL
     label = f"numpy.{name}" if package == "anygpu" else f"the ufunc {name}"
-    if len(keywords.get("out", ())) == 1:
-        keywords["out"] = keywords["out"][0]
-    if method == "outer":
-        first, second = (asarray(value, device=x.device) for value in inputs)
-        inputs = first[(..., *[None] * second.ndim)], second
-    elif method != "__call__":
-        fold = _ours(f"{label}.{method}", package, _FOLDS.get(method, {}).get(name))
-        return _call(f"{label}.{method}", fold, {}, inputs, {"axis": 0} | keywords, x.device)
-    if keywords.get("dtype") is not None:
-        dtype = keywords.pop("dtype")
-        inputs = tuple(asarray(value, dtype=dtype, device=x.device) for value in inputs)
-    return _call(label, _ours(label, package, name), {}, inputs, keywords, x.device)
+    function = _ours(label, package, name)
+    if method == "__call__":
+        return _call(label, function, {}, inputs, keywords, x.device)
+    if not hasattr(function, method):
+        raise TypeError(f"{label}.{method} is not supported on anygpu arrays")
+    return getattr(function, method)(*inputs, **keywords)

@@ -49,7 +49,10 @@ def bincount(x: Array, /, weights: Any = None, minlength: int = 0) -> Array:
         raise ValueError(
             f"bincount counts from 0 to 2**31 - 2, not {least if least < 0 else bins - 1}"
         )
-    return _tally("bincount", x, bins, None if weights is None else beside("bincount", x, weights))
+    if weights is not None:
+        weights = beside("bincount", x, weights)
+        weights = weights.astype(dtypes.in_double(weights.dtype), copy=False)
+    return _tally("bincount", x, bins, weights)
 
 
 def _even_edges(x: Array, bins: int, bounds: tuple[float, float] | None) -> Array:
@@ -106,5 +109,6 @@ def histogram(
     # Place 0 is for the values below the first edge.
     counts = _tally("histogram", places_in(edges, x, edges.size - 1), edges.size, weights)[1:]
     if density:
-        return counts / (edges[1:] - edges[:-1]) / reduction.sum(counts), edges
+        widths = edges[1:] - edges[:-1]
+        return counts / widths.astype(dtypes.in_double(widths.dtype)) / reduction.sum(counts), edges
     return counts, edges

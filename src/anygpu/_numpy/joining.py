@@ -10,6 +10,7 @@ import numpy as np
 
 from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate, check_arrays
+from anygpu._core.host_values import as_numpy
 from anygpu._core.layout import axis_index
 from anygpu._ops.index.indexing import take
 from anygpu._ops.index.views import atleast_1d, atleast_2d, broadcast_to
@@ -67,7 +68,7 @@ def stack(arrays: Iterable[Array], /, axis: int = 0) -> Array:
 def append(x: Array, /, values: Any, axis: int | None = None) -> Array:
     """`x` followed by `values` along an axis. With none, both are flattened."""
     check_arrays("append", x)
-    if isinstance(values, int | float | complex):
+    if isinstance(values, int | float | complex) and not dtypes.follows_numpy():
         values = asarray(values, result_dtype([x, values]), device=x.device)
     elif not isinstance(values, Array):
         values = asarray(values, device=x.device)
@@ -92,7 +93,7 @@ def column_stack(arrays: Iterable[Array], /) -> Array:
 
 
 def _counts(name: str, given: int | Sequence[int] | Array) -> list[int]:
-    counts = np.atleast_1d(np.asarray(given))  # they decide a shape, so the host must read them
+    counts = np.atleast_1d(as_numpy(given))  # they decide a shape, so the host must read them
     if counts.ndim > 1 or (counts.size and (counts.dtype.kind not in "iu" or counts.min() < 0)):
         raise ValueError(f"{name}: counts are whole and not negative, unlike {given!r}")
     return [int(count) for count in counts]

@@ -47,5 +47,5 @@ logical_and = binary("logical_and", _on_truths(operator.and_), "bifc", "Whether 
 logical_or = binary("logical_or", _on_truths(operator.or_), "bifc", "Whether either holds.", bool_)
 logical_xor = binary("logical_xor", _on_truths(operator.xor), "bifc", "Whether one holds.", bool_)
 logical_not = unary("logical_not", _on_truths(operator.invert), "bifc", "Whether `x` is 0.", bool_)
-bitwise_left_shift = binary("bitwise_left_shift", _left_shift, "i", "`x1 << x2`.")
-bitwise_right_shift = binary("bitwise_right_shift", _right_shift, "i", "`x1 >> x2`.")
+bitwise_left_shift = binary("bitwise_left_shift", _left_shift, "I", "`x1 << x2`.")
+bitwise_right_shift = binary("bitwise_right_shift", _right_shift, "I", "`x1 >> x2`.")

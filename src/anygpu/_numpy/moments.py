@@ -15,7 +15,7 @@ from anygpu._ops.launch_cache import launch_cached
 from anygpu._ops.map.mapping import mapped
 from anygpu._ops.reduce import reduction
 from anygpu._ops.reduce.reduction import Axes, Over, inexact_dtype
-from anygpu.lang import select, sqrt
+from anygpu.lang import isnan, select, sqrt
 
 
 def ptp(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
@@ -29,7 +29,8 @@ def squared_distance(value: Any, centre: Any) -> Any:
 
 
 def _variance(squares: Any, freedom: Any) -> Any:
-    return select(freedom > 0, squares / freedom, math.nan)
+    over_zero = select(isnan(freedom) | (squares <= 0), math.nan, squares + math.inf)
+    return select(freedom > 0, squares / freedom, over_zero)
 
 
 def _deviation(squares: Any, freedom: Any) -> Any:
@@ -79,7 +80,7 @@ def var(
     ddof: float = 0,
     keepdims: bool = False,
 ) -> Array:
-    """The variance, over the count less `correction` (or `ddof`); NaN if that leaves nothing."""
+    """The variance, over the count less `correction` (or `ddof`), or over 0 if that is more."""
     return _about_the_mean(Over.of("var", x, axis, keepdims), x, correction, ddof, root=False)
 
 

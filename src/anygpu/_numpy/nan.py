@@ -13,6 +13,7 @@ from anygpu._core.complexes import choose
 from anygpu._core.operator import is_tracing
 from anygpu._numpy.moments import correction_of, dispersion, squared_distance, std, var
 from anygpu._ops.components import check_ordered
+from anygpu._ops.map.arithmetic import where
 from anygpu._ops.map.mapping import is_nan, mapped
 from anygpu._ops.reduce import reduction
 from anygpu._ops.reduce.reduction import Axes, Over, inexact_dtype, total_dtype
@@ -97,6 +98,7 @@ def _squared_unless_nan(value: Any, centre: Any) -> Any:
 def _dispersion(over: Over, x: Array, correction: float, ddof: float, *, root: bool) -> Array:
     centre, count = _mean_and_count(over, x)
     freedom = count - correction_of(over.name, correction, ddof)
+    freedom = where(freedom > 0, freedom, math.nan)  # unlike `var`, NumPy gives NaN here
     return dispersion(over, x, centre, freedom, _squared_unless_nan, root)
 
 

@@ -31,6 +31,7 @@ from anygpu._ops.map.applying import (
 )
 from anygpu._ops.map.arithmetic import greater_of, lesser_of
 from anygpu._ops.map.creation import result_dtype
+from anygpu._ops.map.ufuncs import unary_ufunc
 from anygpu.lang import _floats, bitcast, select
 from anygpu.lang._extended import Extended
 
@@ -167,9 +168,9 @@ def clip(
     *,
     out: Array | None = None,
 ) -> Array:
-    """`minimum(maximum(x, min), max)` in the dtype of `x`. Either bound may be left out.
+    """`minimum(maximum(x, min), max)`. Either bound may be left out.
 
-    As in NumPy, a float bound makes floats of integers.
+    With float32 as the default float, `x` keeps its dtype beside wider bounds of its own kind.
     """
     own = x.dtype if isinstance(x, Array) else None
     if own is not None and own.kind in "iu":
@@ -179,7 +180,14 @@ def clip(
     bounds = [bound for bound in (min, max) if bound is not None]
     one_sided = lesser_of if min is None else greater_of
     function: Any = (identity, one_sided, bounded)[len(bounds)]
-    return compute("clip", function, x, *bounds, gives=_keeping(own), out=out)
+    return compute(
+        "clip",
+        function,
+        x,
+        *bounds,
+        gives=None if dtypes.follows_numpy() else _keeping(own),
+        out=out,
+    )
 
 
 @functools.cache
@@ -225,6 +233,16 @@ def nan_to_num(
     return compute("nan_to_num", _finite, x, nan, *limits, takes="fc")
 
 
+def _one_over(x: Any) -> Any:
+    is_whole = not isinstance(x, Complex) and not x.type.is_float
+    return select(abs(x) == 1, x, 0) if is_whole else 1.0 / x
+
+
+def _reciprocal(x: Operand, out: Array | None) -> Array:
+    takes = "Ifc" if dtypes.follows_numpy() else "Dc"
+    return compute("reciprocal", _one_over, x, takes=takes, out=out)
+
+
 def _class_test(
     name: str, test: Function, on_complex: Function, of_integers: bool, doc: str
 ) -> Unary:
@@ -246,8 +264,8 @@ isfinite = _class_test(
 signbit = unary("signbit", _floats.signbit, "F", "Whether the sign is set, as in -0.", dtypes.bool_)
 sign = unary("sign", by_kind(_sign, analytic.sign), "ifc", "`x / abs(x)`, and 0 for zero.")
 copysign = binary("copysign", lang.copysign, "F", "`x1` with the sign of `x2`.")
-square = unary("square", lambda x: x * x, "ifc", "`x * x`.")
-reciprocal = unary("reciprocal", lambda x: 1.0 / x, "Dc", "`1 / x`.")
+square = unary("square", lambda x: x * x, "Ifc", "`x * x`.")
+reciprocal = unary_ufunc("reciprocal", _reciprocal, "`1 / x`; of integers, its whole part.")
 floor = unary("floor", _whole(lang.floor), "bif", "The greatest whole number not above `x`.")
 ceil = unary("ceil", _whole(lang.ceil), "bif", "The least whole number not below `x`.")
 trunc = unary("trunc", _whole(lang.trunc), "bif", "`x` without its fraction.")

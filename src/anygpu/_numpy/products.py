@@ -6,6 +6,7 @@ import math
 import operator
 from typing import Any
 
+from anygpu._core import dtypes
 from anygpu._core.array import Array, check_arrays
 from anygpu._core.layout import Layout, axis_index
 from anygpu._ops.components import is_complex
@@ -20,7 +21,7 @@ from anygpu._ops.reduce import reduction
 def _over_last_axes(name: str, x1: Any, x2: Any, second_axis: int) -> Array:
     a, b = arrays_of(name, x1, x2)
     if not a.ndim or not b.ndim:
-        return multiply(x1, x2)
+        return multiply(a, b) if dtypes.follows_numpy() else multiply(x1, x2)
     right = moveaxis(b, max(second_axis, -b.ndim), 0)
     if a.shape[-1] != len(right):
         raise ValueError(f"{name}: shapes {a.shape} and {b.shape} differ along the summed axes")

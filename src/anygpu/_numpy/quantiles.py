@@ -10,6 +10,7 @@ import numpy as np
 from anygpu._compiler.terms import Number
 from anygpu._core import dtypes
 from anygpu._core.array import Array, upload
+from anygpu._core.host_values import as_numpy
 from anygpu._core.operator import is_tracing
 from anygpu._numpy.nan import count_numbers
 from anygpu._ops.components import check_ordered
@@ -51,7 +52,7 @@ def _levels(name: str, x: Array, q: Any, scale: int) -> Any:
     if isinstance(q, Array) and is_tracing():
         levels = beside(name, x, q).astype(dtypes.float64) / scale
         return mapped(name, _fraction, levels.dtype, levels)
-    values = np.asarray(q).astype(np.float64)
+    values = as_numpy(q).astype(np.float64)
     if not np.all((values >= 0) & (values <= scale)):
         raise ValueError(f"{name}: q lies from 0 to {scale}, unlike {values.tolist()}")
     return values / scale
@@ -75,12 +76,14 @@ def _quantiles(
     levels = _levels(name, x, q, scale)
     blends = method in ("linear", "midpoint")
     dtype = inexact_dtype(x) if blends or not over.count else x.dtype
+    if blends and dtypes.follows_numpy() and type(q) not in (int, float):
+        dtype = dtypes.promote(dtype, dtypes.inexact(getattr(q, "dtype", dtypes.float64)))
     shape = (*levels.shape, *over.result)
     if not over.count:
         return full(shape, math.nan, dtype=dtype, device=device)
     rows, flat = sort(over.rows(x).reshape(math.prod(over.kept), over.count)), levels.reshape(1, -1)
     skips_nan = skips_nan and dtypes.is_float(x.dtype)
-    wide = dtypes.widened(inexact_dtype(x))
+    wide = dtypes.widened(dtypes.inexact(dtype))
     if skips_nan or isinstance(flat, Array):
         count = count_numbers(over, x).reshape(-1, 1) if skips_nan else over.count
         if not isinstance(flat, Array):

@@ -84,9 +84,7 @@ def interp(
         raise ValueError(f"interp: xp and fp are rows of one length, not {xp.shape} and {fp.shape}")
     if period == 0:
         raise ValueError("interp: the period is 0")
-    dtype = dtypes.promote_all([x.dtype, xp.dtype, fp.dtype])
-    dtype = dtypes.promote(dtype, dtypes.float64) if dtypes.follows_numpy() else dtype
-    dtype = dtypes.inexact(dtype)
+    dtype = dtypes.inexact(dtypes.in_double(dtypes.promote_all([x.dtype, xp.dtype, fp.dtype])))
     wide = dtypes.widened(dtype)
     x, xp = (array.astype(dtypes.real_of(wide), copy=False) for array in (x, xp))
     fp = fp.astype(wide, copy=False)

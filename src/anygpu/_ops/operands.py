@@ -46,7 +46,9 @@ def arrays_of(name: str, *values: Any) -> list[Array]:
 
 
 def comparable(name: str, x: Array, values: Any) -> Array:
-    """As `beside`, but a Python number takes the dtype of `x` where it can, as in `x == number`."""
+    """As `beside`. Under a float32 default, a Python number takes the dtype of `x` if it can."""
+    if dtypes.follows_numpy():
+        return beside(name, x, values)
     if dtypes.is_inexact(x.dtype):
         if type(values) not in (int, float):
             return beside(name, x, values)

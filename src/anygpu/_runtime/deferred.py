@@ -26,7 +26,7 @@ _ERRORS: dict[int, tuple[type[Exception], str]] = {
     1: (IndexError, "an index was out of range in an earlier operation on {}"),
     2: (
         ValueError,
-        "a parameter was out of range in an earlier random draw on {}; "
+        "a parameter was out of range in an earlier random draw or integer power on {}; "
         "call it without `jit` to see which",
     ),
     3: (ZeroDivisionError, "an integer was divided by zero in an earlier operation on {}"),

@@ -16,13 +16,14 @@ from anygpu._ops.index.along_axis import take_along_axis
 from anygpu._ops.index.indexing import take
 from anygpu._ops.index.padding import pad
 from anygpu._ops.map.arithmetic import where
+from anygpu._ops.requiring import require
 from anygpu._ops.sort.selection import topk
 from anygpu._ops.sort.sorting import argsort, sort
 from anygpu.lang import Buffer, f32, helper, log, select, unroll
 from anygpu.random import _discrete
 from anygpu.random._counter import Counter
 from anygpu.random._draw import Sampler, draw
-from anygpu.random._parameters import require, shape_of
+from anygpu.random._parameters import shape_of
 from anygpu.random._philox import Bits
 from anygpu.random._variates import standard_exponential, unit_interval
 

@@ -11,7 +11,7 @@ from anygpu._compiler import fused_io, terms
 from anygpu._compiler.fused_io import Reader, Writer, as_buffer
 from anygpu._compiler.splitting import bisected, widest_axis
 from anygpu._compiler.terms import Output, Term
-from anygpu._core.array import Array, allocate
+from anygpu._core.array import Array, allocate, scalar_if_lone
 from anygpu._core.dtypes import ELEMENT, DType, float64
 from anygpu._core.layout import Shape, merge_axes
 from anygpu._core.operator import apply
@@ -232,4 +232,4 @@ def draw(
         known += [value if is_number else None, seen]
         arrays.append(None if is_number else value)
     call = counter, sampler, shape, dtype, parameters, table
-    return cached_call(tuple(known), arrays, _new_draw, *call)
+    return scalar_if_lone(cached_call(tuple(known), arrays, _new_draw, *call))

@@ -9,13 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from anygpu._core import dtypes
-from anygpu._core.array import Array, saved_device
+from anygpu._core.array import Array, saved_device, scalar_if_lone
 from anygpu._core.dtypes import float32, int32
 from anygpu._core.layout import axis_index
 from anygpu._core.operator import is_tracing
 from anygpu._ops.index.indexing import take
 from anygpu._ops.index.views import broadcast_to
 from anygpu._ops.map.creation import DeviceLike, asarray
+from anygpu._ops.requiring import require
 from anygpu._runtime.devices import Device
 from anygpu._runtime.discovery import get_device
 from anygpu.random import _choosing, _continuous, _discrete
@@ -34,7 +35,6 @@ from anygpu.random._parameters import (
     float_dtype,
     numbers,
     real,
-    require,
     shape_of,
     shapes_of,
     whole_number,
@@ -287,7 +287,7 @@ class Generator:
         else:
             chosen = _choosing.distinct(self._counter, count, population)
         chosen = chosen.reshape(shape)
-        return chosen if items is None else take(items, chosen, axis=axis)
+        return scalar_if_lone(chosen if items is None else take(items, chosen, axis=axis))
 
     def permutation(self, x: Parameter, axis: int = 0) -> Array:
         """A copy of `x` in random order along an axis, or `range(x)` in random order."""

@@ -6,7 +6,6 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,20 +15,14 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.default_float import default_float
 from anygpu._core.dtypes import DType
-from anygpu._core.kernel import Prepared
+from anygpu._core.host_values import as_numpy
 from anygpu._core.layout import Shape, broadcast_shapes
-from anygpu._core.operator import apply, is_tracing
+from anygpu._ops.requiring import require
 from anygpu._runtime.devices import Device
-from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel
-from anygpu._runtime.storage import Storage
-from anygpu.lang import Buffer, boolean, global_id
-from anygpu.lang._builder import builder
-from anygpu.lang._ir import Store, Type
+from anygpu._runtime.launcher import MAX_ELEMENTS
 
 Parameter: TypeAlias = Array | ArrayLike
 Size: TypeAlias = int | Sequence[int] | None
-
-_BAD_PARAMETER = 2  # in the device's error word
 
 
 class Range(NamedTuple):
@@ -52,31 +45,6 @@ NOT_NEGATIVE = Range(0.0, math.inf, "0 or more, and finite in {}")
 # Shapes and degrees of freedom. GPUs cannot divide by the very largest floats.
 POSITIVE = Range(math.ulp(0.0), 1e30, "above 0 in {}, and at most 1e30")
 PROBABILITY = Range(0.0, 1.0, "from 0 to 1")
-
-
-@Kernel
-def _report(holds: Buffer[boolean]) -> None:
-    if global_id() == 0 and not holds[0]:
-        place, code = builder().constant(0, Type.I32), builder().constant(_BAD_PARAMETER, Type.U32)
-        builder().emit(Store(builder().buffer(("error", 0), "error"), Type.U32, place, (code,)))
-
-
-@dataclass(eq=False)
-class _Report(Prepared):
-    """It writes no array, so it names a lasting storage, or `jit` would drop it as dead."""
-
-    lasting: Storage
-
-    def writes(self) -> Iterable[Storage]:
-        return [self.lasting]
-
-
-def require(holds: Any, message: str) -> None:
-    """Raise ValueError unless all of `holds` is true; under `jit`, at the next read."""
-    if isinstance(holds, Array) and is_tracing():
-        apply(_Report(_report(holds.all(), threads=1), Storage(holds.device, 4)))
-    elif not (holds if isinstance(holds, bool) else holds.all()):
-        raise ValueError(message)
 
 
 def whole_number(name: str, what: str, value: Any, most: int = MAX_ELEMENTS) -> int:
@@ -121,7 +89,7 @@ def numbers(name: str, what: str, value: Any, device: Device, whole: bool = Fals
     if type(value) is int or (type(value) is float and not whole):
         return value
     if not isinstance(value, Array):
-        value = np.asarray(value)
+        value = as_numpy(value)
     elif value.device is not device:
         raise ValueError(
             f"{name}: {what} is on {value.device} and the generator on {device}; "

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygpu._core.array import Array
+from anygpu._core.host_values import as_numpy
 from anygpu._runtime.launcher import device_of
 
 
@@ -49,10 +50,10 @@ def _parsed(part: Any) -> Any:
     if not isinstance(part, Array | np.ndarray | bool | np.bool_) and hasattr(part, "__index__"):
         return operator.index(part)
     if isinstance(part, Sequence) and not isinstance(part, str | bytes):
-        part = np.asarray(part) if np.size(part) else np.asarray(part, np.int32)
-    elif isinstance(part, bool | np.bool_):
-        part = np.asarray(part)
-    elif not isinstance(part, Array | np.ndarray):
+        part = as_numpy(part) if np.size(part) else np.asarray(part, np.int32)
+    elif isinstance(part, bool | np.bool_ | np.ndarray):
+        part = as_numpy(part)
+    elif not isinstance(part, Array):
         raise IndexError(
             f"an index is an integer, a slice, None, ..., or an array of integers or bools, "
             f"not {part!r}"

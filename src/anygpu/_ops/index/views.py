@@ -152,7 +152,7 @@ def squeeze(x: Array, /, axis: Axes | None = None) -> Array:
     gone = single if axis is None else axis_indices("squeeze", axis, x.ndim)
     if not set(gone) <= set(single):
         raise ValueError(f"squeeze: axis {axis} of shape {x.shape} does not have extent 1")
-    return x[tuple(0 if each in gone else slice(None) for each in range(x.ndim))]
+    return x[(*(0 if each in gone else slice(None) for each in range(x.ndim)), ...)]
 
 
 def atleast_1d(x: Array, /) -> Array:

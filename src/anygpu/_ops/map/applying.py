@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from anygpu._compiler import terms
-from anygpu._compiler.terms import Call, Output, Term
+from anygpu._compiler.terms import Call, Term
 from anygpu._core import dtypes
 from anygpu._core.array import Array
-from anygpu._core.dtypes import KINDS, DType, kind_of
+from anygpu._core.dtypes import DType, kind_of
 from anygpu._core.layout import Shape, broadcast_shapes
 from anygpu._ops.launch_cache import cached_call
 from anygpu._ops.map import elementwise
 from anygpu._ops.map.creation import as_term, has_dtype, result_dtype
+from anygpu._ops.map.ufuncs import Binary as Binary
+from anygpu._ops.map.ufuncs import Operand as Operand
+from anygpu._ops.map.ufuncs import Unary as Unary
+from anygpu._ops.map.ufuncs import binary_ufunc, unary_ufunc, write_out
 from anygpu._ops.operands import beside, first_operand
 from anygpu._runtime.devices import Device
 
-Operand: TypeAlias = Array | complex
 Gives: TypeAlias = DType | Callable[[DType], DType] | None
-
-
-class Unary(Protocol):
-    def __call__(self, x: Operand, /, out: Array | None = None) -> Array: ...
-
-
-class Binary(Protocol):
-    def __call__(self, x1: Operand, x2: Operand, /, out: Array | None = None) -> Array: ...
 
 
 def operands_of(name: str, values: Sequence[Any]) -> tuple[list[Any], Device]:
@@ -56,6 +50,8 @@ def operand_dtype(operands: Sequence[Any], takes: str) -> DType:
     dtype = result_dtype(operands)
     if dtypes.is_inexact(dtype):
         return dtype
+    if "I" in takes and dtype == dtypes.bool_:
+        return dtypes.int8
     if "D" in takes:
         return dtypes.inexact(dtype)
     if "F" in takes:
@@ -76,11 +72,11 @@ def compute(
 
     `takes` lists the kinds allowed: bool, integer, float, and complex, which the function gets as
     `Complex`. "F" is float, and makes the narrowest floats of bools and integers, as NumPy's `sqrt`
-    does; "D" makes the default float of them, as its `divide` does. `gives` is the result's dtype,
-    or a function from the operands' dtype to it.
+    does; "D" makes the default float of them, as its `divide` does; "I" is integer, and makes int8
+    of bools. `gives` is the result's dtype, or a function from the operands' dtype to it.
     """
     call = name, function, values, takes, gives, out
-    return cached_call((function, takes, gives), (*values, out), _compute, *call)
+    return cached_call((function, takes, gives), (*values, out), compute_now, *call)
 
 
 def _of_numbers(name: str, values: Sequence[Any]) -> complex | None:
@@ -94,7 +90,7 @@ def _of_numbers(name: str, values: Sequence[Any]) -> complex | None:
         return cast(complex, np.asarray(function(*values)).item())
 
 
-def _compute(
+def compute_now(
     name: str,
     function: Callable[..., Any],
     values: Sequence[Any],
@@ -102,6 +98,7 @@ def _compute(
     gives: Gives,
     out: Array | None,
 ) -> Array:
+    """`compute`, past the launch cache."""
     if out is None and (number := _of_numbers(name, values)) is not None:
         return cast(Array, number)
     operands, device = operands_of(name, values)
@@ -117,39 +114,24 @@ def _compute(
 def finish(name: str, term: Term, shape: Shape, device: Device, out: Array | None) -> Array:
     if out is None:
         return elementwise.evaluate(name, term, shape, device)
-    if not isinstance(out, Array):
-        raise TypeError(f"{name}: out is an anygpu array, not {type(out).__name__}")
-    if out.shape != shape:
-        trailing = zip(reversed(shape), reversed(out.shape), strict=False)
-        if len(shape) > out.ndim or any(own not in (1, wanted) for own, wanted in trailing):
-            raise ValueError(f"{name}: a result of shape {shape} does not fit in {out.shape}")
-        term = terms.viewed(term, lambda layout: layout.broadcast(out.shape))
-    dtype = terms.dtype_of(term)
-    if KINDS.index(kind_of(dtype)) > KINDS.index(kind_of(out.dtype)):
-        raise TypeError(f"{name}: a result of {dtype} does not fit in {out.dtype}")
-    elementwise.write(name, Output(out, term))
-    return out
+    return write_out(name, term, shape, out)
 
 
 def unary(
     name: str, function: Callable[[Any], Any], takes: str, doc: str, gives: Gives = None
 ) -> Unary:
-    def apply(x: Operand, /, out: Array | None = None) -> Array:
-        return cached_call(apply, (x, out), _compute, name, function, (x,), takes, gives, out)
+    def call(x: Operand, out: Array | None) -> Array:
+        return cached_call(call, (x, out), compute_now, name, function, (x,), takes, gives, out)
 
-    apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
-    apply.__module__ = "anygpu"  # where pickle finds it
-    return apply
+    return unary_ufunc(name, call, doc)
 
 
 def binary(
     name: str, function: Callable[..., Any], takes: str, doc: str, gives: Gives = None
 ) -> Binary:
-    def apply(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
+    def call(x1: Operand, x2: Operand, out: Array | None) -> Array:
         return cached_call(
-            apply, (x1, x2, out), _compute, name, function, (x1, x2), takes, gives, out
+            call, (x1, x2, out), compute_now, name, function, (x1, x2), takes, gives, out
         )
 
-    apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
-    apply.__module__ = "anygpu"
-    return apply
+    return binary_ufunc(name, call, doc)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -18,9 +17,20 @@ from anygpu._core.complexes import Complex, by_kind, choose
 from anygpu._core.layout import broadcast_shapes
 from anygpu._ops.launch_cache import cached_call
 from anygpu._ops.map import analytic
-from anygpu._ops.map.applying import Binary, Operand, binary, compute, finish, operands_of, unary
+from anygpu._ops.map.applying import (
+    Binary,
+    Operand,
+    binary,
+    compute,
+    compute_now,
+    finish,
+    operands_of,
+    unary,
+)
 from anygpu._ops.map.creation import as_term, has_dtype, result_dtype
-from anygpu.lang import helper, i32, i64, isinf, isnan, select
+from anygpu._ops.map.ufuncs import binary_ufunc
+from anygpu._ops.requiring import require
+from anygpu.lang import helper, i32, i64, isinf, isnan, select, u64
 
 __all__ = [
     "abs",
@@ -114,14 +124,27 @@ _POWER = by_kind(_power, analytic.power)
 _SMALL_POWERS = {n: (lambda x, n=n: x**n) for n in range(5)}
 
 
-def pow(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
-    """`x1 ** x2`."""
-    exact = isinstance(x1, Array) and (isinstance(x2, int) or dtypes.is_inexact(x1.dtype))
-    if exact and isinstance(x2, int | float) and not has_dtype(x2) and x2 in _SMALL_POWERS:
-        return compute("pow", _SMALL_POWERS[int(x2)], x1, takes="ifc", out=out)
-    if isinstance(x1, Array) and isinstance(x2, int) and x2 < 0 and not dtypes.is_inexact(x1.dtype):
-        raise ValueError(f"pow: integers have no negative power, such as {x2}")
-    return compute("pow", _POWER, x1, x2, takes="ifc", out=out)
+def truncated_pow(x1: Operand, x2: Operand, out: Array | None = None) -> Array:
+    """As PyTorch's: an integer to a negative power in an array is cut to a whole number."""
+    is_whole = isinstance(x1, Array) and not dtypes.is_inexact(x1.dtype)
+    if isinstance(x1, Array) and isinstance(x2, int | float) and not has_dtype(x2):
+        keeps_dtype = not is_whole or (isinstance(x2, int) and x1.dtype != dtypes.bool_)
+        if keeps_dtype and x2 in _SMALL_POWERS:
+            return compute("pow", _SMALL_POWERS[int(x2)], x1, takes="ifc", out=out)
+    return compute("pow", _POWER, x1, x2, takes="Ifc", out=out)
+
+
+def _pow(x1: Operand, x2: Operand, out: Array | None) -> Array:
+    is_plain = isinstance(x1, Array) and dtypes.is_inexact(x1.dtype)
+    if not is_plain and not (isinstance(x2, int | float) and x2 >= 0):
+        base, exponent = operands_of("pow", [x1, x2])[0]
+        if result_dtype([base, exponent]).kind == "i":
+            shown = "" if isinstance(exponent, Array) else f", such as {exponent}"
+            require(exponent >= 0, f"pow: integers have no negative power{shown}")
+    return truncated_pow(x1, x2, out)
+
+
+pow = binary_ufunc("pow", _pow, "`x1 ** x2`.")
 
 
 @overload
@@ -147,29 +170,45 @@ def _where(condition: Array, x1: Operand, x2: Operand) -> Array:
     return finish("where", Call(choose, tuple(parts), dtype), shape, device, None)
 
 
-def _comparison(name: str, function: Callable[..., Any], takes: str, doc: str) -> Binary:
-    within_range = binary(name, function, takes, doc, dtypes.bool_)
+def _mixes_signs(x1: Any, x2: Any) -> bool:
+    """Whether they are uint64 and signed, whose common dtype, float64, would round them."""
+    kinds = [x.dtype for x in (x1, x2) if hasattr(x, "dtype")]
+    return dtypes.uint64 in kinds and any(dtype.kind == "i" for dtype in kinds)
 
-    @functools.wraps(within_range)
-    def compare(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
+
+def _comparison(name: str, function: Callable[..., Any], takes: str, doc: str) -> Binary:
+    def of_mixed_signs(a: Any, b: Any) -> Any:
+        is_first = a.type.is_signed
+        negative = (a if is_first else b) < 0
+        return select(negative, function(-is_first, is_first - 1), function(u64(a), u64(b)))
+
+    def work(x1: Any, x2: Any, out: Array | None) -> Array:
+        if not _mixes_signs(x1, x2):
+            return compute_now(name, function, (x1, x2), takes, dtypes.bool_, out)
+        operands, device = operands_of(name, [x1, x2])
+        shape = broadcast_shapes(name, [x.shape for x in operands])
+        parts = tuple(as_term(x, shape, x.dtype, device) for x in operands)
+        return finish(name, Call(of_mixed_signs, parts, dtypes.bool_), shape, device, out)
+
+    def compare(x1: Operand, x2: Operand, out: Array | None) -> Array:
         try:
-            return within_range(x1, x2, out=out)
+            return cached_call(work, (x1, x2, out), work, x1, x2, out)
         except OverflowError:  # an integer beyond the array's dtype compares as infinity does
             left, right = (
                 (math.inf if x > 0 else -math.inf) if isinstance(x, Integral) else x
                 for x in (x1, x2)
             )
-            return within_range(left, right, out=out)
+            return work(left, right, out)
 
-    return compare
+    return binary_ufunc(name, compare, doc)
 
 
 add = binary("add", operator.add, "bifc", "`x1 + x2`.")
 subtract = binary("subtract", operator.sub, "ifc", "`x1 - x2`.")
 multiply = binary("multiply", operator.mul, "bifc", "`x1 * x2`.")
 divide = binary("divide", operator.truediv, "Dc", "`x1 / x2`.")
-floor_divide = binary("floor_divide", _floor_divide, "if", "`x1 // x2`; an integer over 0 is 0.")
-remainder = binary("remainder", _remainder, "if", "`x1 % x2`, with the sign of `x2`.")
+floor_divide = binary("floor_divide", _floor_divide, "If", "`x1 // x2`; an integer over 0 is 0.")
+remainder = binary("remainder", _remainder, "If", "`x1 % x2`, with the sign of `x2`.")
 maximum = binary("maximum", greater_of, "bif", "The greater of each pair; NaN propagates.")
 minimum = binary("minimum", lesser_of, "bif", "The lesser of each pair; NaN propagates.")
 bitwise_and = binary("bitwise_and", operator.and_, "bi", "`x1 & x2`.")
@@ -187,5 +226,5 @@ negative = unary("negative", operator.neg, "ifc", "`-x`.")
 abs = unary(
     "abs", by_kind(builtins.abs, analytic.magnitude), "bifc", "The absolute value.", dtypes.real_of
 )
-conj = unary("conj", by_kind(identity, Complex.conjugate), "bifc", "The complex conjugate.")
+conj = unary("conj", by_kind(identity, Complex.conjugate), "Ifc", "The complex conjugate.")
 bitwise_invert = unary("bitwise_invert", operator.invert, "bi", "`~x`.")

@@ -14,6 +14,7 @@ from anygpu._core import dtypes, sharing
 from anygpu._core.array import Array, allocate, upload
 from anygpu._core.default_float import default_float
 from anygpu._core.dtypes import DType
+from anygpu._core.host_values import as_numpy, find_array
 from anygpu._core.layout import Shape, as_shape
 from anygpu._core.operator import is_tracing
 from anygpu._ops.launch_cache import cached_call
@@ -109,18 +110,19 @@ def asarray(
     Values from the host are copied, unless `copy=False` asks the CPU to share their memory.
     """
     if isinstance(obj, Array) and (device is None or get_device(device) is obj.device):
-        result = astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy))
+        copies = obj._is_scalar if copy is None else copy  # `+=` must not reach a scalar
+        result = astype(obj, obj.dtype if dtype is None else dtype, copy=copies)
         if copy is False and result is not obj:
             raise ValueError(f"asarray: {obj.dtype} cannot become {result.dtype} without a copy")
         return result
-    first = _first_item(obj)
-    place = get_device(first.device if device is None and isinstance(first, Array) else device)
+    first = find_array(obj)
+    place = get_device(first.device if device is None and first is not None else device)
     if copy is False:
-        shared = sharing.adopted(np.asarray(obj, dtype, copy=False), place)
+        shared = sharing.adopted(as_numpy(obj, dtype, copy=False), place)
         if shared is None:
             raise ValueError(f"asarray: these values reach {place} only as a copy")
         return shared
-    if first is not obj and isinstance(first, Array):
+    if first is not obj and first is not None:
         return _nested(obj, dtype, place)
     result = upload(_host_values(obj, dtype), place)
     # A traced function may change the array, and each call must start from the same values.
@@ -150,7 +152,7 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     if isinstance(x, Array):
         return asarray(x[...], device=device, copy=copy)
     place = get_device("cpu" if device is None else device)
-    values = sharing.imported(x, copy)
+    values = sharing.imported(as_numpy(x) if isinstance(x, np.ndarray) else x, copy)
     shared = None if copy else sharing.adopted(values, place)
     if shared is None and copy is False:
         raise BufferError(f"from_dlpack: these values reach {place} only as a copy")
@@ -263,7 +265,7 @@ def assign(target: Array, values: Any) -> None:
     if from_host and target._layout.is_dense and not is_tracing():
         storage, offset, size, _ = target._binding()
         if offset % 4 == size % 4 == 0:
-            data = np.ascontiguousarray(_host_values(values, target.dtype))
+            data = np.ascontiguousarray(_host_values(as_numpy(values), target.dtype))
             span = Span(storage.span.allocation, storage.span.offset + offset, size)
             target.device._upload(span, data.reshape(-1).view(np.uint8))
             return
