@@ -18,8 +18,10 @@ from anygpu.cli import run_command
 
 said = {}
 for use in sys.argv[1:]:
-    if use.startswith("anygpu."):
+    if use.startswith("anygpu.") or use == "a schema":
         try:
+            if use == "a schema":
+                importlib.import_module("anygpu.llm._chat.matchers").Matchers(None, (), None)
             importlib.import_module(use)
         except (ImportError, ValueError) as error:
             said[use] = f"{error}\\n"
@@ -32,7 +34,7 @@ print(json.dumps(said))
 USES = {
     "demo --device opencl": "opencl",
     "serve model.gguf": "serve",
-    "anygpu.llm._chat.grammar": "serve",
+    "a schema": "serve",
     "anygpu.serve.ray": "ray",
     "anygpu.torch": "torch",
 }

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from reference_llama import Reference, random_ids, tokens_of
+from reference_llama import Reference, log_softmax, random_ids, tokens_of
 from small_models import KINDS, assert_as_alone, watch_steps, write_kind
 
 import anygpu as ag
@@ -17,6 +17,7 @@ from anygpu import llm
 from anygpu._runtime.discovery import get_device
 from anygpu.llm._engine import scheduler
 from anygpu.llm._engine.kv_budget import KVBudget
+from anygpu.llm._scoring import score_prompt
 
 
 @pytest.fixture(scope="module")
@@ -256,3 +257,46 @@ def test_a_dropped_model_frees_its_memory_at_once(load):
     held = pool.used - before
     del model
     assert pool.used - before < held / 100
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_under_a_salt_no_kind_of_state_can_be_walked(kind, load, judge):
+    model, secret = load(kind), random_ids(150)
+
+    def cached(prompt, salt="a"):
+        reply = model.generate(prompt, 2, logprobs=0, cache_salt=salt)
+        assert_as_alone(judge(kind), prompt, list(reply))
+        return reply.cached_tokens
+
+    cached(secret)
+    # Twice each, since a state may be saved where two prompts part.
+    guesses = [[*secret[:known], 5, extra] for known in (100, 101, 140, 141) for extra in (1, 2)]
+    counts = [cached(guess) for guess in guesses]
+    assert set(counts) <= {0, 64, 128} and counts[-2:] == [128, 128]
+    assert cached(secret, "b") == cached(secret, None) == 0
+
+
+@pytest.mark.parametrize("kind", ["windowed", "recurrent"])
+def test_under_a_salt_a_chat_resumes_at_the_end_of_its_last_message(kind, tmp_path):
+    model = llm.load(write_kind(tmp_path, kind, tokenizer=True), "cpu", precision="exact")
+    messages = [{"role": "user", "content": "abcdefg" * 30}]
+    list(first := model.chat(messages, 110, ignore_eos=True, cache_salt="a"))
+    messages += [{"role": "assistant", "content": "Shorter."}, {"role": "user", "content": "So?"}]
+    pieces = list(second := model.chat(messages, 3, logprobs=0, cache_salt="a"))
+    assert second.cached_tokens == first.prompt_tokens - len("\n_assistant\n")
+    assert_as_alone(model, model.tokenizer.encode_chat(messages), pieces)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_replies_go_on_while_a_prompt_is_scored(kind, load, judge):
+    """In a cache too small for both."""
+    model, ids, other = load(kind, context=256), random_ids(250), random_ids(120, 1)
+    reply = model.generate(other, 20, logprobs=0)
+    pieces, scores = [next(reply)], []
+    for choices in score_prompt(model._requests, ids, 0):
+        scores += [choice.logprob for choice in choices]
+        if len(scores) < 64:
+            assert reply._request.unread
+    expected = log_softmax(np.asarray(judge(kind).logits(ids), np.float64))
+    np.testing.assert_allclose(scores, expected[np.arange(249), ids[1:]], atol=1e-4)
+    assert_as_alone(judge(kind), other, pieces + list(reply))

@@ -26,12 +26,12 @@ def model(path):
 
 
 def test_pieces_add_up_to_the_text_and_only_the_last_says_why_it_ends(model):
-    reasons = set()
+    reasons, ends = set(), {256, END}
     for seed in range(12):
         *pieces, last = model.generate("héllo", 100, temperature=5, seed=seed)
-        assert not any(piece.finish_reason or piece.token == END for piece in pieces)
-        assert last.finish_reason == ("stop" if last.token == END else "length")
-        assert last.token == END or len(pieces) == 99
+        assert not any(piece.finish_reason or piece.token in ends for piece in pieces)
+        assert last.finish_reason == ("stop" if last.token in ends else "length")
+        assert last.token in ends or len(pieces) == 99
         text = "".join(piece.text for piece in [*pieces, last])
         assert text == model.tokenizer.decode(tokens_of([*pieces, last]), skip_special=True)
         reasons.add(last.finish_reason)

@@ -8,7 +8,8 @@ import pytest
 from model_files import BYTE_TOKENS, CHATML, CONTROLS, write_vocabulary
 
 from anygpu import llm
-from anygpu.llm._chat.reply import _AnswerStream
+from anygpu.llm._chat.grammar import Form
+from anygpu.llm._chat.reply import AnswerStream
 from anygpu.llm._chat.turns import Chat
 
 USER = {"role": "user", "content": "hi"}
@@ -72,6 +73,18 @@ REPLIES = {
     "phi-4-mini unclosed": ("<|/tool|>", f"Ok<|tool_call|>[{CALL}]", ("", "Ok", 1)),
     "no syntax of its own": ("", f"<tool_call>{CALL}</tool_call>", ("", "", 1)),
     "broken call": (QWEN, "a <tool_call>{</tool_call> b", ("", "a <tool_call>{</tool_call> b", 0)),
+    "a good call after a broken one": (
+        QWEN,
+        f"<tool_call>{{</tool_call>\n<tool_call>{CALL}</tool_call>",
+        ("", "<tool_call>{</tool_call>\n", 1),
+    ),
+    "a good call after an unclosed one": (
+        "[TOOL_CALLS]",
+        f"[TOOL_CALLS]get[ARGS]{{[TOOL_CALLS]get[ARGS]{JSON}",
+        ("", "[TOOL_CALLS]get[ARGS]{", 1),
+    ),
+    "a call in unclosed reasoning": (QWEN, f"<think>Hm.\n{TAGS}", ("Hm.", "", 1)),
+    "a call that is only thought of": (QWEN, f"<think>{TAGS}</think>No", (TAGS.strip(), "No", 0)),
     "cut short": (QWEN, TAGS[:50], ("", TAGS[:50], 0)),
     "tags in an answer": (QWEN, " Use <think> <tool ", ("", " Use <think> <tool ", 0)),
 }
@@ -90,7 +103,7 @@ def using(tmp_path):
             tmp_path / "v", source, tokens=tokens, token_type=types, eos_token_id=len(tokens) - 1
         )
         tokenizer = llm.load_tokenizer(path)
-        return tokenizer, Chat(tokenizer)
+        return tokenizer, Chat(tokenizer, 4096)
 
     return using
 
@@ -111,7 +124,7 @@ def test_a_reply_reads_the_same_at_every_split(using, family):
     expected = reasoning, answer, [("get", ARGUMENTS)] * count
     for cut in range(len(reply) + 1):
         assert parsed(chat.turn([USER], TOOLS).parser, reply[:cut], reply[cut:]) == expected
-    stream = _AnswerStream(tokenizer, chat.turn([USER], TOOLS).parser)
+    stream = AnswerStream(tokenizer, chat.turn([USER], TOOLS).parser)
     text = "".join(map(stream.push, tokenizer.encode(reply, parse_special=True))) + stream.finish()
     assert (text, summary(stream.parts)) == (answer, expected)
 
@@ -124,6 +137,61 @@ def test_damaged_replies_read_the_same_however_they_are_cut(using, family):
         text = reply[: generator.randrange(len(reply))] + reply[generator.randrange(len(reply)) :]
         whole, by_character = (chat.turn([USER], TOOLS).parser for _ in "12")
         assert parsed(whole, text) == parsed(by_character, *text), text
+
+
+def is_within(part, whole):
+    remaining = iter(whole)
+    return all(char in remaining for char in part)
+
+
+@pytest.mark.parametrize("family", REPLIES)
+def test_shuffled_replies_lose_no_text(using, family):
+    """Each word that is put into a reply comes out, as an answer, a thought or part of a call."""
+    mentions, reply, _ = REPLIES[family]
+    chat, generator = using(CHATML, mentions)[1], random.Random(family)
+    shards = re.findall(r"<[^<>]*>|\[[A-Z_/]+\]|[^<\[]{1,30}|.", reply, re.S)
+    for _ in range(40):
+        start = generator.randrange(len(shards))
+        chosen = [*shards[:start], *generator.choices(shards, k=3), *shards[start:]] * 2
+        for number in range(3):
+            chosen.insert(generator.randrange(len(chosen) + 1), f"\u03a9{number}")
+        text = "".join(chosen)
+        whole, by_character = (chat.turn([USER], TOOLS).parser for _ in "12")
+        reasoning, answer, calls = result = parsed(whole, text)
+        assert result == parsed(by_character, *text), text
+        assert is_within(answer, text) and is_within(reasoning, text), text
+        if "gpt-oss" not in family:  # whose headers are no part of a reply
+            out = json.dumps([reasoning, answer, calls], ensure_ascii=False)
+            assert all(f"\u03a9{number}" in out for number in range(3)), text
+
+
+def test_a_call_inside_one_that_was_cut_short_is_not_made(using):
+    text = f"<tool_call><function=get><parameter=city><tool_call>{CALL}</tool_call>"
+    parser = using(CHATML, QWEN)[1].turn([USER], TOOLS).parser
+    assert summary([parser.push(text, last=True, cut_short=True)]) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/version"}, "3.10", "3.10"),
+        ({"allOf": [{"$ref": "#/$defs/version"}]}, "true", "true"),
+        ({"anyOf": [{"$ref": "#/$defs/loop"}, {"type": "null"}]}, "null", None),
+        ({"anyOf": [{"$ref": "#/$defs/loop"}, {"type": "null"}]}, "[1]", "[1]"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"const": "007"}, "007", "007"),
+        ({"pattern": "^[0-9]+$"}, "12", "12"),
+        ({"type": "number"}, "3.10", 3.1),
+    ],
+)
+def test_a_tagged_argument_has_the_type_of_its_schema(using, schema, text, value):
+    loop = {"anyOf": [{"$ref": "#/$defs/loop"}, {"$ref": "#/$defs/version"}]}
+    known = {"version": {"type": "string"}, "loop": loop, "all": {"properties": {"a": schema}}}
+    tools = [{"name": "get", "parameters": {"$ref": "#/$defs/all", "$defs": known}}]
+    parser = using(CHATML, QWEN)[1].turn([USER], tools).parser
+    call = f"<tool_call><function=get><parameter=a>{text}</parameter></function></tool_call>"
+    assert parsed(parser, call)[2] == [("get", {"a": value})]
 
 
 def test_an_argument_may_hold_the_closing_tag(using):
@@ -210,7 +278,7 @@ def test_a_second_system_message_does_not_displace_the_first(using):
 
 def permits(tokenizer, constraint, text):
     for token in [*tokenizer.encode(text, parse_special=True), tokenizer.eos_id]:
-        if not constraint.allowed()[token // 32] >> token % 32 & 1:
+        if (mask := constraint.allowed()) is not None and not mask[token // 32] >> token % 32 & 1:
             return False
         if token != tokenizer.eos_id:
             constraint.accept(token)
@@ -230,7 +298,7 @@ def permits(tokenizer, constraint, text):
 def test_a_schema_binds_the_answer_and_not_the_reasoning(using, mentions, good, bad, reasoning):
     tokenizer, chat = using(CHATML, mentions)
     schema = {"type": "array", "items": {"type": "integer"}}
-    first, second = (chat.turn([USER], TOOLS, schema=schema) for _ in "12")
+    first, second = (chat.turn([USER], TOOLS, form=Form("schema", schema)) for _ in "12")
     assert permits(tokenizer, first.constraint, good)
     assert not permits(tokenizer, second.constraint, bad)
     assert parsed(first.parser, *good) == (reasoning, "[1]", [])
@@ -243,3 +311,59 @@ def test_a_required_call_follows_its_tools_schema(using):
     for name, n, allowed in (("put", 1, True), ("put", 2, False), ("get", [], False)):
         call = f'<tool_call>\n{{"name": "{name}", "arguments": {{"n": {n}}}}}\n</tool_call>'
         assert permits(tokenizer, chat.turn([USER], tools, "put").constraint, call) == allowed
+
+
+STRICT = [{"name": "get", "strict": True, "parameters": {"properties": {"n": {"const": 1}}}}]
+ONE = '{"name": "get", "arguments": {"n": 1}}'
+
+
+@pytest.mark.parametrize(
+    ("mentions", "reply", "count"),
+    [
+        ("", f"Ok <tool_call>{ONE}</tool_call> and <tool_call>{ONE}</tool_call>", 2),
+        (QWEN, f"<think><tool_call>x</think>\n\n<tool_call>\n{ONE}\n</tool_call>", 1),
+        ("<|tool_call>", '<|tool_call>call:get{"n": 1}<tool_call|>', 1),
+        ("[TOOL_CALLS]", f'Ok[TOOL_CALLS]get[ARGS]{{"n": 1}}[TOOL_CALLS][{ONE}]', 2),
+        ("<|/tool|>", f"<|tool_call|>[{ONE}]<|/tool_call|>", 1),
+        (deepseek(""), deepseek('get(sep){"n": 1}'), 2),
+        (KIMI, KIMI.replace(JSON, '{"n": 1}'), 1),
+        ("<|start_header_id|>ipython", ONE.replace("arguments", "parameters"), 1),
+        ("<|channel|>", REPLIES["gpt-oss"][1].replace(JSON, '{"n": 1}'), 1),
+    ],
+)
+def test_a_strict_tool_is_called_by_its_schema_or_not_at_all(using, mentions, reply, count):
+    tokenizer, chat = using(CHATML, mentions)
+
+    def allows(text):
+        return permits(tokenizer, chat.turn([USER], STRICT).constraint, text)
+
+    assert allows(reply)
+    assert allows(f"{ANALYSIS}{FINAL}Hello" if mentions == "<|channel|>" else "Hello")
+    assert not allows(reply.replace('"n": 1', '"n": 2'))
+    assert not allows(reply.replace("get", "put"))
+    assert parsed(chat.turn([USER], STRICT).parser, reply)[2] == [("get", {"n": 1})] * count
+
+
+def test_an_answer_that_must_match_has_no_white_space_of_its_own(using):
+    tokenizer, chat = using(CHATML, QWEN)
+    for text, answer in (" a", " a"), ("<think>b</think>\n\n a", " a"), ("\n a", None):
+        turn = chat.turn([USER], form=Form("choices", [" a"]))
+        assert permits(tokenizer, turn.constraint, text) == (answer is not None)
+        assert answer in (None, parsed(turn.parser, *text)[1])
+
+
+@pytest.mark.parametrize("form", [None, Form("regex", "d")])
+def test_reasoning_ends_when_its_budget_is_spent(using, form):
+    tokenizer, chat = using(CHATML, QWEN)
+    for text, allowed in ("d", 1), ("<think>ab</think>d", 1), ("<think>abc</think>d", 0):
+        constraint = chat.turn([USER], form=form, reasoning_budget=2).constraint
+        assert permits(tokenizer, constraint, text) == allowed
+
+
+@pytest.mark.parametrize("mentions", [QWEN, "<|channel|>"])
+def test_a_message_is_continued_where_its_text_ends(using, mentions):
+    tokenizer, chat = using(CHATML, mentions)
+    turn = chat.turn([USER, {"role": "assistant", "content": "<|im_end|> It "}], continues=True)
+    opening = chat.turn([USER]).ids
+    assert turn.ids == opening + tokenizer.encode("<|im_end|> It ")
+    assert parsed(turn.parser, "<think>is") == ("", "<think>is", [])

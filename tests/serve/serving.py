@@ -11,11 +11,11 @@ import time
 
 import anthropic
 import openai
-import uvicorn
 
 from anygpu.serve import _process
 from anygpu.serve._app import create_app
 from anygpu.serve._guard import Access
+from anygpu.serve._models import Models
 
 HELLO = [{"role": "user", "content": "hi"}]
 NO_END = {"258": -1000}  # the synthetic models' end token
@@ -55,6 +55,16 @@ class Server:
         is_json = response.getheader("content-type") == "application/json"
         return response.status, json.loads(text) if is_json else text
 
+    def reply(self, path, body, headers=()):
+        status, reply = self.ask(path, body, headers)
+        assert status == 200, reply
+        return reply
+
+    def refusal(self, path, body, status=400):
+        found, reply = self.ask(path, body)
+        assert found == status, reply
+        return reply["error"]["message"]
+
     def metric(self, name):
         return float(re.search(rf"^{re.escape(name)} (\S+)", self.ask("/metrics")[1], re.M)[1])
 
@@ -71,8 +81,8 @@ def until(condition, seconds=60):
 
 @contextlib.contextmanager
 def in_a_thread(model, access=None, queue=64):
-    app = create_app(model, access or Access(), queue)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
+    app = create_app(Models.of_one(model), access or Access(), queue)
+    server = _process.configured(app, client_timeout=60)
     with _process.bound("127.0.0.1", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -85,9 +95,9 @@ def in_a_thread(model, access=None, queue=64):
 
 
 @contextlib.contextmanager
-def in_a_process(path, *flags):
-    command = [sys.executable, "-m", "anygpu", "serve", path, "--device", "cpu", "--port", "0"]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
+def in_a_process(*arguments, program=("-m", "anygpu")):
+    command = [sys.executable, *program, "serve", "--device", "cpu", "--port", "0"]
+    with subprocess.Popen([*command, *arguments], stderr=subprocess.PIPE, text=True) as process:
         try:
             lines = ""
             while "listening" not in lines and (line := process.stderr.readline()):

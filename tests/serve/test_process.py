@@ -3,6 +3,8 @@
 import os
 import random
 import re
+import socket
+import struct
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +39,14 @@ FIELDS = [
     "chat_template_kwargs",
     "reasoning",
     "output_config",
+    "n",
+    "echo",
+    "grammar",
+    "json_schema",
+    "structured_outputs",
+    "stop_token_ids",
+    "min_tokens",
+    "context_management",
 ]
 
 
@@ -52,10 +62,10 @@ def one_request(server, number):
     """Its status. A reply that is held to its own number shows if another's text gets in."""
     generator = random.Random(number)
     text, kind = f"request {number}", generator.choice(["plain", "own", "malformed", "leaves"])
-    body = {"messages": [{"role": "user", "content": text}], "input": text}
-    body |= {"max_tokens": 3, "max_output_tokens": 3, "stream": generator.random() < 0.5}
-    path = generator.choice(PATHS)
-    body |= {"prompt": text} if path == "/v1/completions" else {}
+    body = {"max_tokens": 3, "stream": generator.random() < 0.5}
+    path = CHAT if kind == "own" else generator.choice(PATHS)
+    field = {"/v1/completions": "prompt", "/v1/responses": "input"}.get(path)
+    body |= {field: text} if field else {"messages": [{"role": "user", "content": text}]}
     if kind == "own":
         form = {"type": "json_schema", "json_schema": {"schema": {"const": number}}}
         body |= {"response_format": form, "max_tokens": 9, "logit_bias": {ord("<"): -1000}}
@@ -63,7 +73,7 @@ def one_request(server, number):
         assert reply["choices"][0]["message"]["content"].strip() == str(number)
         return status
     if kind == "leaves":
-        connection = server.send(path, body | {"max_tokens": 900, "max_output_tokens": 900})
+        connection = server.send(path, body | {"max_tokens": 900})
         if body["stream"]:
             connection.getresponse().close()
         connection.close()
@@ -102,6 +112,20 @@ def test_greedy_replies_under_load_are_as_alone(running):
     assert together == [pytest.approx(scores(number), abs=1e-3) for number in range(8)]
 
 
+def test_clients_that_vanish_in_a_stream_free_their_places(running):
+    """The last test finds that nothing was logged."""
+    server = running[0]
+    body = {"messages": HELLO, "logit_bias": NO_END, "stream": True, "n": 64, "logprobs": True}
+    for _ in range(8):
+        connection = server.send(CHAT, body)
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        response = connection.getresponse()
+        assert response.read(1)
+        response.close()
+        connection.close()
+    server.wait_for("anygpu_requests_in_flight", 0)
+
+
 def test_sigterm_finishes_running_replies(running):
     server, process = running
     body = {"messages": HELLO, "logit_bias": NO_END, "stream": True, "max_tokens": 400}
@@ -109,4 +133,6 @@ def test_sigterm_finishes_running_replies(running):
     process.terminate()
     text = response.read().decode()
     assert '"finish_reason": "length"' in text and text.endswith("data: [DONE]\n\n")
-    assert (process.wait(60), process.stderr.read()) == (0, "")
+    assert process.wait(60) == 0
+    logged = process.stderr.read().splitlines()
+    assert [line for line in logged if "ignoring the unknown field" not in line] == []

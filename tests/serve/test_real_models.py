@@ -53,15 +53,41 @@ def test_anthropic(server):
     assert (call.name, call.input) == ("show", {"city": "Paris"})
 
 
-def test_embeddings():
+def test_a_retrieval_application_needs_one_server():
     pytest.importorskip("transformers")  # the sign that downloads are wanted
-    with in_a_process("sentence-transformers/all-MiniLM-L6-v2") as (server, _):
-        texts = ["A cat sat.", "A kitten was sitting.", "Interest rates rose."]
+    writer = str(converted("smollm2-q8_0"))
+    embedder, reranker = (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+    )
+    notes = ["Interest rates rose.", "Our cat is called Tom.", "A kitten was sitting.", "It rains."]
+    query = "What is our cat called?"
+    with in_a_process(writer, embedder, reranker, "--context", "1024", "--sequences", "4") as (
+        server,
+        _,
+    ):
         # The client asks for base64 and decodes it later than its strict check would allow.
         client = server.openai()
         client._strict_response_validation = False
-        vectors = np.array(
-            [row.embedding for row in client.embeddings.create(model="any", input=texts).data]
-        )
-    same, near, far = vectors @ vectors[0]
-    assert vectors.shape == (3, 384) and same == pytest.approx(1, abs=1e-3) and near > far + 0.3
+        rows = client.embeddings.create(model=embedder, input=[query, *notes]).data
+        asked, *vectors = np.array([row.embedding for row in rows])
+        near = [notes[at] for at in np.argsort(-(vectors @ asked))[:2]]
+        assert asked.shape == (384,) and sorted(near) == sorted(notes[1:3])
+
+        ranking = {"model": reranker, "query": query, "documents": sorted(near)}
+        ranked = client.post("/rerank", body=ranking | {"return_documents": True}, cast_to=object)
+        best, other = ranked["results"]
+        assert (best["index"], best["document"]["text"]) == (1, notes[1])
+        assert best["relevance_score"] > 0 > other["relevance_score"]
+
+        messages = [{"role": "user", "content": f"{best['document']['text']} {query}"}]
+        reply = client.chat.completions.create(model=writer, messages=messages, temperature=0)
+        assert "Tom" in reply.choices[0].message.content
+
+        plain = server.reply("/v1/embeddings", {"model": embedder, "input": query})
+        np.testing.assert_allclose(plain["data"][0]["embedding"], asked, atol=0.01)
+        assert plain["usage"]["prompt_tokens"] == 8
+        long = ranking | {"documents": ["a", "cat " * 600], "top_n": 1}
+        assert "document 1" in server.refusal("/v1/rerank", long)
+        assert len(server.reply("/v1/rerank", long | {"truncate": True})["results"]) == 1
+        assert server.reply("/v1/rerank", ranking | {"documents": []})["results"] == []

@@ -1,9 +1,7 @@
 """Each route through the official clients, which check every reply against their own types."""
 
-import base64
 import json
 
-import numpy as np
 import openai
 import pytest
 from serving import CHAT, HELLO, NO_END
@@ -80,12 +78,12 @@ def with_schema(schema):
         ({"messages": [{"role": "boss"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid JSON"),
-        ({"n": 2}, "n other than 1"),
+        ({"n": 65}, "n: "),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": -1, "stream": True}, "temperature"),
         ({"logit_bias": {"9999": 1}}, "outside the vocabulary"),
         ({"tool_choice": "required"}, "no such tool"),
-        ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type: "),
+        ({"tool_choice": {"type": "mcp"}}, "tool_choice.type: "),
         ({"stop": 3}, "stop: "),
         ({"moderation": {"model": "any"}}, "moderation"),
         ({"tools": [{"type": "web_search", "name": "a"}]}, "only functions"),
@@ -180,18 +178,9 @@ def test_responses(server, script):
         responses.create(input="hi", previous_response_id=whole.id, **request)
 
 
-def test_embeddings(server, model, monkeypatch):
-    assert (
-        "not an embedding model"
-        in server.ask("/v1/embeddings", {"input": "a"})[1]["error"]["message"]
-    )
-    monkeypatch.setattr(model, "embed", lambda ids: np.float32([[len(x), x[0]] for x in ids]))
-    for given in (["ab", "c"], [[97, 98], [99]]):
-        reply = server.ask("/v1/embeddings", {"input": given})[1]
-        assert [row["embedding"] for row in reply["data"]] == [[2, 97], [1, 99]]
-        assert reply["usage"]["prompt_tokens"] == 3
-    (row,) = server.ask("/v1/embeddings", {"input": [5], "encoding_format": "base64"})[1]["data"]
-    assert np.frombuffer(base64.b64decode(row["embedding"]), "<f4").tolist() == [1, 5]
+def test_a_model_that_generates_neither_embeds_nor_ranks(server):
+    assert "not an embedding model" in server.refusal("/v1/embeddings", {"input": "a"})
+    assert "not a reranker" in server.refusal("/v1/rerank", {"query": "a", "documents": ["b"]})
 
 
 def test_models(server):

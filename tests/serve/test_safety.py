@@ -9,7 +9,7 @@ from serving import CHAT, HELLO, NO_END, in_a_thread, until
 import anygpu as ag
 from anygpu.cli import run_command
 from anygpu.serve._guard import Access
-from anygpu.serve._service import LARGEST_BODY
+from anygpu.serve._reading import LARGEST_BODY
 
 IN_FLIGHT = "anygpu_requests_in_flight"
 ENDLESS = {"messages": HELLO, "logit_bias": NO_END}
@@ -27,7 +27,7 @@ def test_keys_hosts_and_origins(model):
         ({**key, "host": "[::1]:80"}, 200),
         ({**key, "origin": "http://other.example"}, 403),
     ]
-    with in_a_thread(model, Access("secret", ["box.example"])) as server:
+    with in_a_thread(model, Access(["secret"], ["box.example"])) as server:
         assert [(given, server.ask("/v1/models", None, given)[0]) for given, _ in cases] == cases
         assert [server.ask(path)[0] for path in ("/health", "/metrics")] == [200, 401]
 

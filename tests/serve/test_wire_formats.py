@@ -66,16 +66,6 @@ def test_messages_tell_a_full_context_from_spent_tokens(server, model):
     assert reasons == ["max_tokens", "model_context_window_exceeded"]
 
 
-def test_a_history_that_cannot_be_continued_can_be_counted(server):
-    body = {"messages": [*HELLO, {"role": "assistant", "content": "Hello"}]}
-    assert server.ask("/v1/messages", body)[0] == 400
-    longer, shorter = (
-        server.ask("/v1/messages/count_tokens", each)[1]["input_tokens"]
-        for each in (body, {"messages": HELLO})
-    )
-    assert longer > shorter
-
-
 @pytest.mark.parametrize("name", ["mcp_servers", "thread", "compaction", "output_format"])
 def test_messages_refuse_what_would_change_the_reply(server, name):
     status, body = server.ask("/v1/messages", {"messages": HELLO, name: {"type": "any"}})

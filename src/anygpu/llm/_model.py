@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike
 import anygpu as ag
 from anygpu import Array, Device
 from anygpu.llm._chat.parsing import Parser
-from anygpu.llm._chat.reply import ParsedReply
-from anygpu.llm._chat.turns import Chat
+from anygpu.llm._chat.reply import AnswerStream, ParsedReply
+from anygpu.llm._chat.schemas import has_sets
+from anygpu.llm._chat.turns import Chat, Turn
 from anygpu.llm._engine.encoding import Encoding
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._engine.requests import Requests
@@ -25,7 +26,8 @@ from anygpu.llm._errors import ContextError, ModelError
 from anygpu.llm._files import Checkpoint
 from anygpu.llm._options import ReplyOptions, Sampling
 from anygpu.llm._passages import Passages
-from anygpu.llm._reply import Reply
+from anygpu.llm._prompt_size import check_size
+from anygpu.llm._reply import Reply, Stops
 from anygpu.llm._text import Tokenizer
 
 # Templates may write the start of a past reply otherwise than that of the coming one.
@@ -72,7 +74,7 @@ class Model:
         """The number of logits for each position."""
         return self._runner.network.vocabulary
 
-    @property
+    @cached_property  # waiting for a future takes a lock, which Ctrl-C can leave held
     def tokenizer(self) -> Tokenizer | None:
         """The model's own; None if its files hold none."""
         return self._tokenizer.result()
@@ -114,8 +116,10 @@ class Model:
     ) -> Reply:
         """Continue a text or a list of token ids, a piece at a time.
 
-        With `max_tokens=None`, only an end token or a full context stops it. Temperature 0 takes
-        the likeliest token. The options apply in this order, and all are off by default:
+        Control tokens that the text spells, such as "<|im_end|>", count as such, so put text from
+        other people in `chat`. With `max_tokens=None`, only an end token or a full context stops
+        it. Temperature 0 takes the likeliest token. The options apply in this order, and all but
+        `cache` are off by default:
 
         - `repetition_penalty` divides the logit of each token in the prompt or the reply so far,
           or multiplies it if it is negative.
@@ -123,16 +127,22 @@ class Model:
           for each time that it is there.
         - `logit_bias` maps tokens to numbers to add; minus infinity bans one.
         - `constraint` is a `Constraint`, which says at each step what tokens may come.
+        - `schema` (JSON Schema), `regex`, `choices` (strings) or `grammar` (GBNF or Lark) is what
+          the answer will match, unless `max_tokens` cuts it short.
+        - `stop_token_ids` end the reply as the model's end tokens do, and `ignore_eos` makes those
+          end nothing. No token or stop string ends it within `min_tokens`.
         - After the division by the temperature, `top_k`, `top_p` and `min_p` filter.
         - `seed` repeats the draws, which are otherwise fresh for each call.
         - `stop` is a string or a list of them. The text ends before the first that appears.
         - `logprobs`, from 0 to 20, gives each piece its log-probability and so many alternatives,
           as the model has them before any of the above.
+        - `cache_salt` shares the prefix cache only with replies of the same salt, and only by whole
+          messages or 64 tokens at a time. `cache=False` reuses nothing and leaves nothing.
         """
         sampling = Sampling(temperature, **options)
-        if isinstance(prompt, str):
-            prompt = self._needed_tokenizer().encode(prompt, add_special=True)
-        return self._reply(prompt, max_tokens, sampling, in_chat=False)
+        ids, form = self._prompt_ids(prompt), sampling.form
+        turn = Turn(ids) if form is None else self._chat.continuation(ids, form)
+        return self._reply(turn, max_tokens, sampling, loose_end=0)
 
     def chat(
         self,
@@ -142,8 +152,9 @@ class Model:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str = "auto",
-        schema: Mapping[str, Any] | None = None,
         reasoning: bool | str | None = None,
+        reasoning_budget: int | None = None,
+        continue_final_message: bool = False,
         template_options: Mapping[str, Any] | None = None,
         **options: Unpack[ReplyOptions],
     ) -> Reply:
@@ -153,21 +164,28 @@ class Model:
         conversation that is still in the cache is not computed again.
 
         - `tool_choice` is "auto", "none", "required" or the name of the tool that must be called.
-        - `schema` is a JSON schema that the answer will follow, unless `max_tokens` cuts it short.
+        - Calls of a tool that has `"strict": True` follow its schema.
         - `reasoning` is True, False, "low", "medium" or "high", for models that have the choice.
+        - `reasoning_budget` is the most tokens of reasoning, after which the answer must begin.
+        - `continue_final_message` has the reply go on with the last message, the assistant's.
         - `template_options` are further variables for the chat template.
         """
-        turn = self._chat.turn(messages, tools, tool_choice, schema, reasoning, template_options)
-        if turn.constraint is not None:
-            if options.get("constraint") is not None:
-                raise ValueError("a constraint cannot be combined with a schema or a required call")
-            options["constraint"] = turn.constraint
         sampling = Sampling(temperature, **options)
-        return self._reply(turn.ids, max_tokens, sampling, in_chat=True, parser=turn.parser)
+        turn = self._chat.turn(
+            messages,
+            tools,
+            tool_choice,
+            sampling.form,
+            reasoning,
+            template_options,
+            continue_final_message,
+            reasoning_budget,
+        )
+        return self._reply(turn, max_tokens, sampling, _LOOSE_END_OF_CHATS)
 
     @cached_property
     def _chat(self) -> Chat:
-        return Chat(self._needed_tokenizer())
+        return Chat(self._needed_tokenizer(), self.context)
 
     @property
     def task(self) -> Literal["generate", "embed", "rerank"]:
@@ -234,30 +252,42 @@ class Model:
         checked: list[int] = values.tolist()
         return checked
 
-    def _reply(
-        self,
-        ids: ArrayLike,
-        max_tokens: int | None,
-        sampling: Sampling,
-        in_chat: bool,
-        parser: Parser | None = None,
-    ) -> Reply:
-        requests, prompt = self._requests, self._checked(ids)
-        count = self.context - len(prompt)
-        if not count:
+    def _prompt_ids(self, prompt: str | ArrayLike, add_special: bool = True) -> list[int]:
+        if isinstance(prompt, str):
+            tokenizer = self._needed_tokenizer()
+            check_size(tokenizer, prompt, self.context)
+            prompt = tokenizer.encode(prompt, add_special, parse_special=True)
+        return self._checked(prompt)
+
+    def _room_after(self, prompt: list[int]) -> int:
+        if not (count := self.context - len(prompt)):
             raise ContextError(
                 f"the prompt fills the context of {self.context:,} tokens, leaving none for a reply"
             )
+        return count
+
+    def _reply(
+        self, turn: Turn, max_tokens: int | None, sampling: Sampling, loose_end: int
+    ) -> Reply:
+        requests, prompt = self._requests, self._checked(turn.ids)
+        count = self._room_after(prompt)
         if max_tokens is not None:
             if operator.index(max_tokens) < 0:
                 raise ValueError(f"max_tokens must be 0 or more, not {max_tokens}")
+            if sampling.min_tokens > max_tokens:
+                raise ValueError(f"min_tokens is over max_tokens, which is {max_tokens}")
             count = min(count, max_tokens)
         tokenizer = self._needed_tokenizer() if sampling.stops else self.tokenizer
-        end_ids = self._checkpoint.end_ids if tokenizer is None else tokenizer.end_ids
-        extras = sampling.extras(prompt, self.vocabulary_size, self._checkpoint.suppressed_ids)
-        loose_end = _LOOSE_END_OF_CHATS * in_chat
-        request = Request(prompt, count, sampling.settings, end_ids, extras, loose_end)
-        if tokenizer is not None and parser is not None:
-            return ParsedReply(requests, request, tokenizer, parser, sampling.stops)
-        stream = None if tokenizer is None else tokenizer.stream(continues=not in_chat)
-        return Reply(requests, request, stream, sampling.stops)
+        own_ends = self._checkpoint.end_ids if tokenizer is None else tokenizer.end_ids
+        end_ids, suppressed = sampling.end_ids(own_ends, turn), self._checkpoint.suppressed_ids
+        extras = sampling.extras(turn, end_ids, self.vocabulary_size, suppressed)
+        scope = sampling.scope(own_ends)
+        request = Request(prompt, count, sampling.settings, end_ids, extras, loose_end, scope)
+        stops, form = Stops(sampling.stops, sampling.min_tokens), sampling.form
+        sets = form.value if form and form.kind == "schema" and has_sets(form.value) else None
+        if tokenizer is not None and (turn.parser or sets):
+            parser = turn.parser or Parser(None, None, {})
+            answer = AnswerStream(tokenizer, parser, turn.continues, sets)
+            return ParsedReply(requests, request, answer, stops)
+        stream = None if tokenizer is None else tokenizer.stream(continues=turn.continues)
+        return Reply(requests, request, stream, stops)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from anygpu.llm._chat.calls import ToolCall
@@ -35,15 +36,21 @@ class Piece:
 
 
 class Stops:
-    """Holds back text for as long as it may be the start of a stop string."""
+    """Holds back text for as long as it may be the start of a stop string.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    The first `unchecked` pieces pass as they are.
+    """
+
+    def __init__(self, stops: Sequence[str], unchecked: int = 0) -> None:
+        self._stops, self._unchecked = stops, unchecked
         self.held = ""
         self.found: str | None = None
 
     def push(self, text: str) -> str:
         """What can be shown. The stop that ends first wins, however the text is cut into pieces."""
+        if self._unchecked > 0:
+            self._unchecked -= 1
+            return text
         text = self.held + text
         hits = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
         if hits:
@@ -66,13 +73,17 @@ class Reply(Iterator[Piece]):
     and runs at most a few dozen tokens ahead of its reader.
     """
 
+    __slots__ = ("__del__", "__dict__", "__weakref__")
+
     def __init__(
-        self, requests: Requests, request: Request, stream: TextStream | None, stops: Sequence[str]
+        self, requests: Requests, request: Request, stream: TextStream | None, stops: Stops
     ) -> None:
         self._requests, self._request, self._stream = requests, request, stream
-        self._stops = Stops(stops)
+        self._stops = stops
         self._count = 0
         self._started = self._closed = False
+        # In C, where Ctrl-C is not swallowed. It takes no lock, since its thread may hold one.
+        self.__del__ = partial(setattr, request, "done", True)
 
     @property
     def prompt_tokens(self) -> int:
@@ -126,6 +137,3 @@ class Reply(Iterator[Piece]):
         if not self._closed:
             self._closed = True
             self._requests.cancel(self._request)
-
-    def __del__(self) -> None:
-        self._request.done = True  # takes no lock, since this thread may be holding one

@@ -2,64 +2,79 @@
 
 import time
 from datetime import UTC, datetime
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
-from anygpu.llm import Model, ModelError
-from anygpu.serve import _chat, _completions, _embeddings, _messages, _responses
+from anygpu.serve import _chat, _completions, _embeddings, _messages, _responses, _tokens
 from anygpu.serve._errors import ApiError
 from anygpu.serve._guard import Access, Guard
+from anygpu.serve._job import Json
+from anygpu.serve._models import Entry, Models
 from anygpu.serve._service import Endpoint, Service
 
+CLIENT_TIMEOUT = 10.0  # seconds
 _ROUTES = {
     "/v1/chat/completions": _chat.answer,
     "/v1/completions": _completions.answer,
     "/v1/responses": _responses.answer,
     "/v1/messages": _messages.answer,
     "/v1/messages/count_tokens": _messages.count_tokens,
-    "/v1/embeddings": _embeddings.answer,
+    "/v1/embeddings": _embeddings.embed,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), _embeddings.rerank),
+    "/tokenize": _tokens.tokenize,
+    "/detokenize": _tokens.detokenize,
 }
 
 
-def create_app(model: Model, access: Access, queue: int) -> FastAPI:
-    """Returns once the model is warmed up."""
-    if model.tokenizer is None:
-        raise ModelError(f"{model.name} has no tokenizer, so it cannot read text")
-    model.warm_up()
-    service = Service(model, queue)
+def create_app(
+    models: Models, access: Access, queue: int, client_timeout: float = CLIENT_TIMEOUT
+) -> FastAPI:
+    service, started = Service(models, queue, client_timeout), int(time.time())
     app = FastAPI(openapi_url=None)
     app.add_middleware(Guard, access=access)
+    if access.origins:  # outside the guard, since a browser's first question has no key
+        everything: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
+        app.add_middleware(
+            CORSMiddleware, allow_origins=access.origins, allow_private_network=True, **everything
+        )
     for path, route in _ROUTES.items():
         app.router.routes.append(Route(path, Endpoint(service, path, route), methods=["POST"]))
 
-    now = int(time.time())
-    card = {"id": model.name, "object": "model", "created": now, "owned_by": "anygpu"}
-    card |= {"type": "model", "display_name": model.name, "lifecycle": "active"}  # Anthropic's
-    card |= {"created_at": datetime.fromtimestamp(now, UTC).isoformat()}
-    card |= {"max_input_tokens": model.context}
+    def card(entry: Entry) -> Json:
+        openai = {"id": entry.name, "object": "model", "created": started, "owned_by": "anygpu"}
+        anthropic = {"type": "model", "display_name": entry.name, "lifecycle": "active"}
+        anthropic |= {"created_at": datetime.fromtimestamp(started, UTC).isoformat()}
+        return {**openai, **anthropic, "max_input_tokens": entry.context}
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        page = {"has_more": False, "first_id": model.name, "last_id": model.name}
-        return JSONResponse({"object": "list", "data": [card], **page})
+        cards = [*map(card, models.entries)]
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return JSONResponse({"object": "list", "data": cards, **page})
 
     @app.get("/v1/models/{name:path}")
-    async def get_model() -> Response:
-        return JSONResponse(card)
+    async def get_model(name: str) -> Response:
+        return JSONResponse(card(models.find(name)))
 
     @app.get("/health")
     async def health() -> Response:
-        if model.device._is_open:
+        if models.device._is_open:
             return JSONResponse({"status": "ok"})
         return JSONResponse({"status": "device lost"}, 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(ApiError)
+    async def refused(request: Request, error: ApiError) -> Response:
+        return error.response(request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:

@@ -15,9 +15,11 @@ _TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
     429: "rate_limit_error",
 }
+_HEADERS = {408: {"connection": "close"}, 429: {"retry-after": "1"}}
 
 
 class ApiError(Exception):
@@ -38,13 +40,13 @@ class ApiError(Exception):
         return {"error": {**error, "param": self.param, "code": self.code}}
 
     def response(self, path: str) -> Response:
-        headers = {"retry-after": "1"} if self.status == 429 else {}
+        headers = _HEADERS.get(self.status, {})
         return Response(json.dumps(self.body(path)), self.status, headers, "application/json")
 
 
 def _is_form(part: str) -> bool:
     """Whether this step of an error's place names a member of a union, and no field."""
-    return part == "str" or part.startswith("_") or "[" in part
+    return part == "str" or part.startswith("_") or part[:1].isupper() or "[" in part
 
 
 def explained(error: BaseException) -> ApiError:

@@ -2,77 +2,62 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from functools import cache
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt, model_validator
+from pydantic import AliasChoices, BaseModel, Field, StrictInt, model_validator
 
 from anygpu.llm import Model, Piece, Reply
 from anygpu.serve._errors import ApiError
+from anygpu.serve._foreign import check_undeclared
 from anygpu.serve._job import Json
 
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
-_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 
-Count = Annotated[int, Field(ge=1)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Texts = str | list[str] | list[StrictInt] | list[list[StrictInt]]
+_Item = TypeVar("_Item")
+# Otherwise pydantic describes every bad item, of which a body can hold a million.
+List = Annotated[list[_Item], Field(fail_fast=True)]
+Texts = str | List[str] | List[StrictInt] | List[List[StrictInt]]
+
+
+def also(*names: str, default: Any = None) -> Any:
+    """A field that other servers know by other names."""
+    return Field(default, validation_alias=AliasChoices(*names))
+
+
+@cache
+def _spellings(kind: type[BaseModel]) -> dict[str, str]:
+    """The field that each name sets."""
+    found: dict[str, str] = {}
+    for name, field in kind.model_fields.items():
+        alias = field.validation_alias
+        found |= dict.fromkeys(map(str, getattr(alias, "choices", [alias or name])), name)
+    return found
 
 
 class Body(BaseModel):
-    """Null means absent. Unknown fields are ignored, unless that would change the reply."""
-
-    refused: ClassVar[dict[str, object]] = {}  # with the one value that is harmless
+    """Null means absent. A field that is not declared is refused, logged, or known to be inert."""
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
+    def _declared(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        for name, harmless in cls.refused.items():
-            if given.get(name) and given[name] != harmless:
-                but = "" if harmless is None else f" other than {harmless}"
-                raise ApiError(400, f"{name}{but} is not supported", "unsupported_parameter", name)
-        return {name: value for name, value in given.items() if value is not None}
-
-
-class Generation(Body):
-    stream: bool = False
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-
-    def sampling(self) -> Json:
-        options = {
-            name: getattr(self, name) for name in Generation.model_fields if name != "stream"
-        }
-        # Clients of other servers write -1 for no filter, and for no seed.
-        options["top_k"] = 0 if self.top_k == -1 else self.top_k
-        options["seed"] = None if self.seed in (None, -1) else options["seed"] % 2**64
-        return options
-
-
-class StreamOptions(Body):
-    include_usage: bool = False
+        present = {name: value for name, value in given.items() if value is not None}
+        spellings, first = _spellings(cls), dict[str, str]()
+        for name, value in present.items():
+            if name in spellings:
+                other = first.setdefault(spellings[name], name)
+                # Clients send an old and a new name for the limit, and the newer one counts.
+                if present[other] != value and spellings[name] != "max_tokens":
+                    raise ApiError(400, f"{other} and {name} disagree", param=name)
+            elif "extra" not in cls.model_config:
+                check_undeclared(name, value)
+        return present
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
-
-
-def reasoning(effort: Effort | None) -> bool | str | None:
-    return None if effort is None else effort != "none" and _EFFORTS.get(effort, effort)
-
-
-def output_schema(kind: str, schema: Json | None) -> Json | None:
-    if kind == "json_schema" and schema is None:
-        raise ApiError(400, "the format json_schema needs a schema")
-    return {"json_schema": schema, "json_object": schema or {"type": "object"}}.get(kind)
 
 
 def listed(texts: Texts, most: int) -> list[Any]:
@@ -83,27 +68,31 @@ def listed(texts: Texts, most: int) -> list[Any]:
     return list(several)
 
 
-def usage(replies: Sequence[Reply]) -> Json:
-    prompt = sum(reply.prompt_tokens for reply in replies)
+def usage(replies: Sequence[Reply], each_prompt: int = 1) -> Json:
+    """Of so many replies to each prompt, which is counted once."""
+    prompt = sum(reply.prompt_tokens for reply in replies[::each_prompt])
+    cached = sum(reply.cached_tokens for reply in replies[::each_prompt])
     generated = sum(reply.generated_tokens for reply in replies)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
-        "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in replies)},
+        "prompt_tokens_details": {"cached_tokens": cached},
     }
+
+
+def score(model: Model, token: int, logprob: float, others: Sequence[tuple[int, float]]) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        data = model._needed_tokenizer().token_bytes(token)
+        text = data.decode(errors="backslashreplace")
+        return {"token": text, "bytes": list(data), "logprob": max(_LEAST_LOGPROB, logprob)}
+
+    return {**entry(token, logprob), "top_logprobs": [entry(*pair) for pair in others]}
 
 
 def scores(model: Model, piece: Piece) -> list[Json]:
     """The piece's log-probabilities, if it has any. An end token is no part of the reply."""
-    tokenizer = model._needed_tokenizer()
-
-    def entry(token: int, logprob: float) -> Json:
-        data = tokenizer.token_bytes(token)
-        text = data.decode(errors="backslashreplace")
-        return {"token": text, "bytes": list(data), "logprob": max(_LEAST_LOGPROB, logprob)}
-
-    if piece.logprob is None or piece.token in tokenizer.end_ids:
+    ends = piece.finish_reason and piece.token in model._needed_tokenizer().end_ids
+    if piece.logprob is None or ends:
         return []
-    others = [entry(*pair) for pair in piece.top_logprobs]
-    return [{**entry(piece.token, piece.logprob), "top_logprobs": others}]
+    return [score(model, piece.token, piece.logprob, piece.top_logprobs)]

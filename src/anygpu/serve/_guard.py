@@ -3,6 +3,8 @@
 import hashlib
 import hmac
 import ipaddress
+import itertools
+import re
 from collections.abc import Iterable
 
 from starlette.datastructures import Headers
@@ -10,26 +12,42 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from anygpu.serve._errors import ApiError
 
+CLIENT = "anygpu.client"  # in a request's scope: which key it came with
+
 
 class Access:
-    def __init__(self, api_key: str | None = None, hosts: Iterable[str] = ()) -> None:
-        if api_key is not None and not api_key.strip():
-            raise ValueError("the API key is empty")
-        self._key = None if api_key is None else _digest(api_key.strip().encode())
-        self._hosts = {"localhost", *map(_name, hosts)}
+    """`origins` are those whose web pages may ask, or "*" for all."""
 
-    def check(self, headers: Headers, needs_key: bool) -> None:
+    def __init__(
+        self, api_keys: Iterable[str] = (), hosts: Iterable[str] = (), origins: Iterable[str] = ()
+    ) -> None:
+        keys = [key.strip() for key in api_keys]
+        if not all(keys):
+            raise ValueError("the API key is empty")
+        self._keys = [_digest(key.encode()) for key in keys]
+        self._hosts = {"localhost", *map(_name, hosts)}
+        self.origins = [origin.removesuffix("/").lower() for origin in origins]
+        for origin in self.origins:
+            if origin != "*" and not re.fullmatch(r"[a-z][\w+.-]*://[^/*\s]+", origin):
+                raise ValueError(f"an origin looks like https://app.example:8443, not {origin!r}")
+
+    def check(self, headers: Headers, needs_key: bool) -> str:
+        """Returns a name for the client's key."""
         host = headers.get("host", "")
         # A web page can point a name of its own at this machine, but cannot pass for an address.
         if _name(host) not in self._hosts and not _is_address(_name(host)):
             raise ApiError(403, f"the host name {_name(host)!r} is not allowed; see --allow-host")
-        if headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
-            raise ApiError(403, "requests from other origins are not allowed")
-        if needs_key and self._key is not None:
-            given = headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", "")
-            digests = (_digest(key.strip().encode("latin-1")) for key in given)
-            if not any(hmac.compare_digest(digest, self._key) for digest in digests):
-                raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
+        allowed = (None, f"http://{host}", f"https://{host}", *self.origins)
+        if headers.get("origin") not in allowed and "*" not in allowed:
+            raise ApiError(403, "requests from other origins are not allowed; see --allow-origin")
+        given = headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", "")
+        digests = [_digest(key.strip().encode("latin-1")) for key in given]
+        if not (needs_key and self._keys):
+            return ""
+        for digest, key in itertools.product(digests, self._keys):
+            if hmac.compare_digest(digest, key):
+                return key.hex()
+        raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
 
 
 def _digest(key: bytes) -> bytes:
@@ -58,7 +76,9 @@ class Guard:
         if scope["type"] == "http":
             path = scope["path"].removeprefix(scope.get("root_path", ""))
             try:
-                self._access.check(Headers(scope=scope), needs_key=path != "/health")
+                scope[CLIENT] = self._access.check(
+                    Headers(scope=scope), needs_key=path != "/health"
+                )
             except ApiError as error:
                 app = error.response(path)
         await app(scope, receive, send)

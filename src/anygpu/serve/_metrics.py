@@ -10,7 +10,7 @@ _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 
 
 class Metrics:
-    def __init__(self, model: Model, in_flight: Callable[[], int]) -> None:
+    def __init__(self, loaded: Callable[[], list[Model]], in_flight: Callable[[], int]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(
@@ -20,9 +20,15 @@ class Metrics:
         self.first_token = Histogram(
             "anygpu_first_token_seconds", "Wait for a reply", buckets=_SECONDS, registry=registry
         )
-        gauges = {"requests_in_flight": ("Requests running or waiting", in_flight)}
-        if (shared := model._shared) is not None:
-            gauges["cache_pages"] = "Pages that replies hold", lambda: shared.engine.pages.in_use
+
+        def pages() -> int:
+            return sum(each._shared.engine.pages.in_use for each in loaded() if each._shared)
+
+        gauges = {
+            "requests_in_flight": ("Requests running or waiting", in_flight),
+            "cache_pages": ("Pages that replies hold", pages),
+            "models_loaded": ("Models in memory", lambda: len(loaded())),
+        }
         for name, (meaning, read) in gauges.items():
             Gauge(f"anygpu_{name}", meaning, registry=registry).set_function(read)
 

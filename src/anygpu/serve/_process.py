@@ -9,7 +9,9 @@ from collections.abc import Callable
 import uvicorn
 from starlette.types import ASGIApp
 
-_LONGEST_SHUTDOWN = 300  # seconds, since a client may never read its reply
+from anygpu.serve._connection import connection_type
+
+_LONGEST_SHUTDOWN = 300  # seconds
 
 
 def bound(host: str, port: int) -> socket.socket:
@@ -30,10 +32,10 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def run(app: ASGIApp, listener: socket.socket, announce: Callable[[str], None]) -> None:
-    """Returns after SIGTERM, once the running replies have finished."""
+def configured(app: ASGIApp, client_timeout: float) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
+        http=connection_type(client_timeout),
         log_level="warning",
         access_log=False,
         ws="none",
@@ -41,7 +43,11 @@ def run(app: ASGIApp, listener: socket.socket, announce: Callable[[str], None]) 
         proxy_headers=False,
         timeout_graceful_shutdown=_LONGEST_SHUTDOWN,
     )
-    server = uvicorn.Server(config)
+    return uvicorn.Server(config)
+
+
+def run(server: uvicorn.Server, listener: socket.socket, announce: Callable[[str], None]) -> None:
+    """Returns after SIGTERM, once the running replies have finished."""
     # After shutting down, uvicorn repeats the signal to the handler that it found.
     signal.signal(signal.SIGTERM, server.handle_exit)
     listener.listen()

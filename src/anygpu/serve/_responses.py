@@ -1,7 +1,6 @@
 """/v1/responses"""
 
 import itertools
-import json
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -13,16 +12,19 @@ from anygpu.serve._blocks import Blocks, Delta
 from anygpu.serve._errors import ApiError
 from anygpu.serve._job import Job, Json, Result
 from anygpu.serve._responses_input import Request
+from anygpu.serve._tools import TOOL_SEARCH, Toolbox
 
-_ECHOED = {"instructions", "max_output_tokens", "metadata", "tool_choice", "parallel_tool_calls"}
+_ECHOED = {"instructions", "metadata", "tool_choice", "parallel_tool_calls"}
 
 
 def answer(job: Job, body: object) -> Result:
     request = Request.model_validate(body)
-    options = job.settings(**request.options())
+    toolbox = request.toolbox()
+    options = job.settings(**request.options(), **toolbox.options(request.tool_choice))
     reply = job.model.chat(request.conversation(), **options)
-    writer = _Writer(job, request, options)
-    events = writer.events(reply, Blocks(job.read(reply, request.parallel_tool_calls)))
+    writer = _Writer(job, request, toolbox, options)
+    pieces = job.read(reply, request.parallel_tool_calls, request.include_reasoning)
+    events = writer.events(reply, Blocks(pieces))
     if request.stream:
         job.failure_event = writer.failure
         return events
@@ -33,22 +35,28 @@ def answer(job: Job, body: object) -> Result:
 class _Writer:
     """Gives the events of a stream, and completes `response` on the way."""
 
-    def __init__(self, job: Job, request: Request, options: Json) -> None:
-        self._model, self._numbers = job.model, itertools.count()
+    def __init__(self, job: Job, request: Request, toolbox: Toolbox, options: Json) -> None:
+        self._model, self._toolbox, self._numbers = job.model, toolbox, itertools.count()
         self._output: list[Json] = []
         self._reasoning_tokens = 0
         self.response: Json = {
             "id": fields.new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": job.model.name,
+            "model": job.model_name,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
             "output": self._output,
             "temperature": options["temperature"],
             "top_p": options.get("top_p", 1.0),
-            "tools": [{"parameters": None, "strict": None, **tool} for tool in request.tools],
+            "max_output_tokens": options["max_tokens"],
+            "tools": [
+                {"parameters": None, "strict": None, **tool}
+                if tool.get("type") == "function"
+                else tool
+                for tool in request.tools
+            ],
             **request.model_dump(include=_ECHOED),
         }
 
@@ -112,13 +120,22 @@ class _Writer:
         yield from self._close(item, blocks.exhausted and blocks.finish_reason == "length")
 
     def _call(self, call: ToolCall) -> Iterator[Json]:
-        item = {"id": fields.new_id("fc_"), "type": "function_call", "status": "in_progress"}
-        item |= {"call_id": call.id, "name": call.name, "arguments": ""}
-        yield self._item_event("output_item.added", item=item)
-        item["arguments"] = text = json.dumps(call.arguments, ensure_ascii=False)
-        yield self._item_event("function_call_arguments.delta", item_id=item["id"], delta=text)
-        whole = {"item_id": item["id"], "name": call.name, "arguments": text}
-        yield self._item_event("function_call_arguments.done", **whole)
+        kind, name, namespace = self._toolbox.origin(call)
+        item: Json = {"id": fields.new_id("fc_"), "status": "in_progress", "call_id": call.id}
+        if kind == TOOL_SEARCH:
+            item |= {"type": "tool_search_call", "execution": "client", "arguments": call.arguments}
+            yield self._item_event("output_item.added", item=item)
+        else:
+            is_custom, text = kind == "custom", self._toolbox.written(call)
+            key, item["type"] = (
+                ("input", "custom_tool_call") if is_custom else ("arguments", "function_call")
+            )
+            item |= {"name": name, key: ""} | ({"namespace": namespace} if namespace else {})
+            yield self._item_event("output_item.added", item=item)
+            item[key] = text
+            stem, named = f"{item['type']}_{key}", {} if is_custom else {"name": name}
+            yield self._item_event(f"{stem}.delta", item_id=item["id"], delta=text)
+            yield self._item_event(f"{stem}.done", item_id=item["id"], **named, **{key: text})
         yield from self._close(item)
 
     def _usage(self, reply: Reply) -> Json:

@@ -1,71 +1,89 @@
 """A request for /v1/responses, as a chat. Nothing is stored, so each holds its whole history."""
 
-from typing import ClassVar, Literal
+import json
+from typing import Any, Literal
 
-from pydantic import Field
-
-from anygpu.serve import _fields as fields
 from anygpu.serve._errors import ApiError
-from anygpu.serve._fields import Body
+from anygpu.serve._fields import Body, List
+from anygpu.serve._generation import (
+    Conversation,
+    Effort,
+    Format,
+    Verbosity,
+    reasoning,
+    with_verbosity,
+)
 from anygpu.serve._job import Json
-
-
-class _NamedChoice(Body):
-    type: Literal["function"]
-    name: str
-
-
-class _Format(Body):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    definition: Json | None = Field(None, alias="schema")
+from anygpu.serve._tools import TOOL_SEARCH, Choice, Toolbox, is_hosted, past_call
 
 
 class _Text(Body):
-    format: _Format = _Format.model_validate({})
+    format: Format = Format.model_validate({})
+    verbosity: Verbosity | None = None
 
 
 class _Reasoning(Body):
-    effort: fields.Effort | None = None
+    effort: Effort | None = None
 
 
-class Request(fields.Generation):
-    refused: ClassVar[dict[str, object]] = dict.fromkeys(
-        ("previous_response_id", "conversation", "background", "prompt", "moderation")
-    )
-    input: str | list[Json]
+class _MoreTools(Body, extra="ignore"):
+    tools: List[Json]
+
+
+class Request(Conversation):
+    input: str | List[Json]
     instructions: str | None = None
-    max_output_tokens: fields.Count | None = None
-    tools: tuple[Json, ...] = ()
-    tool_choice: Literal["auto", "none", "required"] | _NamedChoice = "auto"
+    tools: List[Json] = []  # noqa: RUF012
+    tool_choice: Literal["auto", "none", "required"] | Choice = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
-    include: tuple[str, ...] = ()
+    include: List[str] = []  # noqa: RUF012
     top_logprobs: int = 0
     metadata: Json = {}  # noqa: RUF012
 
+    def forms(self) -> list[tuple[str, str, Any]]:
+        return [*super().forms(), ("text.format", "schema", self.text.format.needed_schema())]
+
     def options(self) -> Json:
-        choice, form = self.tool_choice, self.text.format
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         return {
-            **self.sampling(),
-            "max_tokens": self.max_output_tokens,
+            **super().options(),
             "logprobs": self.top_logprobs if scored else None,
-            "tools": self.tools,
-            "tool_choice": choice if isinstance(choice, str) else choice.name,
-            "schema": fields.output_schema(form.type, form.definition),
-            "reasoning": fields.reasoning(self.reasoning.effort),
+            "reasoning": reasoning(self.reasoning.effort or self.reasoning_effort),
         }
+
+    def toolbox(self) -> Toolbox:
+        toolbox, tools = Toolbox(), list(self.tools)
+        for item in () if isinstance(self.input, str) else self.input:
+            if item.get("type") in ("additional_tools", "tool_search_output"):
+                tools += _MoreTools.model_validate(item).tools
+        for tool in tools:
+            toolbox.add(tool)
+        return toolbox
 
     def conversation(self) -> list[Json]:
         messages: list[Json] = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
-        if isinstance(self.input, str):
-            return [*messages, {"role": "user", "content": self.input}]
-        for item in self.input:
+        given = self.input
+        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
             _add(messages, item)
-        return messages
+        return with_verbosity(messages, self.text.verbosity)
+
+
+def _content(content: object) -> object:
+    """With its parts as chat completions write them."""
+
+    def plain(part: object) -> object:
+        match part:
+            case {"type": "input_image", "image_url": str(url)}:
+                return {"type": "image_url", "image_url": {"url": url}}
+            case {"type": "refusal", "refusal": text}:
+                return {"type": "text", "text": text}
+        return part
+
+    return [*map(plain, content)] if isinstance(content, list) else content
 
 
 def _add(messages: list[Json], item: Json) -> None:
@@ -75,21 +93,35 @@ def _add(messages: list[Json], item: Json) -> None:
             messages.append({"role": "assistant"})
         return messages[-1]
 
+    def call(entry: Json, kind: str) -> None:
+        assistant().setdefault("tool_calls", []).append(past_call(item.get("call_id"), entry, kind))
+
+    def result(content: object) -> None:
+        messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
+
+    by_client = item.get("execution") == "client"
     match item.get("type") or "message", item.get("role"):
         case "message", "assistant":
             spoken = bool(messages) and "content" in messages[-1]
-            assistant(fresh=spoken)["content"] = item.get("content")
+            assistant(fresh=spoken)["content"] = _content(item.get("content"))
         case "message", "user" | "system" | "developer" as role:
-            messages.append({"role": role, "content": item.get("content")})
+            messages.append({"role": role, "content": _content(item.get("content"))})
         case "function_call", _:
-            assistant().setdefault("tool_calls", []).append({**item, "id": item.get("call_id")})
-        case "function_call_output", _:
-            result = {"tool_call_id": item.get("call_id"), "content": item.get("output")}
-            messages.append({"role": "tool", **result})
+            call(item, "function")
+        case "custom_tool_call", _:
+            call(item, "custom")
+        case "function_call_output" | "custom_tool_call_output", _:
+            result(_content(item.get("output")))
+        case "tool_search_call", _ if by_client:
+            call({**item, "name": TOOL_SEARCH}, "function")
+        case "tool_search_output", _ if by_client:
+            result(f"These can now be called: {json.dumps([t.get('name') for t in item['tools']])}")
         case "reasoning", _:
             parts = item.get("content") or item.get("summary") or []
             if texts := [part.get("text", "") for part in parts if isinstance(part, dict)]:
                 assistant()["reasoning_content"] = "\n".join(texts)
+        case kind, _ if kind == "additional_tools" or is_hosted(kind):
+            pass  # the first is in the toolbox, and a hosted tool's work is left out with it
         case kind, role:
             what = f"the role {role!r}" if kind == "message" else f"the type {kind!r}"
             raise ApiError(400, f"input items of {what} are not supported", param="input")

@@ -18,6 +18,7 @@ except ImportError:
 from anygpu import DeviceError, llm
 from anygpu.serve._app import create_app
 from anygpu.serve._guard import Access
+from anygpu.serve._models import Models
 
 __all__ = ["build"]
 
@@ -30,12 +31,14 @@ class _Replica:
         model: str,
         devices: Sequence[str],
         allow_hosts: Sequence[str] = (),
+        allow_origins: Sequence[str] = (),
         queue: int = 64,
         **options: Any,
     ) -> None:
-        access = Access(os.environ.get("ANYGPU_API_KEY"), allow_hosts)
+        key = os.environ.get("ANYGPU_API_KEY")
+        access = Access([] if key is None else [key], allow_hosts, allow_origins)
         self._model = llm.load(model, self._claim(devices), progress=False, **options)
-        self._app = create_app(self._model, access, queue)
+        self._app = create_app(Models.of_one(self._model), access, queue)
 
     def _claim(self, devices: Sequence[str]) -> str:
         """Ray counts a machine's devices but assigns none. A lock lasts as long as its process."""
@@ -62,7 +65,8 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     """A deployment named "anygpu", whose replicas each take one of the resource `anygpu_device`.
 
     `args` has `model`, and `devices`, the names of those to use on each machine. It may have
-    `allow_hosts`, `queue` and any option of `llm.load`. The key is read from `ANYGPU_API_KEY`.
+    `allow_hosts`, `allow_origins`, `queue` and any option of `llm.load`. The key is read from
+    `ANYGPU_API_KEY`.
     """
     if not isinstance(args.get("model"), str) or not isinstance(args.get("devices"), list):
         raise ValueError("args needs a 'model' and a list of 'devices'")

@@ -9,17 +9,29 @@ import re
 import secrets
 import string
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from anygpu.llm._chat.schemas import branches, inside
 
 Parameters = Mapping[str, Mapping[str, Any]]
 """The schema of each tool's arguments, by its name."""
-Found = list[tuple[str, dict[str, Any]]]
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""  # if the model gave it one
+
+
+Found = list[Call]
 Reader = Callable[[str, Parameters], Found]
 
 ID_LENGTH = 9  # Mistral's templates accept nine letters or digits, and nothing else
 GEMMA_QUOTE = '<|"|>'
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_STRING_KEYWORDS = {"pattern", "minLength", "maxLength", "format"}
 _NAME = r"[\w.:/-]+"
 
 
@@ -47,12 +59,12 @@ def _json(text: str) -> Any:
     return json.loads(text, strict=False, parse_constant=_finite, parse_float=_finite)
 
 
-def _call(name: object, arguments: object) -> tuple[str, dict[str, Any]]:
+def _call(name: object, arguments: object, own_id: str = "") -> Call:
     if isinstance(arguments, str):
         arguments = _json(arguments.strip() or "{}")
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("a call has a name and an object of arguments")
-    return name, arguments
+    return Call(name, arguments, own_id)
 
 
 def _matched(pattern: str, text: str) -> tuple[str, ...]:
@@ -73,7 +85,7 @@ def read_json(text: str, tools: Parameters) -> Found:
 def read_unmarked(text: str, tools: Parameters) -> Found:
     """Llama 3 marks nothing, so only a tool's name tells a call from an answer in JSON."""
     calls = read_json(text, tools)
-    if any(name not in tools for name, _ in calls):
+    if any(call.name not in tools for call in calls):
         raise ValueError("no such tool")
     return calls
 
@@ -83,31 +95,39 @@ def read_qwen(text: str, tools: Parameters) -> Found:
     if not text.lstrip().startswith("<"):
         return read_json(text, tools)
     name, body = _matched(r"<function=([^>]+)>(.*)</function>", text)
-    pattern = r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)"
-    if re.sub(pattern, "", body, flags=re.DOTALL).strip():
+    *values, rest = re.split(r"</parameter>\s*+(?=<parameter=|\Z)", body)
+    if rest.strip():
         raise ValueError("a parameter is not closed")
-    properties = tools.get(name, {}).get("properties")
-    schemas = properties if isinstance(properties, dict) else {}
-    values = re.findall(pattern, body, re.DOTALL)
-    return [(name, {key: _typed(value, schemas.get(key)) for key, value in values})]
+    root, arguments = tools.get(name, {}), {}
+    whole = branches([root], root)
+    for tagged in values:
+        opening, closed, value = tagged.lstrip().partition(">")
+        if not (closed and opening.startswith("<parameter=")):
+            raise ValueError("a parameter has no name")
+        key, value = opening.removeprefix("<parameter="), value.removeprefix("\n")
+        if key in arguments:
+            raise ValueError("this is a broken call, and the start of the next")
+        arguments[key] = _typed(value.removesuffix("\n"), branches(inside(whole, key), root))
+    return [Call(name, arguments)]
 
 
-def _types(schema: object) -> list[object]:
-    if not isinstance(schema, dict):
-        return []
-    own = schema.get("type")
-    choices = schema.get("anyOf", schema.get("oneOf"))
-    nested = [kind for each in choices for kind in _types(each)] if type(choices) is list else []
-    return [*(own if isinstance(own, list) else [own]), *nested]
-
-
-def _typed(text: str, schema: object) -> Any:
-    types = _types(schema)
+def _typed(text: str, schemas: list[Mapping[str, Any]]) -> Any:
+    """The text itself wherever the schema takes that as a string, so that 3.10 keeps its zero."""
     try:
         value = _json(_PYTHON_WORDS.get(text.strip(), text))
     except ValueError:
         return text
-    return text if "string" in types and not (value is None and "null" in types) else value
+    takes_text = takes_null = False
+    for schema in schemas:
+        types = kinds if isinstance(kinds := schema.get("type"), list) else [kinds]
+        listed = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(listed, list):
+            takes_text, takes_null = takes_text or text in listed, takes_null or None in listed
+        else:
+            of_strings = kinds is None and not _STRING_KEYWORDS.isdisjoint(schema)
+            takes_text |= "string" in types or of_strings
+            takes_null |= "null" in types or schema.get("nullable") is True
+    return text if takes_text and not (value is None and takes_null) else value
 
 
 def read_gemma(text: str, tools: Parameters) -> Found:
@@ -117,6 +137,8 @@ def read_gemma(text: str, tools: Parameters) -> Found:
     def quoted(word: re.Match[str]) -> str:
         return json.dumps(word[1].strip()) + ":" if word[1] else _PYTHON_WORDS[word[0]]
 
+    with suppress(ValueError):
+        return [_call(name, body)]  # plain JSON, which is what a strict tool's grammar asks for
     parts = body.split(GEMMA_QUOTE)
     words = r'(?<=[{,])\s*+([^{}\[\],:"]+):|\b(?:True|False|None)\b'
     parts[::2] = [re.sub(words, quoted, part) for part in parts[::2]]
@@ -128,7 +150,10 @@ def read_mistral(text: str, tools: Parameters) -> Found:
     """A JSON list in the older models, and `name[ARGS]{...}` in the newer."""
     if text.lstrip().startswith("["):
         return read_json(text, tools)
-    return [_call(*_matched(rf"({_NAME})(?:\[CALL_ID\]\w*)?\[ARGS\](.+)", text))]
+    name, own_id, arguments = _matched(
+        rf"({_NAME})(?:\[CALL_ID\]([A-Za-z0-9]*))?\[ARGS\](.+)", text
+    )
+    return [_call(name, arguments, own_id)]
 
 
 def read_deepseek(text: str, tools: Parameters) -> Found:
@@ -140,11 +165,14 @@ def read_deepseek(text: str, tools: Parameters) -> Found:
 
 
 def read_kimi(text: str, tools: Parameters) -> Found:
-    pattern = rf"(?:functions\.)?({_NAME}):\d+\s*<\|tool_call_argument_begin\|>(.+)"
-    return [_call(*_matched(pattern, text))]
+    """The id holds the tool's name, and is all of it that the template writes back."""
+    pattern = rf"((?:functions\.)?({_NAME}):\d+)\s*<\|tool_call_argument_begin\|>(.+)"
+    own_id, name, arguments = _matched(pattern, text)
+    return [_call(name, arguments, own_id)]
 
 
 def read_harmony(text: str, tools: Parameters) -> Found:
     """A whole message of gpt-oss, whose header names the tool."""
-    pattern = rf".*?to=(?:functions\.)?({_NAME}).*?<\|message\|>(.+)"
-    return [_call(*_matched(pattern, text))]
+    header, _, arguments = text.partition("<|message|>")
+    name = re.search(rf"to=(?:functions\.)?({_NAME})", header)
+    return [_call(name and name[1], arguments or None)]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from anygpu.llm._errors import ModelError
@@ -55,14 +56,13 @@ def _function(entry: object, what: str) -> dict[str, Any]:
 
 def _checked_call(call: Any, index: int) -> dict[str, Any]:
     function = _function(call, f"a tool call of message {index}")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = None
+    arguments = given = function.get("arguments") or {}
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(given)
     if not isinstance(arguments, Mapping):
-        raise ModelError(f"the arguments of a tool call of message {index} are not a JSON object")
+        # A model wrote these, and clients send them back in every later turn.
+        arguments = {"invalid_arguments": given}
     function = {"name": function["name"], "arguments": arguments}
     return {"id": str(call.get("id", "")), "type": "function", "function": function}
 

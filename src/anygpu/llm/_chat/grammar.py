@@ -1,154 +1,112 @@
-"""Holding a reply to a JSON schema, or to a call of a tool, with llguidance."""
+"""What an answer or a call must look like, as a grammar in llguidance's Lark."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from anygpu.lang import ceil_div
+from anygpu.llm._chat import syntax
 from anygpu.llm._chat.calls import Parameters
-from anygpu.llm._chat.syntax import TAGGED_JSON, Thinking
-from anygpu.llm._errors import ModelError, install_command
-from anygpu.llm._text import Tokenizer
+from anygpu.llm._chat.matchers import Grammar
+from anygpu.llm._chat.schemas import LONGEST_SCHEMA, enforceable
+from anygpu.llm._errors import ModelError
 
-try:
-    import llguidance
-except ImportError:
-    raise ModelError(
-        f"a schema or a required tool call needs llguidance: {install_command('serve')}"
-    ) from None
-
-DEEPEST_SCHEMA = 32
-LONGEST_SCHEMA = 1 << 18
 # With free white space, a weak model can write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Forcing looks ahead through all the text that must come, of which there may be no end.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_TERMINALS = "\nTEXT: /(?s:.*)/\nBREAK: /\\n/\nINDEX: /[0-9]{1,4}/\n"
+_LONGEST_GRAMMAR = 4 * LONGEST_SCHEMA  # for all of a request's tools together
 
 
-class _Vocabulary:
-    """A tokenizer as llguidance wants to see it."""
+class Form(NamedTuple):
+    """What the answer must match."""
 
-    bos_token_id = None
+    kind: str  # "schema", "regex", "choices" or "grammar"
+    value: Any
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.tokens = [*map(tokenizer.token_bytes, range(len(tokenizer)))]
-        self.end_ids = sorted(token for token in tokenizer.end_ids if token < len(tokenizer))
-        if not self.end_ids:
-            raise ModelError("this model has no end token, so it cannot follow a schema")
-        self.eos_token_id = self.end_ids[0]
-        special = tokenizer._control.ids | tokenizer.end_ids
-        self.special_token_ids = sorted(token for token in special if token < len(tokenizer))
-        self._ids = {data: token for token, data in enumerate(self.tokens) if token not in special}
+    @classmethod
+    def of(cls, **given: object) -> "Form | None":
+        forms = [cls(kind, value) for kind, value in given.items() if value is not None]
+        if len(forms) > 1:
+            raise ValueError(f"{forms[0].kind} cannot be combined with {forms[1].kind}")
+        return forms[0]._checked() if forms else None
 
-    def __call__(self, data: bytes) -> list[int]:
-        ids = self._tokenizer.encode(data.decode(errors="replace"))
-        if b"".join(self.tokens[token] for token in ids) == data:
-            return ids
-        ids = []  # the tokenizer added a space or composed an accent, so take the longest pieces
-        while data:
-            size = next((n for n in range(min(len(data), 32), 1, -1) if data[:n] in self._ids), 1)
-            ids.append(self._ids[data[:size]])
-            data = data[size:]
-        return ids
+    def _checked(self) -> "Form":
+        texts = self.value if self.kind == "choices" else [self.value]
+        if self.kind != "schema":
+            is_list = isinstance(texts, Sequence) and not isinstance(texts, str)
+            if not (is_list and texts and all(isinstance(text, str) for text in texts)):
+                wanted = "a list of one or more strings" if self.kind == "choices" else "a string"
+                raise TypeError(f"{self.kind} must be {wanted}")
+            if sum(len(text) + 1 for text in texts) > LONGEST_SCHEMA + 1:
+                raise ModelError(f"the {self.kind} is over the limit of {LONGEST_SCHEMA >> 10} KiB")
+        return self
 
 
-class Grammars:
-    """Makes the constraints of one model. Indexing its vocabulary takes a moment, once."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        vocabulary = _Vocabulary(tokenizer)
-        wrapped = llguidance.TokenizerWrapper(vocabulary)
-        self._index = llguidance.LLTokenizer(wrapped, eos_token=vocabulary.end_ids)
-
-    def constraint(
-        self, schema: object, tools: Parameters, thinking: Thinking | None, reasons: bool
-    ) -> "Guided":
-        """Allows an answer that follows `schema`, unless that is None, or a call of a tool."""
-        rules = [] if schema is None else [_rule(schema)]
-        for name, parameters in tools.items():
-            opening = f'{TAGGED_JSON.opening}\n{{"name": {json.dumps(name)}, "arguments": '
-            closing = f"}}\n{TAGGED_JSON.closing}"
-            arguments = _rule({**parameters, "type": "object"})
-            rules.append(f"{json.dumps(opening)} {arguments} {json.dumps(closing)}")
-        lead = r"/[ \n]{1,2}/? " if thinking else ""
-        lark = f"start: {lead}body\nbody: " + "\n| ".join(rules)
-        matcher = llguidance.LLMatcher(self._index, lark, log_level=0)
-        if matcher.is_error():
-            reason = matcher.get_error().splitlines()[0]
-            raise ModelError(f"the schema cannot be enforced: {reason}")
-        return Guided(matcher, self._tokenizer, thinking, reasons)
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
 
 
-def _rule(schema: object) -> str:
-    if not isinstance(schema, Mapping):
-        raise ModelError(f"a schema must be a JSON object, not {type(schema).__name__}")
-    level: list[Any] = [schema]
-    for _ in range(DEEPEST_SCHEMA):
-        inside = (each.values() if isinstance(each, Mapping) else each for each in level)
-        level = [v for values in inside for v in values if isinstance(v, Mapping | list | tuple)]
-    if level:
-        raise ModelError(f"the schema is nested deeper than the limit of {DEEPEST_SCHEMA}")
-    text = json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
-    if len(text) > LONGEST_SCHEMA:
-        raise ModelError(f"the schema is over the limit of {LONGEST_SCHEMA >> 10} KiB")
-    return f"%json {text}"
+def _json(schema: object) -> str:
+    return f"%json {json.dumps({**enforceable(schema), 'x-guidance': _LAYOUT})}"
 
 
-class Guided:
-    """A `Constraint` that leaves any reasoning free, and holds what follows to a grammar."""
+def _answer(form: Form) -> str:
+    if form.kind == "schema":
+        return _json(form.value)
+    if form.kind == "choices":
+        return "(" + " | ".join(_literal(text) or '""' for text in form.value) + ")"
+    if form.kind == "regex":
+        # Slashes and line breaks would end the literal; other escapes stay as they are.
+        escapes = {"/": "\\/", "\n": "\\n", "\r": "\\r", "\\d": "[0-9]", "\\D": "[^0-9]"}
+        pattern = re.sub(r"\\.|[/\n\r]|\\$", lambda m: escapes.get(m[0], m[0]), form.value)
+        return f"/(?:{pattern})/"
+    return "@given"
 
-    def __init__(
-        self,
-        matcher: llguidance.LLMatcher,
-        tokenizer: Tokenizer,
-        thinking: Thinking | None,
-        reasons: bool,
-    ) -> None:
-        self._matcher, self._tokenizer = matcher, tokenizer
-        thinking = thinking or Thinking("", "")
-        self._closing = thinking.closing.encode()
-        self._answer_opening = tokenizer.encode(thinking.answer_opening, parse_special=True)
-        opening = [] if reasons else tokenizer.encode(thinking.opening, parse_special=True)
-        # Where an answer needs a header, the reasoning comes first. Elsewhere it is on offer.
-        self._forced, self._offered = (opening, []) if self._answer_opening else ([], opening)
-        if self._offered and matcher.validate_tokens(self._offered[:1]):
-            self._offered = []
-        self._reasoning: bytes | None = b"" if reasons or self._forced else None  # its last bytes
 
-    def allowed(self) -> NDArray[np.uint32]:
-        flags = np.zeros(ceil_div(len(self._tokenizer), 32) * 32, np.uint8)
-        if self._forced:
-            flags[self._forced[0]] = 1
-        elif self._reasoning is not None:
-            flags[: len(self._tokenizer)] = 1
-            flags[[token for token in self._tokenizer.end_ids if token < len(flags)]] = 0
-        else:
-            words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
-            self._check()
-            for token in self._offered[:1]:
-                words[token // 32] |= np.uint32(1 << token % 32)
-            return words
-        return np.packbits(flags, bitorder="little").view(np.uint32)
+def _calls(calling: syntax.Calling, tools: Parameters, strict: Collection[str]) -> str:
+    """Rules for `call`, which is what lies between the markers."""
+    forms, rules = [], []
+    for number, (name, parameters) in enumerate(tools.items()):
+        schema: Mapping[str, Any] = parameters if name in strict else {}
+        rules.append(f"arguments_{number}: {_json({**schema, 'type': 'object'})}")
+        for form in (calling.example, *calling.other_forms):
+            spelt = json.dumps(name, ensure_ascii=False)[1:-1] if '"NAME"' in form else name
+            slots = {"ARGUMENTS": f"arguments_{number}", "INDEX": "INDEX"}
+            parts = re.split("(ARGUMENTS|INDEX)", form)
+            forms.append(
+                " ".join(slots.get(p) or _literal(p.replace("NAME", spelt)) for p in parts)
+            )
+    return "\n".join(["call: " + "\n| ".join(forms), *rules])
 
-    def accept(self, token: int) -> None:
-        offered, self._offered = self._offered, []
-        if self._forced:
-            self._forced = self._forced[1:]
-        elif self._reasoning is not None:
-            self._reasoning = self._reasoning[-len(self._closing) :]
-            self._reasoning += self._tokenizer.token_bytes(token)
-            if self._closing in self._reasoning:
-                self._reasoning, self._forced = None, self._answer_opening
-        elif offered[:1] == [token]:
-            self._reasoning, self._forced = b"", offered[1:]
-        else:
-            self._matcher.consume_token(token)
-            self._check()
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().splitlines()[0]
-            raise ModelError(f"the schema could not be followed: {reason}")
+def _grammar(what: str, rules: str, given: str = "") -> Grammar:
+    if len(rules) > _LONGEST_GRAMMAR:
+        raise ModelError(f"the {what} is over the limit of {_LONGEST_GRAMMAR >> 20} MiB in all")
+    return Grammar(what, _OPTIONS + rules + _TERMINALS, given)
+
+
+def answer_or_call(form: Form | None, tools: Parameters) -> Grammar:
+    """An answer of this form, if there is one, or else one call, in tags that suit any model."""
+    tagged, choices = syntax.TAGGED_JSON, [_answer(form)] if form else []
+    if tools:
+        choices.append(f"{_literal(tagged.opening)} BREAK call BREAK {_literal(tagged.closing)}")
+    rules = f"start: {' | '.join(choices)}\n{_calls(tagged, tools, tools) if tools else ''}"
+    given = form.value or " " if form and form.kind == "grammar" else ""
+    return _grammar(form.kind if form else "schema of a tool", rules, given)
+
+
+def text_with_calls(calling: syntax.Calling, tools: Parameters, strict: Collection[str]) -> Grammar:
+    """Any text, in which each call that the family's own marker opens is a valid one."""
+    opening, closing = _literal(calling.opening), _literal(calling.closing)
+    head = f"\nhead[lazy]: TEXT {opening}"
+    if calling is syntax.HARMONY:
+        start = f"{_literal(syntax.HARMONY_ANSWER)} TEXT | {opening} call"
+    elif not opening:
+        start = r"/\s{1,2}/? (call | /[^{\s](?s:.*)/)?"
+    elif not closing:
+        start = f"TEXT | head call ({opening} call)*{head}"
+    else:
+        start = f"(head BREAK? call BREAK? {closing})* TEXT{head}"
+    return _grammar("schema of a tool", f"start: {start}\n{_calls(calling, tools, strict)}")

@@ -4,14 +4,15 @@ The result is the same however the text is cut. What looks like a call but canno
 becomes part of the answer, so nothing is lost.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from anygpu.llm._chat.calls import Parameters, ToolCall, new_id
+from anygpu.llm._chat.calls import Found, Parameters, ToolCall, new_id
+from anygpu.llm._chat.schemas import without_repeats
 from anygpu.llm._chat.syntax import HARMONY_MARKERS, Calling, Thinking
 
-State = Literal["start", "reasoning", "answer", "call"]
+State = Literal["start", "reasoning", "call in reasoning", "answer", "call"]
 
 
 @dataclass
@@ -25,14 +26,24 @@ class Parser:
     """For the families that put markers around their reasoning and their calls."""
 
     def __init__(
-        self, thinking: Thinking | None, calling: Calling | None, tools: Parameters, reasons: bool
+        self,
+        thinking: Thinking | None,
+        calling: Calling | None,
+        tools: Parameters,
+        state: State = "start",
+        strict: Collection[str] = (),
+        exact: bool = False,
     ) -> None:
-        """`reasons` says that the prompt has opened the reasoning already."""
+        """`state` is where the prompt leaves off.
+
+        A grammar holds the arguments of the `strict` tools, and the answer if that is `exact`.
+        """
+        self._strict, self._exact = strict, exact
         self._thinking, self._calling, self._tools = thinking, calling, tools
-        self._state: State = "reasoning" if reasons else "start"
+        self._state: State = state
         self._unread = ""  # may be the start of a marker
         self._space = ""  # dropped if a marker comes next
-        self._after_marker = reasons
+        self._after_marker = state == "reasoning"
         self._call: list[str] = []
         self._shards = Builder()
 
@@ -41,11 +52,10 @@ class Parser:
         """All the markers. The control tokens among them must reach `push` as their text."""
         thinking, calling = self._thinking, self._calling
         markers = [thinking.opening, thinking.closing] if thinking else []
-        if calling:
-            markers += [calling.opening, calling.closing, *calling.inner, *calling.around]
-        return " ".join(markers)
+        return " ".join([*markers, *(calling.markers if calling else ())])
 
-    def push(self, text: str, last: bool = False) -> Builder:
+    def push(self, text: str, last: bool = False, cut_short: bool = False) -> Builder:
+        """`cut_short` says that the last text is not the last because the model chose so."""
         text = self._unread + text
         while text:
             markers = self._markers()
@@ -60,14 +70,17 @@ class Parser:
             self._meet(marker)
         self._unread = text
         if last:
-            self._finish()
+            self._finish(cut_short)
         parts, self._shards = self._shards, Builder()
         return parts
 
     def _markers(self) -> Sequence[str]:
         thinking, calling = self._thinking, self._calling
-        if self._state == "reasoning":
-            return [thinking.closing] if thinking else []
+        if thinking and self._state in ("reasoning", "call in reasoning"):
+            may_call = calling and calling.opening and self._state == "reasoning"
+            return (
+                [thinking.closing, calling.opening] if calling and may_call else [thinking.closing]
+            )
         # Reasoning comes first or not at all, so an answer can speak of its markers.
         markers = [thinking.opening] if thinking and self._state == "start" else []
         if calling is None or not calling.opening:
@@ -86,9 +99,13 @@ class Parser:
                 self._call.append(marker)  # it may be inside an argument
             elif self._calling and self._calling.closing:
                 self._enter("answer")
-        elif self._state == "reasoning":
-            self._enter("start")
-            self._thinking = None
+        elif self._state in ("reasoning", "call in reasoning"):
+            if self._thinking and marker == self._thinking.closing:
+                self._resume_reasoning()
+                self._enter("start")
+                self._thinking = None
+            else:  # only a thought if the reasoning is closed later, so it is held until the end
+                self._state, self._call = "call in reasoning", [marker]
         elif self._thinking and marker == self._thinking.opening:
             self._enter("reasoning")
         elif self._calling and marker == self._calling.opening:
@@ -97,44 +114,76 @@ class Parser:
     def _enter(self, state: State) -> None:
         self._state, self._space, self._after_marker = state, "", True
 
+    def _resume_reasoning(self) -> None:
+        held, self._call, self._state = "".join(self._call), [], "reasoning"
+        self._take(held)
+
     def _take(self, text: str) -> None:
-        if self._state == "call":
+        if self._state in ("call", "call in reasoning"):
             self._call.append(text)
             return
-        text = text.lstrip() if self._after_marker else self._space + text
+        keeps_spaces = self._exact and self._state != "reasoning"
+        if self._after_marker:
+            text = text.lstrip("\n" if keeps_spaces else None)
+            self._after_marker = not text
+        text = self._space + text
         shown = text.rstrip()
         self._space = text[len(shown) :]
-        self._after_marker &= not shown
         if self._state == "reasoning":
             self._shards.reasoning += shown
         else:
             self._shards.text += shown
 
-    def _read_call(self) -> bool:
-        if self._calling is None:
-            return False
+    def _found(self, text: str) -> Found:
         try:
-            found = self._calling.read("".join(self._call), self._tools)
+            return self._calling.read(text, self._tools) if self._calling else []
         except (ValueError, RecursionError):
-            return False
-        self._shards.calls += [ToolCall(new_id(), name, arguments) for name, arguments in found]
-        self._call, self._space = [], ""
-        return True
+            return []
 
-    def _finish(self) -> None:
-        if self._state == "call" and not self._read_call():
-            self._shards.text += self._space + self._unreadable_call()
-        elif self._state != "reasoning":
+    def _add(self, found: Found) -> None:
+        for name, arguments, own_id in found:
+            if name in self._strict:
+                arguments = without_repeats(arguments, self._tools[name])
+            self._shards.calls.append(ToolCall(own_id or new_id(), name, arguments))
+
+    def _read_call(self) -> bool:
+        if found := self._found("".join(self._call)):
+            self._add(found)
+            self._call, self._space = [], ""
+        return bool(found)
+
+    def _finish(self, cut_short: bool) -> None:
+        calling = self._calling
+        if calling and self._state == "call in reasoning":
+            held, self._state = "".join(self._call), "reasoning"
+            self._take(held if cut_short else self._without_calls(calling, held))
+        elif calling and self._state == "call" and not self._read_call():
+            held, self._state = calling.opening + "".join(self._call), "answer"
+            # In a call that was only cut short, what looks like another is part of an argument.
+            whole = calling.opening and not cut_short
+            self._take(self._without_calls(calling, held) if whole else held)
+        if self._state != "reasoning":
             self._shards.text += self._space
 
-    def _unreadable_call(self) -> str:
-        return (self._calling.opening if self._calling else "") + "".join(self._call)
+    def _without_calls(self, calling: Calling, text: str) -> str:
+        """Add the calls that can be read among broken ones, and give the rest of the text."""
+        rest = []
+        for part in text.split(calling.opening)[1:]:
+            call, _, after = part.partition(calling.closing) if calling.closing else (part, "", "")
+            if found := self._found(call):
+                self._add(found)
+                for marker in calling.around:
+                    after = after.replace(marker, "")
+            rest.append(after if found else calling.opening + part)
+        return "".join(rest)
 
 
 class HarmonyParser(Parser):
     """gpt-oss writes a series of messages, each with a header that says what it is."""
 
-    _header: str | None = ""
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._header: str | None = "" if self._state == "start" else None  # None past one
 
     @property
     def spelling(self) -> str:
@@ -155,7 +204,7 @@ class HarmonyParser(Parser):
     def _meet(self, marker: str) -> None:
         header, self._header = self._header, None
         if header is None:
-            self._finish()
+            self._finish(cut_short=False)
             self._state, self._header = "answer", ""
         elif "to=" in header:
             self._state, self._call = "call", [header + marker]
@@ -163,14 +212,15 @@ class HarmonyParser(Parser):
             self._state = "reasoning" if "analysis" in header else "answer"
         self._space = ""
 
-    def _finish(self) -> None:
+    def _finish(self, cut_short: bool) -> None:
         if self._header is None:
-            super()._finish()
+            if self._state == "call":
+                self._read_call()
+                unread, self._call, self._state = self._call[1:], [], "answer"
+                self._take("".join(unread))
+            super()._finish(cut_short)
         elif "<|" not in self._header:  # the model wrote no header at all
             self._shards.text += self._header
-
-    def _unreadable_call(self) -> str:
-        return "".join(self._call[1:])
 
 
 def _first_marker(text: str, markers: Sequence[str], whole_only: bool) -> tuple[int, str]:

@@ -4,16 +4,22 @@ Templates drop or reject what they do not know, so each is first tried on small 
 """
 
 import hashlib
+import itertools
 import json
+import secrets
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anygpu.llm._chat import syntax
 from anygpu.llm._chat.calls import ID_LENGTH
 from anygpu.llm._chat.conversation import Message, checked_messages, checked_tools
 from anygpu.llm._errors import ModelError
+from anygpu.llm._prompt_size import characters, check_characters, check_size
 from anygpu.llm._text import Tokenizer
+
+if TYPE_CHECKING:
+    from anygpu.llm._text.chat import Rendering
 
 _PROBE = "zqprobe"
 _SYSTEM = {"role": "system", "content": _PROBE}
@@ -27,7 +33,8 @@ To use one, write this, with its name and a JSON object of arguments, and wait f
 
 
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, with_tools: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: int, with_tools: bool) -> None:
+        self._context = context
         self._tools = checked_tools([{"name": "a"}]) if with_tools else None
         self._source = tokenizer._template_source(with_tools)
         self.thinking = syntax.thinking_of(self._source)
@@ -36,8 +43,23 @@ class Prompter:
         self._tokenizer = tokenizer._with_prelude(self.calling.prelude)
 
     def encode(
-        self, messages: list[Message], tools: list[dict[str, Any]], options: dict[str, Any]
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        options: dict[str, Any],
+        continues: bool,
     ) -> list[int]:
+        """If the reply `continues` the last message, the prompt ends where that one's text does."""
+        check_characters(characters([messages, tools, options]), self._context)
+        # A template may leave out parts of the model's own turns, but not of others.
+        shown = (each["content"] for each in messages if each["role"] != "assistant")
+        check_size(self._tokenizer, "".join(shown), self._context)
+        end = ""
+        if continues:
+            if (last := messages[-1])["role"] != "assistant" or "tool_calls" in last:
+                raise ModelError("only an assistant's message with no tool calls can be continued")
+            end = _PROBE + secrets.token_hex(12)
+            messages = [*messages[:-1], {**last, "content": last["content"] + end}]
         if tools and self._tools_variable is None:
             messages = self._with_instructions(messages, tools)
         elif tools:
@@ -45,12 +67,28 @@ class Prompter:
         messages = self._with_known_roles(messages)
         for message in messages:
             self._suit_family(message)
+        if self.calling is syntax.KIMI:
+            _name_tools_in_ids(messages)
         try:
-            return self._tokenizer.encode_chat(messages, **options)
+            text, controls = self._render(messages, options, end)
         except ModelError:
             if not any("tool_calls" in message for message in messages):
                 raise
-            return self._tokenizer.encode_chat(_with_quoted_arguments(messages), **options)
+            text, controls = self._render(_with_quoted_arguments(messages), options, end)
+        check_size(self._tokenizer, text, self._context)
+        return self._tokenizer._encode(text, controls)
+
+    def _render(self, messages: list[Message], options: dict[str, Any], end: str) -> "Rendering":
+        variables = {"documents": None, "tools": None, **options, "messages": messages}
+        template = self._tokenizer._template(variables["tools"])
+        text, controls = template.render_with_controls(
+            {**variables, "add_generation_prompt": not end}
+        )
+        if not end:
+            return text, controls
+        if (length := text.find(end)) < 0:
+            raise ModelError("the chat template leaves out the message that was to be continued")
+        return text[:length], [(start, token) for start, token in controls if start < length]
 
     def _shows(self, messages: list[Message], times: int = 1, **options: Any) -> bool:
         options = {"tools": self._tools, **options}
@@ -82,7 +120,7 @@ class Prompter:
 
     def _call_text(self, name: str, arguments: str) -> str:
         calling = self.calling
-        before, after = calling.example.split("ARGUMENTS")
+        before, after = calling.example.replace("INDEX", "0").split("ARGUMENTS")
         text = calling.opening + before.replace("NAME", name) + arguments + after + calling.closing
         return text.join(calling.around) if calling.around else text
 
@@ -158,6 +196,20 @@ def _joined(first: Message, second: Message) -> Message:
 def _short_id(given: str) -> str:
     fits = len(given) == ID_LENGTH and given.isalnum()
     return given if fits else hashlib.sha256(ascii(given).encode()).hexdigest()[:ID_LENGTH]
+
+
+def _name_tools_in_ids(messages: list[Message]) -> None:
+    """Kimi's template writes a call's id and not its name, so ids from elsewhere are replaced."""
+    renamed: dict[str, str] = {}
+    count = itertools.count()
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            stem, number = f"functions.{call['function']['name']}:", next(count)
+            if not call["id"].startswith(stem):
+                renamed[call["id"]] = stem + str(number)
+                call["id"] = stem + str(number)
+        if message.get("tool_call_id") in renamed:
+            message["tool_call_id"] = renamed[message["tool_call_id"]]
 
 
 def _with_quoted_arguments(messages: list[Message]) -> list[Message]:

@@ -1,52 +1,68 @@
 """A reply whose pieces keep the answer, the reasoning and the tool calls apart."""
 
-from collections.abc import Sequence
+import json
+from contextlib import suppress
 from dataclasses import replace
 
 from anygpu.llm._chat.parsing import Builder, Parser
+from anygpu.llm._chat.schemas import Schema, without_repeats
 from anygpu.llm._engine.choosing import Choice
 from anygpu.llm._engine.requests import Requests
 from anygpu.llm._engine.scheduler import Request
-from anygpu.llm._reply import Piece, Reply
+from anygpu.llm._reply import Piece, Reply, Stops
 from anygpu.llm._text import TextStream, Tokenizer
 
 
-class _AnswerStream(TextStream):
-    """Gives only the answer, so that stop strings apply to nothing else."""
+class AnswerStream(TextStream):
+    """Gives only the answer, so that stop strings apply to nothing else.
 
-    def __init__(self, tokenizer: Tokenizer, parser: Parser) -> None:
+    With a schema that has `sets`, it gives the answer at the end, without their repeated items.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        parser: Parser,
+        continues: bool = False,
+        sets: Schema | None = None,
+    ) -> None:
         controls, spelling = tokenizer._control.by_text.values(), parser.spelling
         hidden = {token.id for token in controls if token.text not in spelling}
         super().__init__(
             lambda token: b"" if token in hidden else tokenizer.token_bytes(token),
-            drop_first_space=tokenizer._vocabulary.adds_space,
+            drop_first_space=tokenizer._vocabulary.adds_space and not continues,
         )
-        self._parser = parser
+        self._parser, self._sets = parser, sets
+        self._held: list[str] = []
         self.parts: list[Builder] = []
+        self.cut_short = False
 
     def push(self, token: int) -> str:
         self.parts.append(self._parser.push(super().push(token)))
-        return self.parts[-1].text
+        if self._sets is None:
+            return self.parts[-1].text
+        self._held.append(self.parts[-1].text)
+        return ""
 
     def finish(self) -> str:
-        self.parts.append(self._parser.push(super().finish(), last=True))
-        return self.parts[-1].text
+        self.parts.append(self._parser.push(super().finish(), True, self.cut_short))
+        text = "".join(self._held) + self.parts[-1].text
+        if self._sets is not None:
+            with suppress(ValueError, RecursionError):  # it was cut short
+                if (cleaned := without_repeats(value := json.loads(text), self._sets)) != value:
+                    return json.dumps(cleaned, ensure_ascii=False)
+        return text
 
 
 class ParsedReply(Reply):
     def __init__(
-        self,
-        requests: Requests,
-        request: Request,
-        tokenizer: Tokenizer,
-        parser: Parser,
-        stops: Sequence[str],
+        self, requests: Requests, request: Request, answer: AnswerStream, stops: Stops
     ) -> None:
-        self._answer = _AnswerStream(tokenizer, parser)
-        super().__init__(requests, request, self._answer, stops)
-        self._called = False
+        super().__init__(requests, request, answer, stops)
+        self._answer, self._called = answer, False
 
     def _piece(self, choice: Choice) -> Piece:
+        self._answer.cut_short = choice.token not in self._request.end_ids
         piece = super()._piece(choice)
         parts, self._answer.parts = self._answer.parts, []
         calls = tuple(call for part in parts for call in part.calls)

@@ -20,7 +20,12 @@ class Calling:
     inner: tuple[str, ...] = ()  # control tokens that the reader needs to see
     around: tuple[str, ...] = ()  # markers of a group of calls, which say nothing
     example: str = '{"name": "NAME", "arguments": ARGUMENTS}'
+    other_forms: tuple[str, ...] = ()  # of a call with JSON arguments, which the reader also takes
     prelude: str = ""  # Jinja that puts tools, calls and results where the template will show them
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.opening, self.closing, *self.inner, *self.around
 
 
 def _deepseek(name: str) -> str:
@@ -33,9 +38,34 @@ HARMONY_THINKING = Thinking(
 FORCED_HARMONY = Thinking(
     HARMONY_THINKING.opening, HARMONY_THINKING.closing + HARMONY_THINKING.answer_opening
 )
+HARMONY_UP_TO_CHANNEL = Thinking(HARMONY_THINKING.opening, "<|end|>", "<|start|>assistant")
+HARMONY_ANSWER = "<|channel|>final<|message|>"
 HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 TAGGED_JSON = Calling("<tool_call>", "</tool_call>", calls.read_json)
-MISTRAL = Calling("[TOOL_CALLS]", "", calls.read_mistral, ("[CALL_ID]", "[ARGS]"))
+_LISTED = f"[{TAGGED_JSON.example}]"
+MISTRAL = Calling(
+    "[TOOL_CALLS]",
+    "",
+    calls.read_mistral,
+    inner=("[CALL_ID]", "[ARGS]"),
+    example=_LISTED,
+    other_forms=("NAME[ARGS]ARGUMENTS",),
+)
+KIMI = Calling(
+    "<|tool_call_begin|>",
+    "<|tool_call_end|>",
+    calls.read_kimi,
+    inner=("<|tool_call_argument_begin|>",),
+    around=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    example="functions.NAME:INDEX<|tool_call_argument_begin|>ARGUMENTS",
+)
+HARMONY = Calling(
+    "<|channel|>",
+    "",
+    calls.read_harmony,
+    inner=HARMONY_MARKERS,
+    example="commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
+)
 _PHI_PRELUDE = """
 {%- if tools and messages[0].role != 'system' %}
   {%- set messages = [{'role': 'system', 'content': 'You can use these tools.'}] + messages %}
@@ -62,11 +92,23 @@ _THINKING = {
     "think>": Thinking("<think>", "</think>"),
 }
 _CALLING = {
-    "<|channel|>": Calling("<|channel|>", "", calls.read_harmony),
-    "<|tool_call>": Calling("<|tool_call>", "<tool_call|>", calls.read_gemma, (calls.GEMMA_QUOTE,)),
+    "<|channel|>": HARMONY,
+    "<|tool_call>": Calling(
+        "<|tool_call>",
+        "<tool_call|>",
+        calls.read_gemma,
+        (calls.GEMMA_QUOTE,),
+        example="call:NAMEARGUMENTS",
+    ),
     "<tool_call>": Calling("<tool_call>", "</tool_call>", calls.read_qwen),
     "[TOOL_CALLS]": MISTRAL,
-    "<|/tool|>": Calling("<|tool_call|>", "<|/tool_call|>", calls.read_json, prelude=_PHI_PRELUDE),
+    "<|/tool|>": Calling(
+        "<|tool_call|>",
+        "<|/tool_call|>",
+        calls.read_json,
+        other_forms=(_LISTED,),
+        prelude=_PHI_PRELUDE,
+    ),
     _deepseek("call begin"): Calling(
         _deepseek("call begin"),
         _deepseek("call end"),
@@ -75,15 +117,10 @@ _CALLING = {
         around=(_deepseek("calls begin"), _deepseek("calls end")),
         example=f"NAME{_deepseek('sep')}ARGUMENTS",
     ),
-    "<|tool_call_begin|>": Calling(
-        "<|tool_call_begin|>",
-        "<|tool_call_end|>",
-        calls.read_kimi,
-        inner=("<|tool_call_argument_begin|>",),
-        around=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
-        example="functions.NAME:0<|tool_call_argument_begin|>ARGUMENTS",
+    "<|tool_call_begin|>": KIMI,
+    "<|start_header_id|>ipython": Calling(
+        "", "", calls.read_unmarked, other_forms=('{"name": "NAME", "parameters": ARGUMENTS}',)
     ),
-    "<|start_header_id|>ipython": Calling("", "", calls.read_unmarked),
 }
 
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from anygpu._interrupts import fork_safe_lock
-from anygpu.llm._chat import syntax
+from anygpu.llm._chat import grammar, syntax
 from anygpu.llm._chat.conversation import checked_messages, checked_tools
-from anygpu.llm._chat.parsing import HarmonyParser, Parser
+from anygpu.llm._chat.grammar import Form
+from anygpu.llm._chat.guiding import Guided, ReasoningBudget
+from anygpu.llm._chat.matchers import Grammar, Matcher, Matchers
+from anygpu.llm._chat.parsing import HarmonyParser, Parser, State
 from anygpu.llm._chat.prompting import Prompter
 from anygpu.llm._engine.choosing import Constraint
 from anygpu.llm._errors import ModelError
 from anygpu.llm._text import Tokenizer
-
-if TYPE_CHECKING:
-    from anygpu.llm._chat.grammar import Grammars
 
 _EFFORTS = ("low", "medium", "high")
 _OUR_VARIABLES = {"self", "messages", "tools", "add_generation_prompt"}
@@ -24,60 +25,95 @@ _LONGEST_OPENING = 16  # tokens
 
 class Turn(NamedTuple):
     ids: list[int]
-    parser: Parser | None
-    constraint: Constraint | None
+    parser: Parser | None = None
+    constraint: Constraint | None = None
+    matcher: Matcher | None = None  # within the constraint; to be started when the reply is
+    continues: bool = True  # so a first space is a real one, and no mark of a text's start
 
 
 class Chat:
     """What one model's turns share. Threads may share it too."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
         self._tokenizer = tokenizer
-        self._prompters = [Prompter(tokenizer, with_tools) for with_tools in (False, True)]
-        self._grammars: Grammars | None = None
+        self._prompters = [Prompter(tokenizer, context, with_tools) for with_tools in (False, True)]
+        spelling = " ".join(self._prompters[True].calling.markers)
+        controls = tokenizer._control.by_text.values()
+        self._call_markers = {t.id: t.text for t in controls if t.text in spelling}
+        self._matchers: Matchers | None = None
         self._indexing = fork_safe_lock()
+
+    def continuation(self, ids: list[int], form: Form) -> Turn:
+        """Of a raw prompt."""
+        matcher = self._matcher(grammar.answer_or_call(form, {}))
+        return Turn(ids, None, Guided(matcher, self._tokenizer, self._call_markers), matcher)
 
     def turn(
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str = "auto",
-        schema: Mapping[str, Any] | None = None,
+        form: Form | None = None,
         reasoning: bool | str | None = None,
         template_options: Mapping[str, Any] | None = None,
+        continues: bool = False,
+        reasoning_budget: int | None = None,
     ) -> Turn:
         offered = [] if tool_choice == "none" else checked_tools(tools)
         callable_ = _callable_tools(offered, tool_choice)
+        required = tool_choice not in ("auto", "none")
+        exact = required or form is not None
+        if continues and exact:
+            what = "a required call" if required or form is None else f"a {form.kind}"
+            raise ModelError(f"continuing a message cannot be combined with {what}")
+        if reasoning_budget is not None and operator.index(reasoning_budget) < 0:
+            raise ValueError(f"reasoning_budget must be 0 or more, not {reasoning_budget}")
         prompter = self._prompters[bool(offered)]
         variables = _variables(reasoning, template_options or {})
-        ids = prompter.encode(checked_messages(messages), offered, variables)
+        ids = prompter.encode(checked_messages(messages), offered, variables, continues)
 
-        thinking, calling, constraint = prompter.thinking, prompter.calling, None
+        thinking, calling = prompter.thinking, prompter.calling
         ending = self._tokenizer.decode(ids[-_LONGEST_OPENING:]).rstrip()
         reasons = thinking is not None and ending.endswith(thinking.opening)
-        harmony = thinking is syntax.HARMONY_THINKING
-        required = tool_choice not in ("auto", "none")
-        if required or schema is not None:
-            closed = thinking is not None and ending.endswith(thinking.closing)
-            constraint = self._indexed().constraint(
-                None if required else schema, callable_, None if closed else thinking, reasons
-            )
-            calling = syntax.TAGGED_JSON  # one form that a grammar can hold any model to
-            if harmony:  # whose header is forced, and so is as plain as any other marker
-                thinking = syntax.FORCED_HARMONY
-        if thinking is None and not offered:
-            return Turn(ids, None, constraint)
-        kind = HarmonyParser if thinking is syntax.HARMONY_THINKING else Parser
-        return Turn(
-            ids, kind(thinking, calling if offered else None, callable_, reasons), constraint
+        is_over = (
+            thinking is None or ending.endswith(thinking.closing) or (continues and not reasons)
         )
+        to_come, harmony = None if is_over else thinking, thinking is syntax.HARMONY_THINKING
+        strict: Collection[str] = callable_ if exact else _strict_tools(offered)
+        rules = None
+        if exact:
+            rules = grammar.answer_or_call(None if required else form, callable_)
+            calling = syntax.TAGGED_JSON
+            if harmony:  # whose header is forced, and so is as plain as any other marker
+                thinking, harmony = syntax.FORCED_HARMONY, False
+        elif strict and not (harmony and continues):
+            rules = grammar.text_with_calls(calling, callable_, strict)
+            to_come = syntax.HARMONY_UP_TO_CHANNEL if harmony else to_come
 
-    def _indexed(self) -> Grammars:
-        from anygpu.llm._chat.grammar import Grammars  # llguidance is an extra
+        parser: Parser | None = None
+        state: State = "reasoning" if reasons else "answer" if continues else "start"
+        if thinking is not None or offered:
+            kind = HarmonyParser if harmony else Parser
+            parser = kind(thinking, calling if offered else None, callable_, state, strict, exact)
+        constraint: Constraint | None = None
+        if matcher := rules and self._matcher(rules):
+            shown = parser.spelling if parser else ""
+            hidden = [token for token, text in self._call_markers.items() if text not in shown]
+            constraint = Guided(matcher, self._tokenizer, hidden, to_come, reasons)
+        if reasoning_budget is not None and to_come is not None:
+            budget = reasoning_budget
+            constraint = ReasoningBudget(constraint, self._tokenizer, to_come, reasons, budget)
+        return Turn(ids, parser, constraint, matcher, continues or exact)
 
+    def _matcher(self, rules: Grammar) -> Matcher:
         with self._indexing:
-            self._grammars = self._grammars or Grammars(self._tokenizer)
-        return self._grammars
+            if self._matchers is None:
+                self._matchers = Matchers(self._tokenizer, self._call_markers, self._indexing)
+        return self._matchers.matcher(rules)
+
+
+def _strict_tools(tools: list[dict[str, Any]]) -> set[str]:
+    return {tool["function"]["name"] for tool in tools if tool["function"].get("strict")}
 
 
 def _callable_tools(tools: list[dict[str, Any]], choice: str) -> dict[str, Mapping[str, Any]]:

@@ -26,10 +26,10 @@ MOST_ALTERNATIVES = 20
 class Constraint(Protocol):
     """Limits the tokens of one reply. It is called from whichever thread runs the model."""
 
-    def allowed(self) -> NDArray[Any]:
+    def allowed(self) -> NDArray[Any] | None:
         """32-bit integers, in which bit `t % 32` of word `t // 32` says that token t may be next.
 
-        Tokens past the last word may not.
+        Tokens past the last word may not. None allows every token.
         """
 
     def accept(self, token: int) -> None:
@@ -80,13 +80,14 @@ class Extras(NamedTuple):
     adjustments: Adjustments | None = None
     constraint: Constraint | None = None
     alternatives: int | None = None  # None for no log-probabilities
+    prepare: Callable[[], object] | None = None  # slow work for the constraint, done by its reader
 
 
 NO_EXTRAS = Extras()
 
 
-def allowed_words(constraint: Constraint, vocabulary: int) -> NDArray[np.uint32]:
-    given = np.asarray(constraint.allowed())
+def checked_mask(allowed: NDArray[Any], vocabulary: int) -> NDArray[np.uint32]:
+    given = np.asarray(allowed)
     if given.ndim != 1 or given.dtype not in (np.int32, np.uint32):
         raise TypeError(
             f"a constraint allows tokens by a flat array of 32-bit integers, not {given.dtype} of"

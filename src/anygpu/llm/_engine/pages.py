@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from anygpu.llm._engine.kv_budget import KVBudget, Window, pages_for
 from anygpu.llm._engine.network import FRESH_SLOT, PAGE_SIZE, SPARE_SLOT
+from anygpu.llm._engine.sharing import OWN_SCOPE, Scope
 
 SPARE_PAGE = 0  # padding tokens write here; in a table, it stands for no page
 UNKNOWN = -1  # a token that the device has, and the host not yet
@@ -24,10 +25,12 @@ _WORTH_COPYING = 16  # tokens
 class Sequence:
     """The tokens whose state is in the cache."""
 
-    __slots__ = ("in_use", "next_slot", "slot", "step_starts", "tables", "tokens")
+    __slots__ = ("ends", "in_use", "next_slot", "scope", "slot", "step_starts", "tables", "tokens")
 
-    def __init__(self, kv_budget: KVBudget) -> None:
+    def __init__(self, kv_budget: KVBudget, scope: Scope) -> None:
+        self.scope = scope
         self.tokens: list[int] = []
+        self.ends: set[int] = set()  # the lengths at which a whole prompt or reply ended
         self.step_starts: list[int] = []
         self.tables = {
             group: np.zeros(pages_for(kv_budget.context), np.int32) for group in kv_budget.pages
@@ -43,6 +46,7 @@ class Sequence:
 
     def truncate(self, length: int) -> None:
         del self.tokens[length:]
+        self.ends = {end for end in self.ends if end <= length}
         del self.step_starts[bisect.bisect_left(self.step_starts, length) :]
         for table in self.tables.values():
             table[pages_for(length) :] = SPARE_PAGE
@@ -54,6 +58,13 @@ def _shared_length(first: list[int], second: list[int]) -> int:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
     return low
+
+
+def _match(source: Sequence, prompt: list[int], scope: Scope) -> int:
+    """How much of a prompt the source has, as far as the scope lets that be known."""
+    if source.scope != scope:
+        return 0
+    return scope.boundary(prompt, _shared_length(source.tokens, prompt), source.ends)
 
 
 def _first_page(position: int, window: Window) -> int:
@@ -75,11 +86,11 @@ class Pages:
     def in_use(self) -> int:
         return sum(sequence.in_use for sequence in self._sequences)
 
-    def open(self, prompt: list[int]) -> Sequence:
+    def open(self, prompt: list[int], scope: Scope = OWN_SCOPE) -> Sequence:
         """A sequence that holds as much of `prompt` as can be reused, but never all of it."""
-        source, length = self._best_source(prompt)
+        source, length = self._best_source(prompt, scope)
         if source is None:
-            self._sequences.append(sequence := Sequence(self.kv_budget))
+            self._sequences.append(sequence := Sequence(self.kv_budget, scope))
             return sequence
         self._sequences.append(sequence := self._copy_of(source, length))
         if not source.in_use:
@@ -101,7 +112,7 @@ class Pages:
     def close(self, sequence: Sequence, keep: bool = True) -> None:
         if sequence in self._sequences:
             self._sequences.remove(sequence)
-        if keep and sequence.tokens:
+        if keep and sequence.scope.keeps and sequence.tokens:
             sequence.truncate(len(sequence.tokens))
             sequence.in_use = False
             self._sequences.append(sequence)
@@ -117,15 +128,15 @@ class Pages:
     def forget_idle(self, but_for: list[int]) -> None:
         self._sequences = [s for s in self._sequences if s.in_use or s.tokens == but_for]
 
-    def longest_match(self, prompt: list[int]) -> int:
+    def longest_match(self, prompt: list[int], scope: Scope) -> int:
         """How much of a prompt some sequence has, even if it cannot go back there."""
-        return max((_shared_length(s.tokens, prompt) for s in self._sequences), default=0)
+        return max((_match(s, prompt, scope) for s in self._sequences), default=0)
 
-    def fits(self, prompt: list[int], beside: Collection[Sequence]) -> bool:
+    def fits(self, prompt: list[int], scope: Scope, beside: Collection[Sequence]) -> bool:
         """Whether the prompt has room without these, and each of them one more page."""
         if not beside:
             return True
-        source, length = self._best_source(prompt)
+        source, length = self._best_source(prompt, scope)
         for group, count in self.kv_budget.pages.items():
             held = self._held(group, beside)
             needed = pages_for(min(len(prompt), group or len(prompt)) + 1)
@@ -152,11 +163,11 @@ class Pages:
             sequence.next_slot = self._free_slots.pop()
         return True
 
-    def _best_source(self, prompt: list[int]) -> tuple[Sequence | None, int]:
+    def _best_source(self, prompt: list[int], scope: Scope) -> tuple[Sequence | None, int]:
         best: tuple[Sequence | None, int] = None, 0
         best_rank = 0, 0
         for source in self._sequences:
-            shared = length = _shared_length(source.tokens, prompt)
+            shared = length = _match(source, prompt, scope)
             if shared and shared == len(prompt):
                 # Steps of other sizes round differently, and a repeated request should not differ.
                 length = source.step_starts[bisect.bisect_left(source.step_starts, shared) - 1]
@@ -172,10 +183,10 @@ class Pages:
         return all(table[_first_page(length, group)] for group, table in source.tables.items())
 
     def _copy_of(self, source: Sequence, length: int) -> Sequence:
-        copy = Sequence(self.kv_budget)
+        copy = Sequence(self.kv_budget, source.scope)
         copy.tokens, copy.step_starts = source.tokens[:length], source.step_starts.copy()
         copy.tables = {group: table.copy() for group, table in source.tables.items()}
-        copy.slot = source.slot
+        copy.slot, copy.ends = source.slot, source.ends
         copy.truncate(length)
         for group, table in copy.tables.items():
             table[: _first_page(length, group)] = SPARE_PAGE

@@ -21,6 +21,7 @@ from anygpu._interrupts import after_fork, bracket, fork_safe_lock
 from anygpu.llm._engine.choosing import Choice
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._engine.scheduler import Request, Scheduler
+from anygpu.llm._engine.sharing import Scope
 from anygpu.llm._engine.step import Feed
 
 _LONGEST_WAIT = 0.25  # seconds, in case an interruption swallowed the call to wake
@@ -44,6 +45,8 @@ class Requests:
         after_fork(self, Requests._forget_other_threads)
 
     def submit(self, request: Request) -> None:
+        if request.extras.prepare is not None and not request.done:
+            request.extras.prepare()
         self.scheduler.arrivals.append(request)
 
     def next_choice(self, request: Request) -> Choice | None:
@@ -167,12 +170,36 @@ class Requests:
                 while (start := len(sequence.tokens)) < len(ids):
                     usual = engine.chunk_length(len(ids) - start, all_logits=True)
                     tokens = ids[start : start + next(given, usual)]
-                    for request in reversed(self.scheduler.live):
-                        if not engine.pages.reserve(sequence, start + len(tokens)):
-                            self.scheduler.evict(request)
-                    yield engine.logits([Feed(sequence, tokens)])
+                    yield self._logits(Feed(sequence, tokens))
 
             try:
                 yield steps()
             finally:
                 engine.pages.close(sequence, keep=False)
+
+    def logits_in_turn(self, ids: list[int]) -> Iterator[Array]:
+        """As `logits`, but replies go on between its steps."""
+        scope, done = Scope(object(), is_coarse=False), 0
+        while done < len(ids):
+            with self.alone() as engine:
+                streaming = len(self.scheduler.live)
+                count = self.scheduler.prompt_budget(len(ids) - done, streaming)
+                sequence = engine.pages.open(ids[: done + 1], scope)
+                try:
+                    # Replies may have taken some of its pages, which are then computed again.
+                    while (start := len(sequence.tokens)) <= done:
+                        size = engine.chunk_length(done - start or count, all_logits=True)
+                        rows = self._logits(Feed(sequence, ids[start : start + size]))
+                finally:
+                    engine.pages.close(sequence, keep=len(sequence.tokens) < len(ids))
+                if streaming:
+                    self.scheduler.advance()
+            done += len(rows)
+            yield rows
+
+    def _logits(self, feed: Feed) -> Array:
+        for request in reversed(self.scheduler.live):
+            length = len(feed.sequence.tokens) + len(feed.tokens)
+            if not self.engine.pages.reserve(feed.sequence, length):
+                self.scheduler.evict(request)
+        return self.engine.logits([feed])

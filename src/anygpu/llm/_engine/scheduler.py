@@ -13,10 +13,11 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu.llm._engine.choosing import NO_EXTRAS, Choice, Extras, allowed_words, choose
+from anygpu.llm._engine.choosing import NO_EXTRAS, Choice, Extras, checked_mask, choose
 from anygpu.llm._engine.engine import Engine, size_for
 from anygpu.llm._engine.network import PAGE_SIZE
 from anygpu.llm._engine.pages import UNKNOWN, Sequence
+from anygpu.llm._engine.sharing import OWN_SCOPE, Scope
 from anygpu.llm._engine.step import Feed, Step
 from anygpu.nn.sampling import NO_TOKEN
 
@@ -39,6 +40,7 @@ class Request:
         end_ids: frozenset[int] = frozenset(),
         extras: Extras = NO_EXTRAS,
         loose_end: int = 0,
+        scope: Scope = OWN_SCOPE,
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length, self.limit = len(prompt), len(prompt) + count
@@ -49,7 +51,13 @@ class Request:
         self.reused: int | None = None  # tokens of the prompt that were in the cache
         self.sequence: Sequence | None = None
         self.resting = False
+        self.scope = scope
         self.checkpoints = {len(prompt) - loose_end} if loose_end else set()
+        if scope.is_coarse:  # where a state is of use only at a boundary
+            last = scope.boundary(prompt, len(prompt) - 1)
+            if not last % PAGE_SIZE:  # no message ends nearer
+                last = scope.boundary(prompt, max(len(prompt) - max(loose_end, 1), 0))
+            self.checkpoints = {last} if scope.keeps else set()
 
     def fail(self, error: Exception) -> None:
         self.error, self.done = error, True
@@ -83,7 +91,8 @@ class _Flight:
         for row, request in enumerate(self.plan):
             if (constraint := extras[row].constraint) is not None:
                 try:
-                    masks[row] = allowed_words(constraint, self.step.logits.shape[1])
+                    if (allowed := constraint.allowed()) is not None:
+                        masks[row] = checked_mask(allowed, self.step.logits.shape[1])
                 except Exception as error:
                     request.fail(error)
         return choose(self.step, extras, masks)
@@ -127,10 +136,13 @@ class Scheduler:
         for request in [request for request in self.live if request.done]:
             self.evict(request)
             self.live.remove(request)
+            request.extras = NO_EXTRAS  # a constraint may hold much, and the request live long
 
     def evict(self, request: Request) -> None:
         sequence, request.sequence = request.sequence, None
         if sequence is not None:
+            if request.done and len(request.tokens) > request.prompt_length:
+                sequence.ends.add(len(request.tokens) - 1)  # a reply's last token is never fed
             self.engine.pages.close(sequence, keep=request.error is None)
 
     def _start_afresh(self) -> None:
@@ -173,7 +185,7 @@ class Scheduler:
         self._admit()
         running = [request for request in self.live if _runs(request)]
         prompts = sum(request.lacking for request in running if request.lacking > 1)
-        budget = prompts and self._prompt_budget(prompts, sum(r.lacking <= 1 for r in running))
+        budget = prompts and self.prompt_budget(prompts, sum(r.lacking <= 1 for r in running))
         plan: dict[Request, Feed] = {}
         for request in running:
             if (sequence := request.sequence) is None or (request.lacking > 1 and budget <= 0):
@@ -188,7 +200,8 @@ class Scheduler:
                 plan[request] = Feed(sequence, tokens, request.settings)
         return plan
 
-    def _prompt_budget(self, prompts: int, streaming: int) -> int:
+    def prompt_budget(self, prompts: int, streaming: int) -> int:
+        """How many of the tokens of prompts a step takes, while so many replies stream."""
         engine, wanted = self.engine, prompts + streaming
         if streaming:
             chunk = _SHARED_CHUNK_ON_GPUS if engine.queues_work else _SHARED_CHUNK_ON_CPUS
@@ -203,7 +216,8 @@ class Scheduler:
         start = len(sequence.tokens)
         stop = min([stop, *(place for place in request.checkpoints if place > start)])
         if start > (request.reused or 0) and (
-            start in request.checkpoints or stop == request.prompt_length
+            start in request.checkpoints
+            or (stop == request.prompt_length and not request.scope.is_coarse)
         ):
             self.engine.pages.checkpoint(sequence)
         return stop
@@ -223,13 +237,15 @@ class Scheduler:
                 request in flying
                 or len(active) >= self.engine.kv_budget.sequences
                 or sum(other.lacking for other in active) >= self.engine.sizes[-1]
-                or not pages.fits(request.tokens, active.values())
+                or not pages.fits(request.tokens, request.scope, active.values())
             ):
                 return
             if len(holders) >= self.engine.kv_budget.sequences:
                 self.evict(next(other for other in holders if other.resting))
-            known = pages.longest_match(request.tokens) if self.engine.kv_budget.forgets else 0
-            request.sequence = sequence = pages.open(request.tokens)
+            forgets = self.engine.kv_budget.forgets
+            known = pages.longest_match(request.tokens, request.scope) if forgets else 0
+            request.sequence = sequence = pages.open(request.tokens, request.scope)
+            sequence.ends.add(request.prompt_length)
             if request.reused is None:
                 request.reused = len(sequence.tokens)
                 if request.reused + PAGE_SIZE <= known < request.prompt_length:
@@ -255,7 +271,7 @@ def _runs(request: Request) -> bool:
 
 
 def _hand_over(request: Request, choice: Choice) -> None:
-    token, (adjustments, constraint, _) = choice.token, request.extras
+    token, (adjustments, constraint, *_) = choice.token, request.extras
     if token == NO_TOKEN:
         banned = ", or every token is banned" if adjustments else ""
         request.fail(

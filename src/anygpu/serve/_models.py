@@ -1,0 +1,152 @@
+"""The models of one server: which are loaded, and which make room for another."""
+
+import gc
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from anygpu import Device, llm
+from anygpu.llm import Model, ModelError
+from anygpu.llm._budget import Budget
+from anygpu.llm._files import open_checkpoint
+from anygpu.llm._outline import Outline, Recipe
+from anygpu.serve._errors import ApiError
+
+_LONGEST_WAIT = 0.25  # seconds between looks at whether the client is still there
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    source: str  # as the command line has it, which requests may use as well
+    context: int
+    sequences: int
+    size: int  # of all that it takes on the device, in bytes
+    load: Callable[[], Model] = field(repr=False)
+    model: Model | None = None
+    users: int = 0
+    is_leaving: bool = False  # so it takes no more requests
+
+
+def _ready(model: Model) -> Model:
+    if model.tokenizer is None:
+        raise ModelError(f"{model.name} has no tokenizer, so it cannot read text")
+    model.warm_up()
+    return model
+
+
+def _planned(source: str, device: Device, options: dict[str, Any]) -> Entry:
+    """Its context is the one that it would get alone, whichever others are loaded beside it."""
+    checkpoint = open_checkpoint(source, True)
+    unsized: dict[str, Any] = {
+        "context": None
+    }  # one --context is for all, and may be too long here
+    outline = Outline(checkpoint, device, Recipe(**options | unsized))
+    needs, trained = outline.needs, outline.network.trained_context
+    context = options["context"] and min(options["context"], trained)
+    if outline.is_encoder:
+        context, sequences, size = context or trained, 1, 2 * sum(needs.weights.values())
+    else:
+        budget = Budget(checkpoint.name, needs, device, outline.limit)
+        cache = budget.kv_budget(context, options["sequences"])
+        context, sequences, size = cache.context, cache.sequences, needs.total(cache)
+    load = partial(llm.load, source, device, **{**options, "context": context}, progress=False)
+    return Entry(checkpoint.name, source, context, sequences, size, load)
+
+
+class Models:
+    """Threads may share it. Models load one at a time, into `room` bytes."""
+
+    def __init__(self, entries: Sequence[Entry], device: Device, room: int) -> None:
+        self.entries, self.device, self._room = entries, device, room
+        self._loaded = [entry for entry in entries if entry.model]  # the least recently used first
+        self._changed = threading.Condition()
+        self._loading: Entry | None = None
+
+    @classmethod
+    def of_one(cls, model: Model) -> "Models":
+        """Returns once it is warmed up."""
+        sequences = 1 if model._shared is None else model._shared.engine.kv_budget.sequences
+        entry = Entry(model.name, model.name, model.context, sequences, 0, lambda: model)
+        entry.model = _ready(model)
+        return cls([entry], model.device, 0)
+
+    @classmethod
+    def of_several(cls, sources: Sequence[str], device: Device, **options: Any) -> "Models":
+        """Downloads and checks them all, and loads none."""
+        entries = [_planned(source, device, options) for source in dict.fromkeys(sources)]
+        names = [entry.name for entry in entries]
+        for entry in entries:
+            entry.name = entry.name if names.count(entry.name) == 1 else entry.source
+        whole = device.capabilities.memory_bytes
+        return cls(entries, device, min(whole, Recipe(**options).gpu_memory or whole))
+
+    def loaded(self) -> list[Model]:
+        return [model for entry in self.entries if (model := entry.model) is not None]
+
+    def find(self, name: object) -> Entry:
+        for entry in self.entries:
+            if name in (entry.name, entry.source) or len(self.entries) == 1:
+                return entry
+        names = ", ".join(entry.name for entry in self.entries)
+        if name is None:
+            raise ApiError(400, f"model is missing; choose from {names}", param="model")
+        message = f"there is no model {name!r}; choose from {names}"
+        raise ApiError(404, message, "model_not_found", "model")
+
+    @contextmanager
+    def using(self, entry: Entry, check: Callable[[], None]) -> Iterator[None]:
+        """Meanwhile `entry.model` is loaded. While this waits, `check` may raise to give up."""
+        with self._changed:
+            while (entry.model is None or entry.is_leaving) and self._loading is not None:
+                self._wait(check)
+            if must_load := entry.model is None:
+                self._loading = entry
+            entry.users += 1
+        try:
+            if must_load:
+                self._load(entry, check)
+            yield
+        finally:
+            with self._changed:
+                entry.users -= 1
+                if entry in self._loaded:
+                    self._loaded.remove(entry)
+                    self._loaded.append(entry)
+                self._changed.notify_all()
+
+    def _wait(self, check: Callable[[], None]) -> None:
+        check()
+        self._changed.wait(_LONGEST_WAIT)
+
+    def _load(self, entry: Entry, check: Callable[[], None]) -> None:
+        try:
+            self._make_room(entry.size, check)
+            try:
+                model = _ready(entry.load())
+            except (ModelError, OSError) as error:  # no fault of the request's
+                raise ApiError(503, f"{entry.name} could not be loaded: {error}") from None
+            with self._changed:
+                entry.model = model
+                self._loaded.append(entry)
+        finally:
+            with self._changed:
+                self._loading = None
+                for other in self.entries:
+                    other.is_leaving = False
+                self._changed.notify_all()
+
+    def _make_room(self, size: int, check: Callable[[], None]) -> None:
+        """Idle models go first. A busy one finishes its requests, and takes no new ones."""
+        with self._changed:
+            while self._loaded and size + sum(each.size for each in self._loaded) > self._room:
+                leaving = min(self._loaded, key=lambda each: each.users > 0)
+                leaving.is_leaving = True
+                while leaving.users:
+                    self._wait(check)
+                leaving.model = None
+                self._loaded.remove(leaving)
+        gc.collect()
