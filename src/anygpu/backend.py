@@ -1,6 +1,7 @@
 """All that a backend from another package needs. `docs/backends.md` says how to add one."""
 
 from anygpu._errors import DeviceError, DeviceLostError
+from anygpu._interrupts import after_fork, bracket, fork_safe_lock
 from anygpu._runtime.backend import (
     Adapter,
     Bytes,
@@ -26,5 +27,8 @@ __all__ = [
     "Launch",
     "Span",
     "Target",
+    "after_fork",
+    "bracket",
+    "fork_safe_lock",
     "ir",
 ]

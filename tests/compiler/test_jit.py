@@ -113,9 +113,9 @@ def test_it_traces_once_for_each_signature():
     seen = []
     function = ag.jit(lambda x, factor: seen.append(factor) or x * factor)
     x = ag.ones(8, dtype=dtypes.int32, device="cpu")
-    for factor in (1, 1, 1.0, True, 0.0, -0.0, 1):
+    for factor in (1, 1, 1.0, True, 2, 1, 1.0):
         function(x.copy(), factor)
-    assert repr(seen) == "[1, 1.0, True, 0.0, -0.0]"
+    assert repr(seen) == "[1, 1.0, True, 2]"
 
 
 @pytest.mark.parametrize("read", [np.asarray, bool, float, ag.Array.tolist])

@@ -97,9 +97,9 @@ def test_jit_shares_images_of_one_extent_and_orders_their_launches(device):
         np.testing.assert_array_equal(
             fast(ag.asarray(texels(seed), device=device)), 17 * texels(seed)
         )
-    homes = {home for home in fast._last_plan._scratch.values() if home.extent}
+    homes = [block for block in fast._last_plan._scratch.take() if block.extent]
     assert sorted(home.extent for home in homes) == [(5, 19), (19, 5)]
-    ((recording,),) = fast._last_plan._recordings.values()
+    (recording,) = fast._last_plan.recordings
     assert recording.barrier_count == recording.launch_count == 7
 
 

@@ -111,7 +111,7 @@ def test_a_token_takes_one_submit_and_seven_barriers_a_layer(device, tmp_path):
         model = llm.load(path, device)
         assert len(list(model.generate([1], 2))) == 2
         step = engine_of(model).step(engine_of(model).bucket(1, 1))
-        ((*_, recording),) = step.run.partitions
+        (recording,) = step.run._last_plan.recordings
         assert len(recording.parts) == 1
         barriers.append(recording.barrier_count)
     # A CPU rounds activations in a stage of their own, since its barriers cost next to nothing.

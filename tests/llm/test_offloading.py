@@ -1,6 +1,7 @@
 """Models that are too large for their device. A lowered CPU stands in for a GPU."""
 
 import dataclasses
+import gc
 import itertools
 
 import numpy as np
@@ -64,11 +65,14 @@ def test_experts_move_before_layers(device, sparse, whole, lacking, moved, parti
     rounds = itertools.zip_longest(*(model.generate(prompt, 5) for prompt in prompts))
     for prompt, pieces in zip(prompts, zip(*rounds, strict=True), strict=True):
         assert_as_alone(whole, prompt, pieces)
-    assert len(model._runner.steps[Bucket(1, 1, True, True)].run.partitions) == partitions
+    assert (
+        len(model._runner.steps[Bucket(1, 1, True, True)].run._last_plan.recordings) == partitions
+    )
 
 
 def test_the_device_holds_no_more_than_it_may(sparse):
     device, limit = get_device("cpu+no-dot"), short_of(sparse, 2_000_000)
+    gc.collect()  # or the new model would share the scratch of earlier ones
     before = device._pool.used
     with pytest.warns(UserWarning, match="the CPU runs"):
         model = llm.load(sparse, device, gpu_memory=f"{limit / 1e6}MB", **OPTIONS)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 from anygpu._compiler.direct import DirectLaunches
-from anygpu._compiler.rewrite import rewrite
-from anygpu._core.operator import Trace, tracing
-from anygpu._runtime.backend import Span
-from anygpu._runtime.devices import Device
-from anygpu._runtime.hazards import Hazards
-from anygpu._runtime.launcher import Command
+from anygpu._compiler.scratch import Scratch
+from anygpu._compiler.stages import Action, Iterations, Launches, Places, flattened, lowered
+from anygpu._core.operator import Trace
 from anygpu._runtime.recording import Recording
 from anygpu._runtime.storage import Storage
 
@@ -23,80 +20,77 @@ class Plan:
     """`kept` are the placeholders whose memory each call supplies."""
 
     def __init__(self, trace: Trace, kept: Collection[Storage]) -> None:
-        commands: list[Command] = []
-        # Still tracing, so that scratch arrays are placeholders and operators can share them.
-        with tracing(lowering := Trace(trace.placeholders)):
-            for operator in rewrite(trace.operators, kept):
-                for storage in operator.writes():
-                    storage.device._pool.check_size(storage.size)
-                commands += operator.prepare()
-                lowering.write_counts.update(operator.writes())
-        self.commands = [command for command in commands if 0 not in command.groups]
+        self.stages = lowered(trace.operators, kept, trace.placeholders)
+        stages = list(flattened(self.stages))
+        self.commands = [c for s in stages if isinstance(s, Launches) for c in s.commands]
         self.written = {c.bindings[i].storage for c in self.commands for i in c.program.writes}
-        self.touched = self.written | {
-            c.bindings[i].storage for c in self.commands for i in c.program.reads
-        }
-        self._by_device: defaultdict[Device, list[Command]] = defaultdict(list)
-        for command in self.commands:
-            self._by_device[command.device].append(command)
-        self._scratch = {
-            temporary: home
-            for commands in self._by_device.values()
-            for temporary, home in _share_memory(commands, kept).items()
-        }
-        self._recordings: dict[tuple[tuple[int, int], ...], list[Recording]] = {}
+        self.touched = {b.storage for command in self.commands for b in command.bindings}
+        for stage in stages:
+            if isinstance(stage, Iterations):
+                self.written.update(stage.loop.written)
+                self.touched.update(stage.loop.read)
+            elif not isinstance(stage, Launches):
+                self.written.update(each.target for each in stage.transfers)
+        self.touched |= self.written
+        # In one order, so that two plans cannot each wait for a device that the other holds.
+        self._devices = sorted({storage.device for storage in self.touched}, key=id)
+        self._scratch = Scratch(self.stages, kept)
+        self._actions: dict[tuple[tuple[int, int], ...], tuple[list[Action], list[object]]] = {}
 
-    def direct(self, supplied: Sequence[Storage]) -> tuple[DirectLaunches, list[Storage]] | None:
-        """Launches too few for a replay to pay, and what they bind after `supplied`."""
-        if len(self._by_device) != 1 or len(self.commands) > _MOST_LAUNCHED_DIRECTLY:
+    def direct(
+        self, supplied: Sequence[Storage]
+    ) -> Callable[[list[Storage], Sequence[int]], None] | None:
+        """If the launches are too few for a replay to pay: a function that makes them, given the
+        storages that `supplied` stand for and where the first of those start."""
+        is_one_run = len(self.stages) == 1 and isinstance(self.stages[0], Launches)
+        if not is_one_run or len(self.commands) > _MOST_LAUNCHED_DIRECTLY:
             return None
         device = self.commands[0].device
-        bound = dict.fromkeys(b.storage for command in self.commands for b in command.bindings)
-        others = [storage for storage in bound if storage not in supplied]
         if any(storage.device is not device for storage in supplied):
             return None
-        homes = [self._scratch.get(storage, storage) for storage in others]
-        return DirectLaunches(device, self.commands, [*supplied, *others]), homes
+        others = self.touched.difference(supplied)
+        captured = [storage for storage in others if not storage.placeholder]
+        temporaries = [storage for storage in others if storage.placeholder]
+        run = DirectLaunches(device, self.commands, [*supplied, *captured, *temporaries]).run
+        if not temporaries:
+            return lambda storages, starts: run(storages + captured, starts=starts)
 
-    def places(self, supplied: Mapping[Storage, Span]) -> dict[Storage, Span]:
-        return {temporary: home.span for temporary, home in self._scratch.items()} | {**supplied}
+        def launch(storages: list[Storage], starts: Sequence[int]) -> None:
+            fresh = [Storage(device, each.size, extent=each.extent) for each in temporaries]
+            run(storages + captured + fresh, starts=starts)
 
-    def recordings(self, supplied: Mapping[Storage, Span]) -> list[Recording]:
-        """One for each device. The pool tends to repeat addresses, so they are mostly reused."""
-        key = tuple((id(span.allocation), span.offset) for span in supplied.values())
-        found = self._recordings.pop(key, None)
+        return launch
+
+    def prepared(self, supplied: Places) -> tuple[list[Action], list[Storage]]:
+        """The stages, recorded for this memory, and the scratch to hold while they run.
+
+        The pool tends to repeat addresses, so recordings are mostly reused.
+        """
+        blocks = self._scratch.take()
+        spans = [*supplied.values(), *[block.span for block in blocks]]
+        key = tuple([(id(span.allocation), span.offset) for span in spans])
+        found = self._actions.pop(key, None)
         if found is None:
-            places = self.places(supplied)
-            found = [device._record(part, places) for device, part in self._by_device.items()]
-            if len(self._recordings) >= _RECORDINGS_KEPT:
-                del self._recordings[next(iter(self._recordings))]
-        self._recordings[key] = found
-        return found
+            places = self._scratch.places(blocks) | {**supplied}
+            # The allocations are held so that no new one takes an id that is in the key.
+            found = [stage.bound(places) for stage in self.stages], [s.allocation for s in spans]
+            if len(self._actions) >= _RECORDINGS_KEPT:
+                del self._actions[next(iter(self._actions))]
+        self._actions[key] = found
+        return found[0], blocks
 
+    @property
+    def recordings(self) -> list[Recording]:
+        """Those of the latest run, outside loops. For tests and profiles."""
+        actions, _ = next(reversed(self._actions.values()))
+        return [action.args[0] for action in actions if isinstance(action, partial)]
 
-def _share_memory(commands: list[Command], kept: Collection[Storage]) -> dict[Storage, Storage]:
-    """Give each temporary a home. Homes change hands only at barriers, so sharing adds none."""
-    hazards, phase = Hazards(), 0
-    first: dict[Storage, int] = {}
-    last: dict[Storage, int] = {}
-    for command in commands:
-        phase += hazards.needs_barrier(command.accesses())
-        for storage, *_ in command.bindings:
-            if storage.placeholder and storage not in kept:
-                first.setdefault(storage, phase)
-                last[storage] = phase
-    homes: dict[Storage, Storage] = {}
-    busy_until: dict[Storage, int] = {}
-    for temporary, start in first.items():
-        fits = (
-            home
-            for home, end in busy_until.items()
-            if end < start
-            and temporary.size <= home.size <= 4 * temporary.size
-            and temporary.extent == home.extent
-        )
-        home = min(fits, key=lambda home: home.size, default=None)
-        home = home or Storage(temporary.device, temporary.size, extent=temporary.extent)
-        homes[temporary] = home
-        busy_until[home] = last[temporary]
-    return homes
+    def run(self, supplied: Places, held: int = 0) -> None:
+        """Takes each of its devices in turn, of which the first `held` are taken already."""
+        if held < len(self._devices):
+            with self._devices[held]._locked:
+                self.run(supplied, held + 1)
+            return
+        actions, _blocks = self.prepared(supplied)
+        for action in actions:
+            action()

@@ -25,7 +25,7 @@ from anygpu._runtime.backend import (
 from anygpu._runtime.compiling import compiled
 from anygpu._runtime.deferred import DeferredErrors
 from anygpu._runtime.hazards import Hazards
-from anygpu._runtime.launcher import Command, Program
+from anygpu._runtime.launcher import Command, Program, binding_limit
 from anygpu._runtime.masking import SAFE, currently_off, in_safe_mode, masked
 from anygpu._runtime.pool import Allocator, Pool
 from anygpu._runtime.recording import Recording
@@ -159,6 +159,16 @@ class Device:
     def target(self) -> Target:
         """The features that kernels may use on it, as `lang.target()` gives them."""
         return self.capabilities.target
+
+    @property
+    def free_memory(self) -> int:
+        """The bytes that arrays can still take."""
+        return self.capabilities.memory_bytes - self._pool.used
+
+    @property
+    def binding_limit(self) -> int:
+        """The most bytes of one array that a kernel can be given."""
+        return binding_limit(self)
 
     @_Once
     def _work_per_submission(self) -> float:
@@ -338,6 +348,12 @@ class Device:
             return data[lead : lead + size]
 
         return functools.partial(finish, self)
+
+    @_noting_loss
+    def flush(self) -> None:
+        """Start all work queued on it, without waiting."""
+        with self._locked as driver:
+            driver.flush()
 
     @_noting_loss
     def synchronize(self) -> None:

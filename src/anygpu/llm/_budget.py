@@ -9,24 +9,27 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anygpu import Device
-from anygpu._runtime.discovery import is_host
-from anygpu._runtime.launcher import binding_limit
-from anygpu._runtime.pool import size_text
+from anygpu._runtime.discovery import get_device
 from anygpu.llm._engine.engine import size_for, step_sizes
 from anygpu.llm._engine.kv_budget import SIZES, KVBudget, pages_for
 from anygpu.llm._engine.network import PAGE_SIZE, Network, SharedState
-from anygpu.llm._errors import ModelError
+from anygpu.llm._errors import ModelError, size_text
 
 LONGEST_DEFAULT_CONTEXT = 16384
 _MODEST_CONTEXT, _LEAST_DEFAULT_CONTEXT = 4096, 512
 _DEFAULT_SEQUENCES = 32
 _SEQUENCES_WITH_OWN_STATE = (16, 8, 4)
-_LIVE_ROWS = 3  # of the widest activations, in one step
+_LIVE_ROWS = 6  # of the widest activations in one step, with room for what lies between them
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
 
 def free_memory(device: Device) -> int:
-    return device.capabilities.memory_bytes - device._pool.used
+    return device.free_memory
+
+
+def is_host(device: Device) -> bool:
+    """Whether it is the device that takes over what does not fit on the others."""
+    return device is get_device("cpu")
 
 
 def check_context(name: str, trained: int, context: int | None) -> None:
@@ -64,10 +67,8 @@ class Needs:
         return sum(map(sum, self.arrays(kv_budget)))
 
     def scratch(self, kv_budget: KVBudget) -> int:
-        """The step of each size keeps its own, and there is a second for shared prompts."""
-        activations = (
-            _LIVE_ROWS * self.network.widest_row * sum(SIZES) * min(kv_budget.sequences, 2)
-        )
+        """All steps share that of the largest."""
+        activations = _LIVE_ROWS * self.network.widest_row * SIZES[-1]
         logits = (
             2 * self.network.vocabulary * size_for(kv_budget.sequences)
         )  # and log-probabilities
@@ -129,7 +130,7 @@ class Budget:
         if not self._fits(needs.kv_budget(context, count), None):
             raise MemoryError(
                 f"a context of {context:,} for {count} sequences makes a layer's cache larger than"
-                f" the {size_text(binding_limit(self._device))} that {self._device} takes at once;"
+                f" the {size_text(self._device.binding_limit)} that {self._device} takes at once;"
                 f" {self._advice(context, count)}"
             )
         tokens = _longest(
@@ -167,7 +168,7 @@ class Budget:
     def _fits(self, kv_budget: KVBudget, share: float | None) -> bool:
         """Whether each array fits a binding, and all of them that share of the spare memory."""
         arrays = [size for layer in self._needs.arrays(kv_budget) for size in layer]
-        if max(arrays, default=0) > binding_limit(self._device):
+        if max(arrays, default=0) > self._device.binding_limit:
             return False
         return share is None or sum(arrays) <= share * (
             self._spare - self._needs.scratch(kv_budget)

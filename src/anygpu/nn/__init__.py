@@ -1,5 +1,7 @@
 """Neural operators. Under `anygpu.jit`, plain compositions of them fuse."""
 
+from anygpu.nn import mixers as mixers
+from anygpu.nn import sampling as sampling
 from anygpu.nn._activation import (
     elu,
     gated,

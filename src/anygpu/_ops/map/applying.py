@@ -12,6 +12,7 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.dtypes import DType, kind_of
 from anygpu._core.layout import Shape, broadcast_shapes
+from anygpu._ops.index.masked import Selected, on_selected
 from anygpu._ops.launch_cache import cached_call
 from anygpu._ops.map import elementwise
 from anygpu._ops.map.creation import as_term, has_dtype, result_dtype
@@ -87,7 +88,8 @@ def _of_numbers(name: str, values: Sequence[Any]) -> complex | None:
     if not isinstance(function, np.ufunc) or function.nin != len(values):
         return None
     with np.errstate(all="ignore"):
-        return cast(complex, np.asarray(function(*values)).item())
+        found = function(*values)
+    return cast(complex, found.item() if isinstance(found, np.generic) else found)
 
 
 def compute_now(
@@ -99,6 +101,9 @@ def compute_now(
     out: Array | None,
 ) -> Array:
     """`compute`, past the launch cache."""
+    if out is None and Selected in map(type, values):
+        whole = on_selected(lambda *x: compute_now(name, function, x, takes, gives, None), *values)
+        return cast(Array, whole)
     if out is None and (number := _of_numbers(name, values)) is not None:
         return cast(Array, number)
     operands, device = operands_of(name, values)

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygpu._compiler import terms
+from anygpu._compiler.control import transferred
+from anygpu._compiler.symbols import Symbol
 from anygpu._compiler.terms import Input, Number, Output, Term
 from anygpu._core import dtypes, sharing
 from anygpu._core.array import Array, allocate, upload
@@ -122,6 +124,10 @@ def asarray(
         if shared is None:
             raise ValueError(f"asarray: these values reach {place} only as a copy")
         return shared
+    if isinstance(obj, Array) and is_tracing():
+        return transferred(asarray(obj, dtype), place)
+    if type(obj) is Symbol:
+        return full((), obj, dtype, device=place)
     if first is not obj and first is not None:
         return _nested(obj, dtype, place)
     result = upload(_host_values(obj, dtype), place)
@@ -189,7 +195,7 @@ def full(
     """An array of one value, or of an array broadcast to the shape."""
     if isinstance(fill_value, np.generic):
         dtype, fill_value = fill_value.dtype if dtype is None else dtype, fill_value.item()
-    if type(fill_value) not in (bool, int, float, complex):
+    if fill_value.__class__ not in (bool, int, float, complex):  # a symbol passes for its number
         fill_value = asarray(fill_value, dtype=dtype, device=device)
         dtype, device = fill_value.dtype, fill_value.device
     elif dtype is None:
@@ -243,6 +249,8 @@ def ones_like(x: Array, /, dtype: Any = None, *, device: DeviceLike = None) -> A
 
 def as_term(value: Any, shape: Shape, dtype: DType, device: Device) -> Term:
     """A number or array as part of an expression of this shape and dtype."""
+    if type(value) is Symbol:
+        value = (value.item() if isinstance(value, np.generic) else value).operand(dtype, device)
     if isinstance(value, np.generic) and value.dtype in dtypes.ELEMENT:
         value = value.item()
     if isinstance(value, complex):

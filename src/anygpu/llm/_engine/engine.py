@@ -8,8 +8,7 @@ from typing import Any
 
 import anygpu as ag
 from anygpu import Array, Device
-from anygpu._runtime.backend import Kind
-from anygpu._runtime.launcher import binding_limit
+from anygpu.backend import Kind
 from anygpu.llm._engine.kv_budget import SIZES, KVBudget, States
 from anygpu.llm._engine.network import Network
 from anygpu.llm._engine.pages import Pages
@@ -29,7 +28,7 @@ def size_for(count: int) -> int:
 
 
 def step_sizes(widest_row: int, device: Device) -> list[int]:
-    return [size for size in SIZES if 4 * widest_row * size <= binding_limit(device)] or [1]
+    return [size for size in SIZES if 4 * widest_row * size <= device.binding_limit] or [1]
 
 
 class Engine:

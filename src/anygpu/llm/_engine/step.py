@@ -22,7 +22,7 @@ from anygpu.llm._engine.network import (
     Segments,
 )
 from anygpu.llm._engine.pages import SPARE_PAGE, Sequence
-from anygpu.llm._engine.partitions import Recorded
+from anygpu.llm._engine.partitions import moving_once
 from anygpu.nn.sampling import COUNTER, SETTINGS_WORDS, sample
 
 _ALIGNMENT = 4  # words, for kernels that load vectors
@@ -128,8 +128,10 @@ class Step:
         batch = inputs.batch({s.window for s in network.states if isinstance(s, PagedState)})
 
         def step() -> None:
-            logits[...] = network(batch, states.of_layers)
+            with moving_once():
+                logits[...] = network(batch, states.of_layers)
             if bucket.samples:
                 sample(logits, self.settings, out=self.sampled)
 
-        self.run = Recorded(step)
+        self.run = ag.jit(step)
+        self.run.compile()
