@@ -1,4 +1,4 @@
-"""Activation functions. Each is computed in float32, and rounded once to the dtype of `x`."""
+"""Activation functions. Each is computed in float32 or float64, and has the dtype of `x`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from anygpu._ops.map import elementwise
 from anygpu._ops.map.creation import as_term
 from anygpu.nn import _activation_formulas as formulas
 from anygpu.nn._checking import check_choice, check_floats
+from anygpu.nn._plain import has_float64
 
 
 def _apply(
@@ -28,8 +29,10 @@ def _apply(
             raise TypeError(f"{name}: {role} must be an anygpu array, not None")
     x = next(iter(arrays.values()))
     shape = broadcast_shapes(name, [array.shape for array in arrays.values()])
-    operands = [as_term(array, shape, array.dtype, x.device) for array in arrays.values()]
-    operands += [as_term(float(number), shape, dtypes.float32, x.device) for number in numbers]
+    is_wide = has_float64(*arrays.values())
+    dtype = dtypes.float64 if is_wide else dtypes.float32
+    operands = [as_term(a, shape, dtype if is_wide else a.dtype, x.device) for a in arrays.values()]
+    operands += [as_term(float(number), shape, dtype, x.device) for number in numbers]
     return elementwise.evaluate(name, Call(function, tuple(operands), x.dtype), shape, x.device)
 
 

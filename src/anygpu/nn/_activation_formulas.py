@@ -1,4 +1,4 @@
-"""Activation functions of single float32 values, in the kernel language."""
+"""Activation functions of single values, in the kernel language."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import numpy as np
 from anygpu._numpy.numeric import bounded
 from anygpu._ops.map.arithmetic import lesser_of
 from anygpu.lang import exp, expm1, isnan, log1p, polynomial, select, sin
+from anygpu.lang._floats import format_of
+from anygpu.special._normal import ndtr
 
 _LAST_TAIL = 14.0  # standard deviations; beyond it the normal tail is no float32
 _TAIL_SCALE = 0.35
@@ -41,6 +43,8 @@ def _tail_series() -> list[float]:
 
 
 def gelu(x: float) -> float:
+    if format_of(x).width == 64:
+        return x * ndtr(x)  # type: ignore[no-any-return]
     t = 1.0 / (1.0 + _TAIL_SCALE * lesser_of(abs(x), _LAST_TAIL))
     tail: float = exp(-0.5 * x * x) * t * polynomial(2.0 * t - 1.0, _tail_series())
     return x * select(x < 0.0, tail, 1.0 - tail)

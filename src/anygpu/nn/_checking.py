@@ -13,12 +13,10 @@ def check_floats(name: str, **arrays: Array | None) -> None:
     for role, array in arrays.items():
         if array is not None and not isinstance(array, Array):
             raise TypeError(f"{name}: {role} must be an anygpu array, not {type(array).__name__}")
-        if array is not None and array.dtype not in (
-            dtypes.float32,
-            dtypes.float16,
-            dtypes.bfloat16,
-        ):
-            raise TypeError(f"{name}: {role} is {array.dtype}, not float32, float16 or bfloat16")
+        if array is not None and not dtypes.is_float(array.dtype):
+            raise TypeError(
+                f"{name}: {role} is {array.dtype}, not float32, float16, bfloat16 or float64"
+            )
 
 
 def is_fast(name: str, precision: str) -> bool:

@@ -10,9 +10,11 @@ from anygpu._compiler import fused_io
 from anygpu._compiler.fused_io import Strided
 from anygpu._core.array import Array
 from anygpu._runtime.launcher import device_of
-from anygpu.lang import Const, Vector, clamp, f32, floor, helper, i32, isnan, rint, select, struct
+from anygpu.lang import Const, Vector, clamp, floor, helper, i32, isnan, rint, select, struct
+from anygpu.lang._floats import format_of
 from anygpu.nn._checking import check_choice, check_floats
 from anygpu.nn._convolution.pixels import Gather, Pixels, gather, is_channels_last, new_image
+from anygpu.nn._plain import has_float64, wide
 
 Mode = Literal["bilinear", "nearest", "bicubic"]
 Padding = Literal["zeros", "border", "reflection"]
@@ -63,8 +65,8 @@ class Sampling(Gather):
     def _sample(self, sample: int, channel: int, position: list[int], count: int) -> Any:
         given = [self.grid.load([sample, *position, i], 1)[0] for i in range(len(position))]
         axes = zip(given[::-1], self.x.extents, strict=True)
-        terms = []
-        for taps in itertools.product(*(self._taps(at, f32(extent)) for at, extent in axes)):
+        terms, real = [], format_of(given[0]).element
+        for taps in itertools.product(*(self._taps(at, real(extent)) for at, extent in axes)):
             places, weights = zip(*taps, strict=True)
             terms.append(self.x.read(sample, channel, places, count) * math.prod(weights))
         return sum(terms[1:], terms[0])
@@ -105,6 +107,8 @@ def grid_sample(
             f"{name}: x of shape {x.shape} and grid of shape {grid.shape} are not (batch, "
             "channels, *space) and (batch, *results, axes), with 2 or 3 non-empty axes in x"
         )
+    if has_float64(x, grid) and x.dtype != grid.dtype:
+        return grid_sample(wide(x), wide(grid), mode, padding_mode, align_corners).astype(x.dtype)
     last = is_channels_last(x)
     out = new_image((*x.shape[:2], *grid.shape[1:-1]), x.dtype, device, last)
     if out.size:

@@ -43,6 +43,7 @@ from anygpu.lang import (
     unroll,
     workgroup_size,
 )
+from anygpu.nn import _plain
 from anygpu.nn._checking import check_floats
 
 _MOST_IN_REGISTERS = 32  # values in one invocation
@@ -163,6 +164,8 @@ def fwht(x: Array, /) -> Array:
     check_floats("fwht", x=x)
     if not x.ndim or x.shape[-1].bit_count() != 1:
         raise ValueError(f"fwht: the last axis of shape {x.shape} is not a power of two")
+    if _plain.has_float64(x):
+        return _plain.fwht(x)
     result = allocate(x.shape, x.dtype, x.device)
     with _probe.verified(x.device):
         for out, part in batches([result, x], [x.ndim - 1], 4) if x.size else ():

@@ -28,6 +28,7 @@ from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, device_of
 from anygpu._runtime.storage import Storage
 from anygpu.lang._target import MAX_BUFFERS
+from anygpu.nn import _plain
 from anygpu.nn._checking import check_floats
 from anygpu.nn._dividing import Divisor, Padded
 from anygpu.nn._norm_kernels import MOMENTS, Groups, NormKind, Rows, measure_parts, normalise
@@ -211,6 +212,8 @@ def _run(
     if not eps >= 0:
         raise ValueError(f"{name}: eps is {eps}, but must not be negative")
     device = device_of(name, [a._storage for a in (x, weight, bias) if a is not None])
+    if _plain.has_float64(x, weight, bias):
+        return _plain.norm(name, x, weight, bias, eps, axes, group)
     weight, bias = (a if a is None or a.ndim == 1 else a.reshape(-1) for a in (weight, bias))
     result = allocate(x.shape, x.dtype, device)
     with _probe.verified(device):

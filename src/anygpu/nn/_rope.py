@@ -20,10 +20,13 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate, upload
 from anygpu._core.kernel import launch
 from anygpu._core.operator import apply
+from anygpu._numpy.elementary import cos, sin
+from anygpu._ops.index.views import moveaxis
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Kernel, device_of
 from anygpu.lang import Buffer, Const, f32, global_id, i32, mul_high, select, u32
 from anygpu.lang._angles import sin_cos_of_phase
+from anygpu.nn import _plain
 from anygpu.nn._checking import check_floats
 from anygpu.nn._rope_kernel import Rope
 
@@ -35,6 +38,18 @@ class Rotation:
     # (2, *positions, channels): each channel's cosine, and the factor on its partner.
     _table: Array
     _interleaved: bool
+    # What the table came from, since float64 needs more of the angles' digits than it holds.
+    _positions: Array
+    _rates: tuple[float, ...]
+    _streams: tuple[int, ...]
+    _scale: float
+
+    def _in_float64(self, backward: bool) -> tuple[Array, Array]:
+        """The scaled cosine and sine of each pair."""
+        places, streams = self._positions, list(self._streams)
+        by_pair = moveaxis(places[streams], 0, -1) if streams else places[..., None]
+        angles = _plain.wide(by_pair) * upload(np.array(self._rates), places.device)
+        return cos(angles) * self._scale, sin(angles) * (-self._scale if backward else self._scale)
 
 
 def yarn(
@@ -163,7 +178,7 @@ def rotary(
             table, flat, turns, count, pairs, scale, interleaved, streamed, threads=(pairs, count)
         )
     )
-    return Rotation(table, interleaved)
+    return Rotation(table, interleaved, positions.copy(), tuple(rates.tolist()), streams, scale)
 
 
 def rope(x: Array, rotation: Rotation, *, offset: int = 0, backward: bool = False) -> Array:
@@ -187,6 +202,8 @@ def rope(x: Array, rotation: Rotation, *, offset: int = 0, backward: bool = Fals
             f"rope: x of shape {x.shape} does not go with positions of shape {tokens} "
             f"and {width} rotating channels from channel {offset}"
         )
+    if _plain.has_float64(x):
+        return _plain.rope(x, *rotation._in_float64(backward), interleaved, offset)
     result = allocate(x.shape, x.dtype, device_of("rope", [x._storage, table._storage]))
     done = 0
     for out, part in bindable(result, x, x.ndim - 2):

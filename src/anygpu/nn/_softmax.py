@@ -23,6 +23,7 @@ from anygpu._ops.sizing import power_of_two, run_width, simd_lanes
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
+from anygpu.nn import _plain
 from anygpu.nn._attention.options import (
     Alibi,
     check_mask,
@@ -181,6 +182,9 @@ def softmax(
             raise ValueError(f"{name}: causal, alibi and sinks need the last axis, not axis {axis}")
         splits_heads = mask is not None and mask.shape[-3:] != x.shape[-3:]
         positions = _Positions(bool(causal), offset, alibi, sinks, heads, 3 + splits_heads)
+    if _plain.has_float64(x, mask, sinks):
+        weights = _plain.softmax(_plain.wide(x) * scale, axis, mask, causal, offset, alibi, sinks)
+        return weights.astype(x.dtype, copy=False)
     out = result = allocate(x.shape, x.dtype, device)
     if mask is not None and mask.shape != x.shape:
         if mask.shape[axis] != x.shape[axis]:

@@ -21,9 +21,10 @@ def _wave(time: float, frequency: float) -> float:
 
 
 def timestep_embedding(timesteps: Array, dim: int, max_period: float = 10000.0) -> Array:
-    """For each timestep `dim` float32 values: cosines, then sines, then 0 if `dim` is odd.
+    """For each timestep `dim` values: cosines, then sines, then 0 if `dim` is odd.
 
     With `half = dim // 2`, the frequencies are `max_period ** (-j / half)` for `j` below `half`.
+    The result is float32, unless the timesteps are float64.
     """
     name = "timestep_embedding"
     if not isinstance(timesteps, Array):
@@ -35,7 +36,8 @@ def timestep_embedding(timesteps: Array, dim: int, max_period: float = 10000.0) 
         )
     half, device, shape = dim // 2, timesteps.device, (*timesteps.shape, dim)
     frequencies = float(max_period) ** (-np.arange(half) / half)
-    table = np.concatenate([-frequencies, frequencies, [0.0] * (dim % 2)]).astype(np.float32)
+    dtype = dtypes.float64 if timesteps.dtype == dtypes.float64 else dtypes.float32
+    table = np.concatenate([-frequencies, frequencies, [0.0] * (dim % 2)]).astype(dtype)
     arrays = (timesteps[..., None], upload(table, device))
-    operands = tuple(as_term(array, shape, dtypes.float32, device) for array in arrays)
-    return elementwise.evaluate(name, Call(_wave, operands, dtypes.float32), shape, device)
+    operands = tuple(as_term(array, shape, dtype, device) for array in arrays)
+    return elementwise.evaluate(name, Call(_wave, operands, dtype), shape, device)

@@ -130,7 +130,8 @@ class KVCache:
             )
         device_of(name, [array._storage for array in (self._keys, slots, keys, values)])
         if self._quantized:
-            inputs = map(fused_io.strided, (slots, keys, values))
+            narrow = [x.astype(dtypes.float32) if x.itemsize > 4 else x for x in (keys, values)]
+            inputs = map(fused_io.strided, (slots, *narrow))
             grid = (self.head_size // GROUP * self.heads, slots.size)
             launch(_write_codes(self._view(), *inputs, slots.size, capacity, threads=grid))
             return

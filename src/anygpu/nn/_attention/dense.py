@@ -23,7 +23,7 @@ from anygpu._ops.map.creation import zeros
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
-from anygpu.nn._attention import flash, masks, register_tiling, staged
+from anygpu.nn._attention import flash, masks, plain, register_tiling, staged
 from anygpu.nn._attention.cache import PAGE_MULTIPLE, Pages, key_run
 from anygpu.nn._attention.dense_batch import DenseBatch, Rows, pages_for, repack
 from anygpu.nn._attention.options import (
@@ -38,6 +38,7 @@ from anygpu.nn._attention.options import (
 from anygpu.nn._attention.packed import PackedHeads, readable
 from anygpu.nn._attention.schedule import FEW_TOKENS, Attention, Tiling, matrix_tiling
 from anygpu.nn._checking import Precision, check_floats, is_fast
+from anygpu.nn._plain import has_float64
 from anygpu.quant import PackedArray
 
 Method = Literal["flash", "sparse", "staged"]
@@ -280,6 +281,9 @@ def attention(
     shape = (*q.shape[:-1], sizes[1])
     if not q.size or not length:
         return zeros(shape, dtype=q.dtype, device=device)
+    if has_float64(q, k, v, mask, sinks):
+        places: dict[str, Any] = {"window": window, "offset": offset, "alibi": alibi}
+        return plain.attention(q, k, v, mask, scale, softcap, sinks, causal=causal, **places)
 
     if mask is not None:  # batch axes are merged, and only the first can then repeat
         inner = [n // own for n, own in zip(q.shape[1:-3], mask.shape[1:-3], strict=True)]

@@ -26,6 +26,7 @@ from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import binding_limit
 from anygpu._runtime.storage import Storage
 from anygpu.lang import Const, Vector, group_id, helper, select, struct, unroll, workgroup_sum
+from anygpu.nn._attention import plain
 from anygpu.nn._attention.options import (
     check_mask,
     check_options,
@@ -37,6 +38,7 @@ from anygpu.nn._attention.options import (
     unpacked,
 )
 from anygpu.nn._checking import check_floats
+from anygpu.nn._plain import has_float64
 from anygpu.quant import PackedArray
 
 MOST_SUMS = 64 << 20  # at one time
@@ -135,10 +137,11 @@ def lightning_indexer(
     *,
     tile_mask: bool = False,
 ) -> Array:
-    """`sum(weights[t, h] * relu(q[t, h] @ k[l]) for h in heads) + mask[t, l]`, as float32.
+    """`sum(weights[t, h] * relu(q[t, h] @ k[l]) for h in heads) + mask[t, l]`.
 
     `q` is (..., queries, heads, d), `k` is (..., keys, d) and `weights` is (..., queries, heads).
     Where a boolean `mask` is False, the score is minus infinity. `tile_mask` is as in `attention`.
+    The result is float32, unless an argument is float64.
     """
     name = "lightning_indexer"
     check_floats(name, q=q, k=unpacked(k), weights=weights)
@@ -157,6 +160,8 @@ def lightning_indexer(
     check_options(name, heads, (size,), window=None, scale=None, softcap=None, sinks=None)
     mask = check_mask(name, mask, (*batch, count, length), tile_mask)
     device = checked_device(name, q, k, weights, mask)
+    if has_float64(q, k, weights, mask):
+        return plain.lightning_indexer(q, k, weights, mask)
     result = allocate((*batch, count, length), dtypes.float32, device)
     if result.size and heads:
         arrays = q, decoded(k), weights

@@ -31,12 +31,13 @@ from anygpu.lang import (
     workgroup_max,
     workgroup_min,
 )
-from anygpu.nn._attention import flash
+from anygpu.nn._attention import flash, plain
 from anygpu.nn._attention.batch import NO_SEQUENCE, Batch, KeyLoop, Reach, Tile
 from anygpu.nn._attention.cache import PAGE_MULTIPLE, KVCache
 from anygpu.nn._attention.options import check_options
 from anygpu.nn._attention.schedule import FEW_TOKENS, Attention, Tiling, matrix_tiling
 from anygpu.nn._checking import Precision, check_floats, is_fast
+from anygpu.nn._plain import has_float64
 
 
 @struct
@@ -198,6 +199,9 @@ def paged_attention(
     )
     arrays = q, cache._keys, page_table, sequences, positions, sinks
     device_of(name, [array._storage for array in arrays if array is not None])
+    if has_float64(q, cache._keys, sinks):
+        pages = page_table[sequences]
+        return plain.paged_attention(q, cache, pages, positions, window, scale, softcap, sinks)
     result = allocate((*q.shape[:2], cache.latent or cache.head_size), q.dtype, q.device)
     factor = q.shape[2] ** -0.5 if scale is None else scale
     fast, tokens = is_fast(name, precision), "many" if _has_runs(len(q), page_table) else "few"

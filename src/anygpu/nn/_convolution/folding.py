@@ -14,9 +14,11 @@ from anygpu._core.layout import Shape
 from anygpu._integers import ceil_div
 from anygpu.lang import Const, Vector, f32, helper, struct
 from anygpu.nn._checking import check_floats
+from anygpu.nn._convolution import plain
 from anygpu.nn._convolution.pixels import Gather, Pixels, gather
 from anygpu.nn._convolution.window import Sizes, Window, check_taps, per_axis, tap_of, window_of
 from anygpu.nn._dividing import split_by
+from anygpu.nn._plain import has_float64
 
 
 @struct
@@ -104,9 +106,12 @@ def unfold(
         raise ValueError(f"unfold: x of shape {x.shape} does not have {axes} spatial axes")
     images = x if x.ndim == axes + 2 else x[None]
     depth, positions = images.shape[1] * window.taps, window.positions("unfold", x.shape[-axes:])
-    out = allocate((len(images), depth, *positions), x.dtype, x.device)
-    for target, part in bindable(out, images):
-        gather(target, False, Unfolding(Pixels.of(part, False), window), 1, part)
+    if has_float64(x):
+        out = plain.windows(images, window, positions)
+    else:
+        out = allocate((len(images), depth, *positions), x.dtype, x.device)
+        for target, part in bindable(out, images):
+            gather(target, False, Unfolding(Pixels.of(part, False), window), 1, part)
     return out.reshape((*x.shape[: -axes - 1], depth, math.prod(positions)))
 
 
@@ -133,6 +138,9 @@ def fold(
             f"not ([batch,] channels * {window.taps}, {math.prod(positions)})"
         )
     columns = x.reshape((math.prod(x.shape[:-2]), x.shape[-2], *positions))
-    out = allocate((len(columns), x.shape[-2] // window.taps, *extents), x.dtype, x.device)
-    fold_into("fold", out, columns, window, None)
+    if has_float64(x):
+        out = plain.fold(columns, window, extents)
+    else:
+        out = allocate((len(columns), x.shape[-2] // window.taps, *extents), x.dtype, x.device)
+        fold_into("fold", out, columns, window, None)
     return out if x.ndim == 3 else out[0]

@@ -20,6 +20,7 @@ from anygpu._ops.launch_cache import launch_cached
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import device_of
 from anygpu.nn._checking import Precision, check_choice, check_floats, is_fast
+from anygpu.nn._convolution import plain
 from anygpu.nn._convolution.folding import fold_into
 from anygpu.nn._convolution.patches import Convolution, patches_are_left
 from anygpu.nn._convolution.pixels import (
@@ -31,6 +32,7 @@ from anygpu.nn._convolution.pixels import (
 )
 from anygpu.nn._convolution.sliding import Sliding
 from anygpu.nn._convolution.window import MOST_TAPS, Sizes, Window, per_axis, window_of
+from anygpu.nn._plain import has_float64
 
 Padding = Sizes | Literal["valid", "same"]
 _MANY_USES = 256  # of each value, so that copying it first costs little
@@ -192,6 +194,9 @@ def _convolution(axes: int, space: str) -> _Convolve:
                 raise ValueError(f"{name}: x of shape {x.shape} has an empty spatial axis")
             window = window._replace(padding=tuple((n - 1) // 2 for n in window.spans))
         extents = x.shape[-axes:] if padding == "same" else window.positions(name, x.shape[-axes:])
+        if has_float64(x, weight, bias):
+            out = plain.convolve(images, weight, bias, window, extents)
+            return out if images is x else out[0]
         filters = len(weight) // groups
         slides = weight.shape[1] == 1 and filters < _FEWEST_TILED and window.taps <= MOST_TAPS
         last = is_channels_last(images) and not (slides and filters > 1)
@@ -239,6 +244,9 @@ def _transposed_convolution(axes: int, space: str) -> _ConvolveTransposed:
         extents = tuple((n - 1) * s - 2 * p + span + e for n, s, p, span, e in each)
         if min(extents + x.shape[-axes:]) < 1:
             raise ValueError(f"{name}: x of shape {x.shape} would give extents {extents}")
+        if has_float64(x, weight, bias):
+            out = plain.convolve_transposed(images, weight, bias, window, groups, extents)
+            return out if images is x else out[0]
         channels, ones = weight.shape[1] * groups, (1,) * axes
         out = allocate((len(images), channels, *extents), x.dtype, x.device)
         if out.size:

@@ -13,6 +13,7 @@ from anygpu._core.layout import Layout
 from anygpu._ops.reduce.reducing import fold_of
 from anygpu._ops.reduce.reduction import reduce_into
 from anygpu.nn._checking import check_floats
+from anygpu.nn._convolution import plain
 from anygpu.nn._convolution.pixels import (
     Pixels,
     gather,
@@ -22,6 +23,7 @@ from anygpu.nn._convolution.pixels import (
 )
 from anygpu.nn._convolution.sliding import Sliding, SlidingKind
 from anygpu.nn._convolution.window import Sizes, Window, check_taps, window_of
+from anygpu.nn._plain import has_float64
 
 _FEWEST_REDUCED = 49  # taps; from here on, several invocations share a window
 
@@ -57,6 +59,8 @@ def pool(name: str, x: Array, kind: SlidingKind, window: Window, ceil_mode: bool
     axes = len(window.kernel)
     images = as_images(name, x, axes)
     extents, last = window.positions(name, x.shape[-axes:], ceil_mode), is_channels_last(images)
+    if has_float64(x):
+        return plain.pool(images, kind, window, extents).reshape((*x.shape[:-axes], *extents))
     ends = window.source([n - 1 for n in extents], [k - 1 for k in window.kernel])
     inside = not any(window.padding) and all(map(int.__lt__, ends, x.shape[-axes:]))
     reduces = inside and window.taps >= _FEWEST_REDUCED

@@ -17,12 +17,14 @@ from anygpu._ops.fast_paths import drawn, fast_path
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import binding_limit, device_of
 from anygpu.nn._checking import Precision, check_floats, is_fast
+from anygpu.nn._experts import plain
 from anygpu.nn._experts.bias import ExpertBias
 from anygpu.nn._experts.dense import DenseStack
 from anygpu.nn._experts.products import BatchedMatVec, ExpertMatMul, ExpertMatVec
 from anygpu.nn._experts.router import MOST_EXPERTS
 from anygpu.nn._linear.matvec import FEW_TOKENS
 from anygpu.nn._linear.operator import as_float16
+from anygpu.nn._plain import has_float64
 from anygpu.quant._format import Format
 from anygpu.quant._loading import from_bytes
 from anygpu.quant._packed_array import PackedArray
@@ -102,6 +104,8 @@ def matmul_id(
             f"matmul_id: x of shape {x.shape} and ids of shape {ids.shape} do not go with "
             f"weights of {weight.shape}"
         )
+    if has_float64(x, weight):
+        return plain.matmul_id(rows, weight, ids)
     stack = DenseStack(weight) if isinstance(weight, Array) else weight
     device = device_of("matmul_id", [x._storage, ids._storage, stack._shards[0].data._storage])
     if any(shard.rows % stack.shape[1] for shard in stack._shards):
@@ -124,6 +128,8 @@ def add_id(x: Array, bias: Array, ids: Array) -> Array:
             f"a bias of {bias.shape}"
         )
     device = device_of("add_id", [x._storage, bias._storage, ids._storage])
+    if has_float64(x, bias):
+        return plain.add_id(x, bias, ids)
     result = allocate(x.shape, x.dtype, device)
     for run in _token_runs(x, result):
         apply(ExpertBias(Output.plain(result[run]), x[run], bias, ids[run]))

@@ -38,6 +38,8 @@ from anygpu.lang import (
 )
 from anygpu.nn._activation_formulas import soft_plus
 from anygpu.nn._checking import check_floats
+from anygpu.nn._experts import plain
+from anygpu.nn._plain import has_float64
 
 Gate = Literal["softmax", "sigmoid", "late_softmax", "sqrt_softplus"]
 MOST_EXPERTS = 1024
@@ -256,7 +258,7 @@ def topk_moe(
     groups: int = 1,
     groups_used: int | None = None,
 ) -> tuple[Array, Array]:
-    """The float32 weights and int32 ids of each token's `k` best experts, best first.
+    """The weights and int32 ids of each token's `k` best experts, best first.
 
     `logits` has shape (..., experts). The `gate` turns them into weights: "softmax", "sigmoid",
     "sqrt_softplus", or "late_softmax", which is a softmax over the chosen experts alone. `bias` is
@@ -264,7 +266,7 @@ def topk_moe(
     held within `clip`. Last, `scale` multiplies them and `offset` is added.
 
     With `groups_used`, the experts form `groups` equal runs. Each is scored by the sum of its two
-    best, and only the best runs are chosen from.
+    best, and only the best runs are chosen from. Weights are float32, or float64 like an input.
     """
     check_floats("topk_moe", logits=logits, bias=bias)
     if not logits.ndim or (bias is not None and bias.shape != logits.shape[-1:]):
@@ -276,6 +278,9 @@ def topk_moe(
     if len(clip) != 2 or not clip[0] <= clip[1]:
         raise ValueError(f"topk_moe: clip is a lower and an upper bound, not {clip!r}")
     device = device_of("topk_moe", [a._storage for a in (logits, bias) if a is not None])
+    if has_float64(logits, bias):
+        weights, ids = plain.topk_moe(logits, k, bias, gate, clip if norm else None, groups, used)
+        return weights * scale + offset, ids
     tokens = math.prod(outer)
     weights, ids = (allocate((tokens, k), kind, device) for kind in (dtypes.float32, dtypes.int32))
     if tokens:

@@ -16,6 +16,7 @@ from anygpu.nn._experts.operator import batched_linear
 from anygpu.nn._linear import matvec
 from anygpu.nn._linear.operator import MatMul, MatVec, as_float16
 from anygpu.nn._norm import rms_norm
+from anygpu.nn._plain import has_float64, wide
 from anygpu.quant._format import Format
 from anygpu.quant._loading import from_bytes
 from anygpu.quant._packed_array import PackedArray
@@ -74,6 +75,8 @@ def linear(
         result = x @ weight.T
     elif stacked:
         result = batched_linear(x, weight, precision)
+    elif has_float64(x):
+        result = x @ wide(weight).T
     else:
         device = device_of("linear", [x._storage, weight._shards[0].data._storage])
         flat = x.reshape(-1, columns)

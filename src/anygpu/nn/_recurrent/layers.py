@@ -1,7 +1,8 @@
-"""State-space, delta-rule and RWKV layers. States are float32, whatever the inputs are."""
+"""State-space, delta-rule and RWKV layers. States are float32, unless an argument is float64."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from anygpu._compiler.fused_io import Strided, strided
@@ -10,7 +11,9 @@ from anygpu._ops.fast_paths import drawn, fast_path
 from anygpu._ops.index.indexing import check_indices, on_device, take
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import device_of
-from anygpu.nn._recurrent import rules
+from anygpu.nn._checking import check_floats
+from anygpu.nn._plain import has_float64
+from anygpu.nn._recurrent import plain, rules
 from anygpu.nn._recurrent.recurrence import Rule, recur
 from anygpu.nn._shapes import match_shapes
 
@@ -70,6 +73,8 @@ def ssm_scan(
         if chosen.shape != (n["B"],):
             raise ValueError(f"{name}: ids has shape {chosen.shape}, not (B={n['B']},)")
         state = take(state, chosen, axis=0)
+    if has_float64(state, x, dt, a, b, c):
+        return plain.ssm_scan(state, x, dt, a, b, c, options[0], snapshots)
     rule = rules.Selective(
         strided(x), strided(dt[..., None]), strided(a), strided(b), strided(c), *options
     )
@@ -119,14 +124,21 @@ def gated_delta_net(
         n["Hk"],
         _decays_by_key(name, "g", g, n["K"]),
     )
+    if has_float64(q, k, v, g, beta, state):
+        return plain.gated_delta_net(q, k, v, g, beta, state, snapshots, grouped)
     with recurrence_probe.verified(v.device):
         return recur(name, rule, state, n["T"], v.dtype, snapshots)
 
 
 def _over_flat_tokens(
-    name: str, make: Callable[..., Rule], state: Array, bonus: Array | None = None, **inputs: Array
+    name: str,
+    make: Callable[..., Rule],
+    step: plain.Step,
+    state: Array,
+    bonus: Array | None = None,
+    **inputs: Array,
 ) -> tuple[Array, Array]:
-    """For inputs (B * T, H, D), which `make` gets in order and as (B, T, H, D)."""
+    """For inputs (B * T, H, D), which `make` gets in order and as (B, T, H, D); `step` is plain."""
     described = {role: (array, "BT H D") for role, array in inputs.items()}
     if bonus is not None:
         described["u"] = (bonus, "H D")
@@ -134,6 +146,10 @@ def _over_flat_tokens(
     if n["BT"] and (not n["B"] or n["BT"] % n["B"]):
         raise ValueError(f"{name}: {n['BT']} tokens do not make {n['B']} equal sequences")
     shape = n["B"], n["BT"] // (n["B"] or 1), n["H"], n["D"]
+    if has_float64(state, bonus, *inputs.values()):
+        arrays = [array.reshape(shape) for array in inputs.values()]
+        y, states = plain.recur(name, step, state, inputs["v"].reshape(shape), arrays)
+        return y.reshape(n["BT"], n["H"] * n["D"]), states[0]
     rule = make(*(strided(array.reshape(shape)) for array in inputs.values()))
     is_rwkv7 = isinstance(rule, rules.Rwkv7)
     with recurrence_probe.verified(state.device):
@@ -157,13 +173,15 @@ def gated_linear_attn(
     The inputs are (B * T, H, D), and `state` is (B, H, D, D), keys by values. `scale` is 1 / √D by
     default. Returns `y` of shape (B * T, H * D), and the final state.
     """
+    check_floats("gated_linear_attn", k=k)
+    factor = max(math.prod(k.shape[-1:]), 1) ** -0.5 if scale is None else scale
 
     def make(*arrays: Strided) -> Rule:
-        factor = max(k.shape[-1], 1) ** -0.5 if scale is None else scale
         keys, values, queries, decays = arrays
         return rules.GatedLinear(keys, values, queries, decays, None, factor)
 
-    return _over_flat_tokens("gated_linear_attn", make, state, k=k, v=v, q=q, w=w)
+    step = plain.gated_linear_step(factor)
+    return _over_flat_tokens("gated_linear_attn", make, step, state, k=k, v=v, q=q, w=w)
 
 
 def wkv6(k: Array, v: Array, r: Array, u: Array, w: Array, state: Array) -> tuple[Array, Array]:
@@ -176,7 +194,8 @@ def wkv6(k: Array, v: Array, r: Array, u: Array, w: Array, state: Array) -> tupl
         keys, values, queries, decays = arrays
         return rules.GatedLinear(keys, values, queries, decays, strided(u), 1.0)
 
-    return _over_flat_tokens("wkv6", make, state, u, k=k, v=v, r=r, w=w)
+    step = plain.gated_linear_step(1.0, u)
+    return _over_flat_tokens("wkv6", make, step, state, u, k=k, v=v, r=r, w=w)
 
 
 def wkv7(
@@ -186,4 +205,6 @@ def wkv7(
 
     All is shaped as in `gated_linear_attn`, but the state is values by keys.
     """
-    return _over_flat_tokens("wkv7", rules.Rwkv7, state, r=r, w=w, k=k, v=v, a=a, b=b)
+    return _over_flat_tokens(
+        "wkv7", rules.Rwkv7, plain.rwkv7_step, state, r=r, w=w, k=k, v=v, a=a, b=b
+    )

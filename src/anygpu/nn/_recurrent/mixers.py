@@ -16,6 +16,7 @@ from anygpu._core.kernel import launch
 from anygpu._ops.fast_paths import drawn, fast_path
 from anygpu._runtime.devices import Device
 from anygpu.nn._norm import rms_norm
+from anygpu.nn._plain import has_float64
 from anygpu.nn._recurrent import rules
 from anygpu.nn._recurrent.convolution import MOST_TAPS
 from anygpu.nn._recurrent.delta_step import LENGTH_EPS, delta_step, one_workgroup_tiling
@@ -104,6 +105,11 @@ def _by_head(x: Array, heads: int) -> Strided:
     return strided(x.reshape(1, len(x), heads, -1))
 
 
+def _refuse_float64(name: str, *arrays: Array | None) -> None:
+    if has_float64(*arrays):
+        raise TypeError(f"{name} keeps its states in float32, and takes no float64")
+
+
 def delta_mixer(
     x: Array,
     filters: Array,
@@ -120,6 +126,7 @@ def delta_mixer(
     The convolution of `x` holds queries, keys and values, of which the first two get unit length.
     `decay`, a logarithm, and `beta` are (tokens, heads).
     """
+    _refuse_float64("delta_mixer", x, filters, decay, beta, gate, pool)
     (states, history), tokens, device = sizes.views(pool), len(x), x.device
     heads, key_heads, keys, values = sizes.heads, sizes.key_heads, sizes.keys, sizes.values
     with _probe.verified(device, sizes, segments.one_token_each):
@@ -167,6 +174,7 @@ def selective_mixer(
 
     The convolution of `x` holds that input, `b` and `c`. `steps` is `dt`, and `rates` is `a`.
     """
+    _refuse_float64("selective_mixer", x, filters, bias, steps, rates, pool)
     (states, history), heads, groups = sizes.views(pool), sizes.heads, sizes.key_heads
     x, inner = convolve(x, filters, bias, history, segments), heads * sizes.values
     x, b, c = x[:, :inner], x[:, inner : -groups * sizes.keys], x[:, -groups * sizes.keys :]

@@ -192,6 +192,11 @@ def choose_tiling(device: Device, shape: tuple[int, ...], keys_first: bool) -> T
     return Tiling(sequences, heads, values, keys, team, width, runs, rows, ragged, keys_first)
 
 
+def check_snapshots(name: str, snapshots: int) -> None:
+    if not isinstance(snapshots, int) or not 1 <= snapshots <= MOST_SNAPSHOTS:
+        raise ValueError(f"{name}: snapshots is {snapshots!r}, not from 1 to {MOST_SNAPSHOTS}")
+
+
 def recur(
     name: str,
     rule: Rule,
@@ -207,8 +212,7 @@ def recur(
 
     With `one_buffer` both share an allocation, for a rule that leaves no binding for two.
     """
-    if not isinstance(snapshots, int) or not 1 <= snapshots <= MOST_SNAPSHOTS:
-        raise ValueError(f"{name}: snapshots is {snapshots!r}, not from 1 to {MOST_SNAPSHOTS}")
+    check_snapshots(name, snapshots)
     device, shape = state.device, (state.mT if keys_first else state).shape
     sequences, heads, values, keys = shape
     if not 1 <= keys <= MOST_KEYS:

@@ -1,0 +1,84 @@
+"""Plain definitions of attention, which hold all scores at once. They serve float64."""
+
+from __future__ import annotations
+
+import math
+
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._numpy.elementary import tanh
+from anygpu._numpy.joining import repeat
+from anygpu._numpy.numeric import clip, isfinite
+from anygpu._numpy.ranges import arange
+from anygpu._ops.index.views import broadcast_to, moveaxis
+from anygpu._ops.map.arithmetic import maximum, where
+from anygpu.nn._attention.cache import KVCache
+from anygpu.nn._plain import distances, masked, softmax, wide
+from anygpu.quant._packed_array import PackedArray
+
+
+def attention(
+    q: Array,
+    k: Array | PackedArray,
+    v: Array | PackedArray,
+    mask: Array | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Array | None,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    offset: int = 0,
+    alibi: float | None = None,
+) -> Array:
+    keys, values = wide(k), wide(v)
+    if q.ndim > 2 and q.shape[-3] != keys.shape[-3]:
+        keys, values = (repeat(x, q.shape[-3] // x.shape[-3], axis=-3) for x in (keys, values))
+    scores = wide(q) @ keys.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * tanh(scores / softcap)
+    if window is not None:
+        near = abs(distances(scores, offset)) < window
+        scores = where(near, scores, -math.inf)
+        mask = broadcast_to(near, scores.shape) if mask is None else mask
+    weights = softmax(scores, -1, mask, causal, offset, alibi, sinks)
+    # Zero times NaN is NaN, so a hidden value must stay out of the product.
+    finite = isfinite(values)
+    spoiled = (weights != 0).astype(dtypes.float32) @ (~finite).astype(dtypes.float32) > 0
+    result = where(spoiled, math.nan, weights @ where(finite, values, 0.0))
+    return result.astype(q.dtype, copy=False)
+
+
+def paged_attention(
+    q: Array,
+    cache: KVCache,
+    pages: Array,
+    positions: Array,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Array | None,
+) -> Array:
+    """`pages` has a row for each token."""
+    if isinstance(cache.dtype, str):
+        raise TypeError(f"paged_attention: a {cache.dtype} cache takes no float64; pass float32")
+    length = pages.shape[1] * cache.page_size
+    behind = positions[:, None] - arange(length, device=q.device)
+    seen = (behind >= 0) & (behind < (length if window is None else window))
+    pages = clip(pages, 0, cache.pages - 1)  # those past a sequence's end may hold anything
+
+    def of_tokens(by_slot: Array) -> Array:
+        chosen = moveaxis(by_slot[pages], 1, 2)
+        return chosen.reshape(len(q), cache.heads, length, cache.head_size)
+
+    keys = of_tokens(moveaxis(cache._keys, 3, 2))
+    values = keys[..., : cache.latent] if cache.latent else of_tokens(cache._values)
+    mask = broadcast_to(seen[:, None, None], (*q.shape[:2], 1, length))
+    return attention(q[:, :, None], keys, values, mask, scale, softcap, sinks)[:, :, 0]
+
+
+def lightning_indexer(
+    q: Array, k: Array | PackedArray, weights: Array, mask: Array | None
+) -> Array:
+    products = wide(q) @ wide(k).mT[..., None, :, :]
+    return masked((maximum(products, 0.0) * weights[..., None]).sum(-2), mask)
