@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import anygpu as ag
 
@@ -17,3 +18,10 @@ def test_pickles_of_the_first_release():
     assert saved["packed"].dequantize().tolist() == [(np.arange(-16, 16) / 2).tolist()]
     assert saved["device"] == saved["array"].device == ag.ones(1, device="cpu").device
     assert saved["generator"].integers(1000, size=4).tolist() == [580, 784, 784, 379]
+
+
+@pytest.mark.default_float32
+def test_with_default_float32_a_stored_generator_draws_what_it_did():
+    generator = pickle.loads((STORED / "first_release.pickle").read_bytes())["generator"]
+    assert generator.random(2).tolist() == [0.5809862017631531, 0.7841630578041077]
+    assert generator.normal(1, 2, 2).tolist() == pytest.approx([3.6318219, 0.8223456], rel=1e-6)

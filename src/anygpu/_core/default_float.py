@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+
+from anygpu._interrupts import setting
 
 __all__ = ["set_default_float"]
 
@@ -23,14 +24,9 @@ def default_float() -> np.dtype[Any]:
     return _of_process if own is None else own
 
 
-@contextmanager
-def local_default_float(dtype: np.dtype[Any]) -> Iterator[None]:
+def local_default_float(dtype: np.dtype[Any]) -> AbstractContextManager[Any]:
     """For code that must not depend on the setting. No other thread sees the change."""
-    token = _of_thread.set(dtype)
-    try:
-        yield
-    finally:
-        _of_thread.reset(token)
+    return setting(_of_thread, dtype)
 
 
 def _set_for_process(dtype: np.dtype[Any]) -> None:
