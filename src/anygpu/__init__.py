@@ -43,6 +43,8 @@ _SOURCES = {
     "_compiler.jit": (),
     "_core.kernel": (),
     "_ops.map.arithmetic": (),
+    "_autodiff.transformations": (),
+    "_autodiff.control": (),
     "_numpy.logic": (),
     "_numpy.ranges": (),
     "_numpy.inspection": (),
@@ -89,6 +91,8 @@ if _typing.TYPE_CHECKING:
     from anygpu import random as random
     from anygpu import special as special
     from anygpu import tree_util as tree_util
+    from anygpu._autodiff.control import *  # noqa: F403
+    from anygpu._autodiff.transformations import *  # noqa: F403
     from anygpu._compiler.jit import *  # noqa: F403
     from anygpu._core.kernel import *  # noqa: F403
     from anygpu._numpy.aliases import *  # noqa: F403

@@ -17,7 +17,7 @@ from anygpu._compiler.symbols import Tape, ValueNeeded
 from anygpu._compiler.traced import NotReplayable, Overlap, Request, Traced, Unreached
 from anygpu._core.array import Array
 from anygpu._core.default_float import default_float
-from anygpu._core.operator import is_tracing
+from anygpu._core.operator import current_tapes, is_tracing
 from anygpu._core.pytree import container
 from anygpu._interrupts import fork_safe_lock
 from anygpu._runtime.masking import currently_off
@@ -110,7 +110,7 @@ class Jitted:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        if not is_tracing():
+        if not is_tracing() and not current_tapes():  # a tape must see each operator
             with self._lock:
                 found = self._find(arguments, keywords)
                 if found is not None:

@@ -139,13 +139,25 @@ def _through_complex(node: Term, made: Mapping[Storage, Array]) -> Term:
     return Call(_imaginary_part if offset % 2 else _real_part, (Input(whole),), part.dtype)
 
 
+def _copied_whole(operator: Operator) -> Storage | None:
+    """The storage that it does nothing but copy."""
+    term = operator.output.term if isinstance(operator, Map) else None
+    if not isinstance(term, Input) or term.swapped or not Output.plain(term.array).fills_storage:
+        return None
+    return term.array._storage if term.array.dtype == operator.output.array.dtype else None  # type: ignore[attr-defined]
+
+
 def simplified(operators: list[Operator], kept: Collection[Storage]) -> list[Operator]:
-    """Without the operators that repeat an earlier one: common subexpression elimination."""
-    writes = Counter(storage for operator in operators for storage in operator.writes())
+    """Without needless copies, and without common subexpressions."""
     readers: defaultdict[Storage, list[Operator]] = defaultdict(list)
-    for operator in operators:
+    last_read: dict[Storage, int] = {}
+    write_places: defaultdict[Storage, list[int]] = defaultdict(list)
+    for place, operator in enumerate(operators):
         for storage in set(operator.reads()):
             readers[storage].append(operator)
+            last_read[storage] = place
+        for storage in operator.writes():
+            write_places[storage].append(place)
     versions: Counter[Storage] = Counter()
     known: dict[Hashable, Storage] = {}
     same: dict[Storage, Storage] = {}
@@ -161,14 +173,19 @@ def simplified(operators: list[Operator], kept: Collection[Storage]) -> list[Ope
                 operator, output=dataclasses.replace(operator.output, term=term)
             )
         own = _overwritten(operator)
-        if own is not None and own.placeholder and writes[own] == 1 and own not in operator.reads():
+        is_value = own is not None and own.placeholder and len(write_places[own]) == 1
+        if own is not None and is_value and own not in operator.reads():
 
             def described(array: Array, own: Storage = own) -> Hashable:
                 storage = None if array._storage is own else array._storage
                 return storage, versions[array._storage], array.dtype, array._layout
 
             key = own.device, _key(operator, described), *[versions[s] for s in operator.reads()]
-            first = known.setdefault(key, own)
+            if (source := _copied_whole(operator)) is None:
+                first = known.setdefault(key, own)
+            else:
+                next_write = write_places[source][versions[source] : versions[source] + 1]
+                first = own if next_write and next_write[0] <= last_read.get(own, 0) else source
             is_spare = first is not own and own not in kept
             if is_spare and all(_can_rename(reader, own) for reader in readers[own]):
                 same[own] = first

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from anygpu._core import dtypes
 from anygpu._core.dtypes import DType
 from anygpu._core.layout import Layout, Shape, as_shape, resolve_shape
-from anygpu._core.operator import is_tracing, new_storage
+from anygpu._core.operator import current_tapes, is_tracing, new_storage
 from anygpu._errors import DeviceError
 from anygpu._runtime.devices import Device
 from anygpu._runtime.discovery import get_device
@@ -186,12 +186,23 @@ class Array:
     def _identity(self) -> Hashable:
         return self._storage, self.dtype, self._layout
 
+    def _constant(self) -> Array:
+        """For reads that lose no gradient, such as to print it or to branch on it."""
+        return cast(Array, function_named("stop_gradient")(self)) if current_tapes() else self
+
     def _read_later(self) -> Callable[[], NDArray[Any]]:
         """Queue a copy to the host. Calling the result waits for that, but not for later work."""
         if is_tracing():
             raise RuntimeError(
                 "an array's values cannot be read while `jit` traces; "
                 "return the array, or choose with `where`"
+            )
+        if any(tape.is_active(self._storage) for tape in current_tapes()) and dtypes.is_inexact(
+            self.dtype
+        ):
+            raise TypeError(
+                "a gradient cannot follow values to the host; read `stop_gradient(x)`, or return "
+                "`x` with has_aux"
             )
         source = self if self._layout.is_dense else self.copy()
         _, offset, size, _ = source._binding()
@@ -249,7 +260,7 @@ class Array:
         return str(function_named("as_text")(self, labelled=False))
 
     def __format__(self, specification: str) -> str:
-        return format(self.item() if specification else str(self), specification)
+        return format(self._constant().item() if specification else str(self), specification)
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number: the only one, or that at a flat or a full index."""
@@ -269,10 +280,10 @@ class Array:
         return np.asarray(self).tobytes()
 
     def __bool__(self, /) -> bool:
-        return bool(self.item())
+        return bool(self._constant().item())
 
     def __int__(self, /) -> int:
-        return int(self.item())
+        return int(self._constant().item())
 
     def __float__(self, /) -> float:
         return float(self.item())

@@ -24,6 +24,7 @@ class Operator:
     """One call with its arrays. Its shapes have been checked and its results allocated."""
 
     options: tuple[str, ...] = ()  # the features that were turned off when it was called
+    is_random = False
 
     def reads(self) -> Iterable[Storage]:
         raise NotImplementedError
@@ -73,6 +74,15 @@ def tracing(trace: Trace | None) -> AbstractContextManager[Any]:
     return setting(_trace, trace)
 
 
+# While gradients are taken, the tapes that note each operator; the innermost comes last.
+_tapes: ContextVar[tuple[Any, ...]] = ContextVar("tapes", default=())
+current_tapes = _tapes.get
+
+
+def recording(tapes: tuple[Any, ...]) -> AbstractContextManager[Any]:
+    return setting(_tapes, tapes)
+
+
 def new_storage(device: Device, size: int, extent: tuple[int, int] | None = None) -> Storage:
     trace = _trace.get()
     storage = Storage(device, size, trace is not None, extent)
@@ -85,7 +95,9 @@ def new_storage(device: Device, size: int, extent: tuple[int, int] | None = None
 
 def apply(operator: Operator) -> None:
     trace = _trace.get()
-    if trace is None:
+    if tapes := _tapes.get():
+        tapes[-1].apply(operator)
+    elif trace is None:
         for command in (
             operator.prepare() if operator.options or profiler.active else operator.commands()
         ):

@@ -6,6 +6,7 @@ import functools
 import operator
 from typing import Any
 
+from anygpu._autodiff.elementwise import with_gradients
 from anygpu._core import dtypes
 from anygpu._core.array import Array, check_arrays
 from anygpu._core.complexes import Complex
@@ -147,6 +148,14 @@ def _correlation(covariance: Any, first: Any, second: Any) -> Any:
 
 def _within_one(value: Any) -> Any:
     return select(isnan(value), value, clamp(value, -1.0, 1.0))
+
+
+with_gradients(
+    _correlation,
+    lambda g, c, a, b: g * (a * b) ** -0.5,
+    lambda g, c, a, b: -0.5 * (g.conj() * c).real * (a * b) ** -0.5 / a,
+    lambda g, c, a, b: -0.5 * (g.conj() * c).real * (a * b) ** -0.5 / b,
+)
 
 
 def corrcoef(x: Array, /, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Array:

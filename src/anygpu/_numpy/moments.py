@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from anygpu._autodiff.elementwise import with_gradients, with_slopes
 from anygpu._compiler import terms
 from anygpu._compiler.terms import Call, Input, Number
 from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.complexes import Complex
 from anygpu._ops.launch_cache import launch_cached
+from anygpu._ops.map.arithmetic import where
 from anygpu._ops.map.mapping import mapped
 from anygpu._ops.reduce import reduction
 from anygpu._ops.reduce.reduction import Axes, Over, inexact_dtype
@@ -35,6 +37,16 @@ def _variance(squares: Any, freedom: Any) -> Any:
 
 def _deviation(squares: Any, freedom: Any) -> Any:
     return sqrt(_variance(squares, freedom))
+
+
+def _deviation_slope(squares: Array, freedom: Any) -> Array:
+    """Of equal values it is 0, as in PyTorch."""
+    return where(squares == 0, 0, 0.5 * (where(squares == 0, 1, squares) * freedom) ** -0.5)
+
+
+with_gradients(squared_distance, lambda g, x, c: 2 * g * (x - c), lambda g, x, c: 2 * g * (c - x))
+with_gradients(_variance, lambda g, _, freedom: g / freedom)
+with_slopes(_deviation, _deviation_slope)
 
 
 def correction_of(name: str, correction: float, ddof: float) -> float:

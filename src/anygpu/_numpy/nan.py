@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from anygpu._autodiff.elementwise import with_gradients
 from anygpu._compiler import terms
 from anygpu._compiler.terms import Call, Input, Number, Term
 from anygpu._core import dtypes
@@ -24,6 +25,9 @@ from anygpu.lang import select
 
 def _instead_of_nan(value: Any, other: Any) -> Any:
     return choose(is_nan(value), other, value)
+
+
+with_gradients(_instead_of_nan, lambda g, value, _: where(value == value, g, 0))
 
 
 def _is_number(value: Any) -> Any:
@@ -93,6 +97,13 @@ def nanmean(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 def _squared_unless_nan(value: Any, centre: Any) -> Any:
     return select(is_nan(value), 0.0, squared_distance(value, centre))
+
+
+with_gradients(
+    _squared_unless_nan,
+    lambda g, x, centre: where(x == x, 2 * g * (x - centre), 0),
+    lambda g, x, centre: where(x == x, 2 * g * (centre - x), 0),
+)
 
 
 def _dispersion(over: Over, x: Array, correction: float, ddof: float, *, root: bool) -> Array:

@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from anygpu import lang
+from anygpu._autodiff.elementwise import flat, linear, unchanged, with_gradients, with_slopes
 from anygpu._compiler.terms import identity
 from anygpu._core import dtypes
 from anygpu._core.array import Array
@@ -21,6 +22,7 @@ from anygpu._core.complexes import Complex, by_kind
 from anygpu._core.dtypes import DType
 from anygpu._ops.map import analytic
 from anygpu._ops.map.applying import (
+    Binary,
     Operand,
     Unary,
     binary,
@@ -29,7 +31,7 @@ from anygpu._ops.map.applying import (
     operands_of,
     unary,
 )
-from anygpu._ops.map.arithmetic import greater_of, lesser_of
+from anygpu._ops.map.arithmetic import greater_of, lesser_of, where
 from anygpu._ops.map.creation import result_dtype
 from anygpu._ops.map.ufuncs import unary_ufunc
 from anygpu.lang import _floats, bitcast, select
@@ -87,7 +89,7 @@ def _on_parts(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _whole(rounding: Function) -> Function:
     """Drivers may lose the sign of a zero."""
-    return _on_parts(lambda x: select(_floats.isfinite(x), lang.copysign(rounding(x), x), x))
+    return flat(_on_parts(lambda x: select(_floats.isfinite(x), lang.copysign(rounding(x), x), x)))
 
 
 _ROUNDINGS = {"even": _whole(lang.rint), "away": _whole(_half_away)}
@@ -108,7 +110,7 @@ def _to_decimals(decimals: int, halves: str) -> Function:
         has_fraction = abs(scaled) < 1 / _floats.format_of(x).epsilon
         return select(has_fraction & _floats.isfinite(x), lang.copysign(result, x), x)
 
-    return _on_parts(one)
+    return flat(_on_parts(one))
 
 
 @functools.cache
@@ -148,6 +150,14 @@ def round(
 def bounded(x: Any, low: Any, high: Any) -> Any:
     """As NumPy's clip: NaN wins."""
     return lesser_of(greater_of(x, low), high)
+
+
+with_gradients(
+    bounded,
+    lambda g, x, low, high: where((x < low) | (x > high) | (low > high), 0, g),
+    lambda g, x, low, high: where((x < low) & (low <= high), g, 0),
+    lambda g, x, low, high: where((x > high) | (low > high), g, 0),
+)
 
 
 @functools.cache
@@ -205,7 +215,7 @@ def _next_in(dtype: DType) -> Callable[[Any, Any], Any]:
         result = element.decode(bits) if narrow else bitcast(bits, _floats.format_of(x).element)
         return select(lang.isnan(x) | lang.isnan(goal), math.nan, result)
 
-    return step
+    return linear(step, unchanged)
 
 
 def nextafter(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
@@ -219,6 +229,15 @@ def nextafter(x1: Operand, x2: Operand, /, out: Array | None = None) -> Array:
 def _finite(x: Any, for_nan: Any, highest: Any, lowest: Any) -> Any:
     limit = select(_floats.signbit(x), lowest, highest)
     return select(lang.isnan(x), for_nan, select(lang.isinf(x), limit, x))
+
+
+def _where_finite(gradient: Array, x: Array, *_: Any) -> Array:
+    if dtypes.is_complex(x.dtype):
+        return _where_finite(gradient.real, x.real) + 1j * _where_finite(gradient.imag, x.imag)
+    return where(isfinite(x), gradient, 0)
+
+
+with_gradients(_finite, _where_finite)
 
 
 def nan_to_num(
@@ -252,6 +271,18 @@ def _class_test(
     return unary(name, by_kind(on_reals, on_complex), "bifc", doc, dtypes.bool_)
 
 
+def _of_direction(gradient: Array, z: Array) -> Array:
+    """Only a turn changes the sign of a complex number."""
+    if not dtypes.is_complex(z.dtype):
+        return gradient._filled(0)
+    return 1j * sign(z) * (sign(z).conj() * gradient).imag / where(z == 0, 1, abs(z))
+
+
+_SIGN = with_gradients(by_kind(_sign, analytic.sign), _of_direction)
+with_slopes(_one_over, lambda x: -1 / x / x)
+with_slopes(lang.copysign, lambda a, b: sign(a) * sign(copysign(a, b)))
+with_gradients(_heaviside, None, lambda g, x, _: where(x == 0, g, 0))
+
 isnan = _class_test("isnan", lang.isnan, analytic.has_nan, False, "Whether any part is NaN.")
 isinf = _class_test("isinf", lang.isinf, analytic.has_inf, False, "Whether any part is infinite.")
 isfinite = _class_test(
@@ -262,9 +293,9 @@ isfinite = _class_test(
     "Whether no part is NaN or infinite.",
 )
 signbit = unary("signbit", _floats.signbit, "F", "Whether the sign is set, as in -0.", dtypes.bool_)
-sign = unary("sign", by_kind(_sign, analytic.sign), "ifc", "`x / abs(x)`, and 0 for zero.")
-copysign = binary("copysign", lang.copysign, "F", "`x1` with the sign of `x2`.")
-square = unary("square", lambda x: x * x, "Ifc", "`x * x`.")
+sign: Unary = unary("sign", _SIGN, "ifc", "`x / abs(x)`, and 0 for zero.")
+copysign: Binary = binary("copysign", lang.copysign, "F", "`x1` with the sign of `x2`.")
+square = unary("square", with_slopes(lambda x: x * x, lambda x: 2 * x), "Ifc", "`x * x`.")
 reciprocal = unary_ufunc("reciprocal", _reciprocal, "`1 / x`; of integers, its whole part.")
 floor = unary("floor", _whole(lang.floor), "bif", "The greatest whole number not above `x`.")
 ceil = unary("ceil", _whole(lang.ceil), "bif", "The least whole number not below `x`.")

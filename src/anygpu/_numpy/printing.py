@@ -31,6 +31,7 @@ def _values(x: Array, **options: Any) -> str:
 def as_text(x: Array, labelled: bool) -> str:
     if x._storage.placeholder or is_tracing():
         return f"<traced Array of shape {x.shape}, {x.dtype}>"
+    x = x._constant()
     if not labelled:
         return _values(x)
     shape = f", shape={x.shape}" if _is_abridged(x) or (x.ndim > 1 and not x.size) else ""

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from anygpu._autodiff.elementwise import with_slopes
 from anygpu._compiler.terms import Number
 from anygpu._core import dtypes
 from anygpu._core.array import Array, upload
@@ -45,6 +46,9 @@ def _between(low: Any, high: Any, share: Any, last: Any) -> Any:
     far = low * (1.0 - share) + high * share
     value = select(share == 0.0, low, select(isinf(gap) | isnan(gap), far, near))
     return select(isnan(last) | isnan(share), math.nan, value)
+
+
+with_slopes(_between, lambda a, b, t, _: 1 - t, lambda a, b, t, _: t, lambda a, b, *_: b - a)
 
 
 def _levels(name: str, x: Array, q: Any, scale: int) -> Any:

@@ -6,6 +6,12 @@ import math
 import operator
 from typing import Any, Literal
 
+from anygpu._autodiff.elementwise import (
+    conjugate,
+    linear,
+    with_gradients,
+)
+from anygpu._autodiff.primitive import has_gradient
 from anygpu._compiler import terms
 from anygpu._compiler.terms import Call, Input, Term
 from anygpu._core import dtypes
@@ -19,7 +25,7 @@ from anygpu._ops.components import check_ordered, components_of, is_complex
 from anygpu._ops.index.indexing import take
 from anygpu._ops.index.padding import pad
 from anygpu._ops.index.views import broadcast_to
-from anygpu._ops.map.arithmetic import conj, maximum, minimum
+from anygpu._ops.map.arithmetic import conj, maximum, minimum, where
 from anygpu._ops.map.creation import ones
 from anygpu._ops.map.mapping import mapped
 from anygpu._ops.operands import arrays_of, beside, comparable
@@ -65,6 +71,15 @@ def _or_beyond(inside: Any, x: Any, first: Any, last: Any, left: Any, right: Any
     return choose(isnan(x), inside, choose(x < first, left, choose(x > last, right, inside)))
 
 
+with_gradients(
+    _or_beyond,
+    lambda g, _, x, first, last, *ends: where((x < first) | (x > last), 0, g),
+    *[None] * 3,
+    lambda g, _, x, first, last, *ends: where(x < first, g, 0),
+    lambda g, _, x, first, last, *ends: where(x > last, g, 0),
+)
+
+
 def _wrapped(xp: Array, fp: Array, period: float) -> tuple[Array, Array]:
     order = argsort(xp := xp % period)
     xp, fp = take(xp, order), take(fp, order)
@@ -93,7 +108,11 @@ def interp(
     places = places_in(xp, x, xp.size)
     low, high = maximum(places - 1, 0), minimum(places, xp.size - 1)
     corners = (take(table, index) for table in (xp, fp) for index in (low, high))
-    inside = mapped("interp", _on_line, wide, x, *corners)
+    if has_gradient(x, xp, fp):
+        x0, x1, y0, y1 = corners
+        inside = y0 + (y1 - y0) * ((x - x0) / where(x1 == x0, 1, x1 - x0))
+    else:
+        inside = mapped("interp", _on_line, wide, x, *corners)
     ends = [
         fp[i] if end is None else beside("interp", fp, end) for i, end in ((0, left), (-1, right))
     ]
@@ -119,6 +138,16 @@ def _real(value: Complex) -> Any:
 
 def _imaginary(value: Complex) -> Any:
     return value.imag
+
+
+with_gradients(
+    _product_if,
+    None,
+    lambda g, inside, a, b: where(inside, g * conjugate(b), 0),
+    lambda g, inside, a, b: where(inside, g * conjugate(a), 0),
+)
+linear(_real, lambda g: g + 0j)
+linear(_imaginary, lambda g: g * 1j)
 
 
 def _slide(signal: Array, taps: Array, before: int, after: int, dtype: DType) -> Array:

@@ -20,7 +20,7 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.default_float import default_float
 from anygpu._core.dtypes import DType
-from anygpu._core.operator import Trace, current_trace, tracing
+from anygpu._core.operator import Trace, current_tapes, current_trace, tracing
 from anygpu._ops.map.elementwise import Elementwise
 from anygpu._runtime import profiler
 from anygpu._runtime.masking import currently_off
@@ -114,7 +114,7 @@ def cached_call(
 
     `values` are arrays, None, and numbers that go in this order into one elementwise term.
     """
-    if current_trace() is not None or profiler.active:
+    if current_trace() is not None or current_tapes() or profiler.active:
         return function(*arguments)
     parts: list[Any] = [what, currently_off.get(), default_float()]
     storages: list[Storage] = []

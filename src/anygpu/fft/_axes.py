@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
+from anygpu._autodiff.primitive import primitive
 from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate, check_arrays
 from anygpu._core.layout import axis_index
@@ -21,6 +22,28 @@ _LONGEST = 1 << 28  # keeps every index of Bluestein's padding within 31 bits
 _POWERS = {"backward": 0.0, None: 0.0, "ortho": 0.5, "forward": 1.0}  # that divide a forward one
 
 
+def _adjoint(
+    gradient: Array,
+    _: Array,
+    x: Array,
+    length: int,
+    axis: int,
+    power: float,
+    inverse: bool,
+    real: Real,
+) -> tuple[Array]:
+    """The transform in the other direction, cut or padded to the length of `x`."""
+    back = _along(gradient, length, axis, power, not inverse, "input" if real == "output" else None)
+    before = (slice(None),) * axis
+    if real == "output":  # these frequencies each stood for their mirror images too
+        back[(*before, slice(1, (length + 1) // 2))] *= 2
+    result = zeros(x.shape, dtype=back.dtype, device=x.device)
+    shared = (*before, slice(min(x.shape[axis], back.shape[axis])))
+    result[shared] = back[shared]
+    return (result,)
+
+
+@primitive(_adjoint)
 def _along(x: Array, length: int, axis: int, power: float, inverse: bool, real: Real) -> Array:
     half = length // 2 + 1
     read, written = half if real == "output" else length, half if real == "input" else length

@@ -8,17 +8,23 @@ from typing import Any, Literal, NamedTuple, overload
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from anygpu._autodiff.primitive import has_gradient, primitive
+from anygpu._autodiff.tape import no_gradient
 from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.operator import is_tracing
+from anygpu._numpy.joining import concat
+from anygpu._ops.index.triangles import diag_embed, tril, triu
 from anygpu._ops.map.arithmetic import where
 from anygpu._ops.map.creation import zeros
 from anygpu._ops.reduce import reduction
 from anygpu.lang import isnan
 from anygpu.linalg import _qr, _spectral
 from anygpu.linalg._calling import check_matrices, float_dtype, narrowed, on_host, refuse, run
-from anygpu.linalg._products import conjugated, squared
+from anygpu.linalg._gradients import adjoint, of_eigh, of_svd
+from anygpu.linalg._products import conjugated, diagonal, squared
 from anygpu.linalg._stack import Stack, fill, flags, identity, like
+from anygpu.linalg._systems import solve_triangular
 
 _NOT_FINITE = "holds NaN or infinity"
 
@@ -81,9 +87,30 @@ def qr(x: Array, /, mode: str = "reduced") -> QRResult | Array:
     check_matrices("qr", x)
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f'qr: mode is "reduced", "complete" or "r", not {mode!r}')
+    if has_gradient(x):
+        if mode == "complete" and x.shape[-2] > x.shape[-1]:
+            raise no_gradient('qr of a tall matrix in mode "complete"')
+        return _reduced_qr(x).R if mode == "r" else _reduced_qr(x)
     chosen: Any = mode
     found = run(_qr_stage, lambda a: np.linalg.qr(a, chosen), [x], float_dtype("qr", x), mode)
     return found[0] if mode == "r" else QRResult(*found)
+
+
+def _qr_gradient(gradients: Any, result: QRResult, x: Array) -> tuple[Array]:
+    q, r = result
+    of_q, of_r = (y._filled(0) if g is None else g for y, g in zip(result, gradients, strict=True))
+    k, of_r = q.shape[-1], triu(of_r)
+    # The columns past a square only multiply by Q's adjoint.
+    of_q = of_q + x[..., k:] @ adjoint(of_r[..., k:])
+    middle = r[..., :k] @ adjoint(of_r[..., :k]) - adjoint(of_q) @ q
+    middle = tril(middle, -1) + adjoint(tril(middle, -1)) + diag_embed(diagonal(middle).real)
+    square = adjoint(solve_triangular(r[..., :k], adjoint(of_q + q @ middle), upper=True))
+    return (concat([square, q @ of_r[..., k:]], -1),)
+
+
+@primitive(_qr_gradient)
+def _reduced_qr(x: Array) -> QRResult:
+    return qr(x)
 
 
 def _of_finite(function: Callable[[Any], Any], read: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -117,10 +144,17 @@ def _hermitian(name: str, x: Array, triangle: str, with_vectors: bool) -> list[A
     if triangle not in ("L", "U", "l", "u"):
         raise ValueError(f'{name}: UPLO is "L" or "U", not {triangle!r}')
     lower = x if triangle in "Ll" else conjugated(x).mT
+    if has_gradient(x):
+        return _lower_eigh(lower)[: 1 + with_vectors]
     lapack = _of_finite(np.linalg.eigh if with_vectors else np.linalg.eigvalsh, np.tril)
     *found, failed = run(_eigh_stage, lapack, [lower], float_dtype(name, x), with_vectors)
     refuse(name, failed, _NOT_FINITE)
     return found
+
+
+@primitive(lambda gradients, result, _: (of_eigh(*result, *gradients),))
+def _lower_eigh(x: Array) -> list[Array]:
+    return _hermitian("eigh", x, "L", True)
 
 
 def eigh(x: Array, /, UPLO: str = "L") -> EighResult:
@@ -178,10 +212,19 @@ def _svd_stage(a: Array, with_vectors: bool, full: bool) -> tuple[Array, ...]:
 
 def _singular(name: str, x: Array, with_vectors: bool, full: bool = False) -> list[Array]:
     check_matrices(name, x)
+    if has_gradient(x):
+        if with_vectors and full and x.shape[-1] != x.shape[-2]:
+            raise no_gradient("svd with full_matrices, of a matrix that is not square,")
+        return _thin_svd(x) if with_vectors else _thin_svd(x)[1:2]
     lapack = _of_finite(lambda a: np.linalg.svd(a, full, with_vectors), np.asarray)  # type: ignore[call-overload]
     *found, failed = run(_svd_stage, lapack, [x], float_dtype(name, x), with_vectors, full)
     refuse(name, failed, _NOT_FINITE)
     return found
+
+
+@primitive(lambda gradients, result, _: (of_svd(*result, *gradients),))
+def _thin_svd(x: Array) -> list[Array]:
+    return _singular("svd", x, True)
 
 
 @overload

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from anygpu._autodiff.elementwise import with_gradients
 from anygpu._core import dtypes
 from anygpu._core.array import Array, check_arrays
 from anygpu._core.complexes import by_kind
@@ -22,6 +23,7 @@ from anygpu._ops.reduce import reduction
 from anygpu.linalg._calling import check_matrices
 
 _square = by_kind(lambda x: x * x, lambda z: z.real * z.real + z.imag * z.imag)
+with_gradients(_square, lambda gradient, x: 2 * gradient * x)
 
 
 def conjugated(x: Array) -> Array:

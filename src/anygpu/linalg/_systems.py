@@ -10,13 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from anygpu._autodiff.primitive import has_gradient, primitive
+from anygpu._autodiff.tape import no_gradient
 from anygpu._core import dtypes
 from anygpu._core.array import Array, check_arrays
 from anygpu._core.layout import Shape, broadcast_shapes
+from anygpu._numpy.ranges import eye
+from anygpu._ops.index.triangles import tril, triu
 from anygpu._ops.index.views import broadcast_to
 from anygpu.lang import isnan
 from anygpu.linalg import _cholesky, _lu
 from anygpu.linalg._calling import check_matrices, float_dtype, refuse, run
+from anygpu.linalg._gradients import adjoint, of_lower_triangle
 from anygpu.linalg._stack import Stack, copied, fill, flags, identity, like, upper_triangle
 from anygpu.linalg._triangular import solve_lower, solve_upper
 
@@ -78,6 +83,21 @@ def _cholesky_stage(a: Array, upper: bool) -> tuple[Array, Array]:
     return out, flags(out, _ends_in_nan)
 
 
+def _between_inverses(lower: Array, middle: Array, upper: Array, unit: bool = False) -> Array:
+    """`inv(adjoint(lower)) @ middle @ inv(adjoint(upper))`."""
+    left = solve_triangular(adjoint(lower), middle, upper=True, unitriangular=unit)
+    return adjoint(solve_triangular(upper, adjoint(left), upper=True))
+
+
+def _cholesky_gradient(gradient: Array, factor: Array, x: Array, upper: bool) -> tuple[Array]:
+    if upper:
+        return (adjoint(_cholesky_gradient(adjoint(gradient), adjoint(factor), x, False)[0]),)
+    middle = adjoint(factor) @ gradient
+    middle = (tril(middle) + tril(middle, -1)) * 0.5
+    return (of_lower_triangle(_between_inverses(factor, middle, adjoint(factor))),)
+
+
+@primitive(_cholesky_gradient)
 def cholesky(x: Array, /, *, upper: bool = False) -> Array:
     """The lower triangular L with `L @ conj(L).mT == x`, or its adjoint if `upper`.
 
@@ -107,6 +127,23 @@ def _solve_stage(a: Array, b: Array | None = None) -> tuple[Array, Array]:
     return _lu.solve(factors, pivots, b), flags(factors, _lu.is_singular)
 
 
+def _outer(of_sides: Array, x: Array, sides: Array) -> Array:
+    """The gradient of a system's matrix, from that of its right-hand sides."""
+    if sides.ndim == 1:
+        of_sides, x = of_sides[..., None], x[..., None]
+    return -of_sides @ adjoint(x)
+
+
+def _backwards(solver: Callable[[Array], Array], gradient: Array, sides: Array) -> Array:
+    return solver(gradient[..., None])[..., 0] if sides.ndim == 1 else solver(gradient)
+
+
+def _solve_gradient(gradient: Array, x: Array, a: Array, b: Array) -> tuple[Any, Array]:
+    of_sides = _backwards(lambda g: solve(adjoint(a), g), gradient, b)
+    return lambda: _outer(of_sides, x, b), of_sides
+
+
+@primitive(_solve_gradient)
 def solve(x1: Array, x2: Array, /) -> Array:
     """The x with `x1 @ x == x2`, for `x1` of shape (..., n, n) and `x2` of (..., n, k) or (n,).
 
@@ -122,6 +159,7 @@ def solve(x1: Array, x2: Array, /) -> Array:
     return x[..., 0] if x2.ndim == 1 else x
 
 
+@primitive(lambda gradient, y, _: (-adjoint(y) @ gradient @ adjoint(y),))
 def inv(x: Array, /) -> Array:
     """The inverse of each matrix. Raises LinAlgError if a pivot is exactly zero."""
     check_matrices("inv", x, square=True)
@@ -131,12 +169,21 @@ def inv(x: Array, /) -> Array:
     return inverse
 
 
+@primitive(lambda gradient, y, x: ((gradient * y.conj())[..., None, None] * adjoint(inv(x)),))
 def det(x: Array, /) -> Array:
     """The determinant of each matrix."""
     check_matrices("det", x, square=True)
     return run(_lu.determinant, np.linalg.det, [x], float_dtype("det", x), False)[0]
 
 
+def _slogdet_gradient(gradients: Any, result: SlogdetResult, x: Array) -> tuple[Array | None]:
+    of_sign, scale = gradients
+    if of_sign is not None and dtypes.is_complex(x.dtype):
+        scale = (0 if scale is None else scale) + 1j * (result.sign.conj() * of_sign).imag
+    return (None if scale is None else scale[..., None, None] * adjoint(inv(x)),)
+
+
+@primitive(_slogdet_gradient)
 def slogdet(x: Array, /) -> SlogdetResult:
     """Each determinant's sign, or phase, and the logarithm of its size: 0 and -inf if singular."""
     check_matrices("slogdet", x, square=True)
@@ -152,12 +199,23 @@ def _lu_stage(a: Array) -> tuple[Array, Array, Array]:
     return p, lower, fill(like(a, (count, min(m, n), n)), upper_triangle, factors)
 
 
+def _lu_gradient(gradients: Any, result: LUResult, x: Array) -> tuple[Array]:
+    (_, of_lower, of_upper), (p, lower, upper) = gradients, result
+    if x.shape[-1] != x.shape[-2]:
+        raise no_gradient("lu of a matrix that is not square")
+    middle = x._filled(0) if of_lower is None else tril(adjoint(lower) @ tril(of_lower, -1), -1)
+    middle = middle if of_upper is None else middle + triu(triu(of_upper) @ adjoint(upper))
+    return (p @ _between_inverses(lower, middle, upper, unit=True),)
+
+
+@primitive(_lu_gradient)
 def lu(x: Array, /) -> LUResult:
     """A permutation P, a unit lower triangular L and an upper triangular U: `P @ L @ U == x`."""
     check_matrices("lu", x)
     return LUResult(*run(_lu_stage, None, [x], float_dtype("lu", x)))
 
 
+@primitive(lambda gradients, _, x: _lu_gradient((None, gradients[0], gradients[0]), lu(x), x))
 def lu_factor(x: Array, /) -> LUFactorResult:
     """L and U in one matrix, and for each step the row swapped in, counted from 0 as in SciPy."""
     check_matrices("lu_factor", x)
@@ -179,6 +237,13 @@ def lu_solve(lu_and_pivots: tuple[Array, Array], b: Array, /) -> Array:
             f"{factors.shape[:-1]}, not {pivots.dtype} of {pivots.shape}"
         )
     dtype = float_dtype("lu_solve", factors, b)
+    if has_gradient(factors, b):
+        one = broadcast_to(eye(factors.shape[-1], dtype=dtype, device=b.device), factors.shape)
+        y = solve_triangular(
+            factors, lu_solve((one, pivots), one) @ sides, upper=False, unitriangular=True
+        )
+        y = solve_triangular(factors, y, upper=True)
+        return y[..., 0] if b.ndim == 1 else y
     (x,) = run(_lu_solve_stage, None, [factors, sides], dtype, batch=batch, pivots=pivots)
     return x[..., 0] if b.ndim == 1 else x
 
@@ -190,6 +255,17 @@ def _triangular_stage(a: Array, b: Array, upper: bool, unit: bool) -> tuple[Arra
     return (x,)
 
 
+def _triangular_gradient(
+    gradient: Array, x: Array, a: Array, b: Array, upper: bool, unit: bool
+) -> tuple[Any, Array]:
+    of_sides = _backwards(
+        lambda g: solve_triangular(adjoint(a), g, upper=not upper, unitriangular=unit), gradient, b
+    )
+    band, offset = (triu, int(unit)) if upper else (tril, -int(unit))
+    return lambda: band(_outer(of_sides, x, b), offset), of_sides
+
+
+@primitive(_triangular_gradient)
 def solve_triangular(a: Array, b: Array, /, *, upper: bool, unitriangular: bool = False) -> Array:
     """The `x` with `a @ x == b`, for `a` of shape (..., n, n) and `b` of (..., n, k) or (n,).
 

@@ -139,6 +139,7 @@ class Draw(Fusable):
 
     parts: tuple[Drawn, ...]
     first: int = 0  # the flat index of the output's first element
+    is_random = True
 
     @property
     def rows(self) -> int:

@@ -1,7 +1,13 @@
 """Special functions of each element, under SciPy's names. Integers give floats."""
 
+import math as _math
+
+from anygpu._autodiff.elementwise import with_slopes as _with_slopes
+from anygpu._numpy.elementary import exp as _exp
+from anygpu._numpy.elementary import log as _log
 from anygpu._ops.map.applying import binary as _binary
 from anygpu._ops.map.applying import unary as _unary
+from anygpu._ops.map.arithmetic import where as _where
 from anygpu.lang import _erf
 from anygpu.special import _gamma, _logistic, _normal
 
@@ -28,6 +34,17 @@ gammaln = _unary("gammaln", _gamma.log_gamma, "D", "The logarithm of `abs(gamma(
 expit = _unary("expit", _logistic.expit, "D", "The logistic function, `1 / (1 + exp(-x))`.")
 logit = _unary("logit", _logistic.logit, "D", "The inverse of `expit`.")
 xlogy = _binary("xlogy", _logistic.xlogy, "D", "`x1 * log(x2)`, and 0 where `x1` is 0.")
+
+_ROOT_PI, _ROOT_TAU = _math.sqrt(_math.pi), _math.sqrt(_math.tau)
+_with_slopes(_erf.erf, lambda x: _exp(-x * x) * (2 / _ROOT_PI))
+_with_slopes(_erf.erfc, lambda x: _exp(-x * x) * (-2 / _ROOT_PI))
+_with_slopes(_normal.erfinv, lambda y: _exp(erfinv(y) ** 2) * (_ROOT_PI / 2))
+_with_slopes(_normal.ndtr, lambda x: _exp(-0.5 * x * x) / _ROOT_TAU)
+_with_slopes(_normal.log_ndtr, lambda x: _exp(-0.5 * x * x - log_ndtr(x)) / _ROOT_TAU)
+_with_slopes(_normal.ndtri, lambda p: _exp(0.5 * ndtri(p) ** 2) * _ROOT_TAU)
+_with_slopes(_logistic.expit, lambda x: expit(x) * expit(-x))
+_with_slopes(_logistic.logit, lambda p: 1 / (p * (1 - p)))
+_with_slopes(_logistic.xlogy, lambda x, y: _log(y), lambda x, y: x / _where(x == 0, 1, y))
 
 for _name in __all__:
     globals()[_name].__module__ = __name__  # where pickle finds it

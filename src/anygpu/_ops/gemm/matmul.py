@@ -7,7 +7,11 @@ import operator
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
+from anygpu._autodiff.adjoints import summed_to
+from anygpu._autodiff.elementwise import conjugate
+from anygpu._autodiff.primitive import primitive
 from anygpu._compiler import fused_io, terms
 from anygpu._compiler.rewrite import Graph, Stage, rule
 from anygpu._compiler.splitting import bisected, widest_axis
@@ -314,6 +318,29 @@ def _multiply_complex(out: Array, left: Array, right: Array) -> None:
         _multiply(*_batched(reals(out), reals(left), rows), part)
 
 
+def _matmul_gradients(gradient: Array, _: Array, x1: Any, x2: Any) -> tuple[Any, Any]:
+    x1, x2 = operands_of("matmul", [x1, x2])[0]
+    left, right = x1[None] if x1.ndim == 1 else x1, x2[:, None] if x2.ndim == 1 else x2
+    gradient = gradient[..., None] if x2.ndim == 1 else gradient
+    gradient = gradient[..., None, :] if x1.ndim == 1 else gradient
+
+    def of_right() -> Array:
+        rows, seeds = left, gradient
+        if right.ndim == 2:  # one product sums over the batch too
+            rows, seeds = (
+                x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in (left, gradient)
+            )
+        # In the memory order of the factor, which is often a transposed weight.
+        if _is_transposed(Input(right)):
+            found = (seeds.mT @ conjugate(rows)).mT
+        else:
+            found = conjugate(rows).mT @ seeds
+        return summed_to(found, right.shape).reshape(x2.shape)
+
+    return lambda: summed_to(gradient @ conjugate(right).mT, left.shape).reshape(x1.shape), of_right
+
+
+@primitive(_matmul_gradients)
 @launch_cached
 def matmul(x1: Array, x2: Array, /) -> Array:
     """The matrix product, as in NumPy. Narrow floats are summed in float32."""

@@ -7,6 +7,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from anygpu._autodiff.primitive import has_gradient, primitive
 from anygpu._compiler import fused_io
 from anygpu._compiler.fused_io import Reader, Writer
 from anygpu._compiler.splitting import batches
@@ -17,8 +20,11 @@ from anygpu._core.layout import Shape, axis_index, broadcast_shapes
 from anygpu._core.operator import apply
 from anygpu._ops.index.indexing import check_indices, check_writable, on_device, values_for
 from anygpu._ops.index.producing import Operand, Produced, Run, Source
+from anygpu._ops.index.slots import combined, from_start, read_slots, write_slots
 from anygpu._ops.index.views import broadcast_to
 from anygpu._ops.launch_cache import launch_cached
+from anygpu._ops.map.arithmetic import where
+from anygpu._ops.map.creation import asarray
 from anygpu._ops.sizing import run_width
 from anygpu._runtime.launcher import Kernel, device_of
 from anygpu.lang import Const, Vector, checked_index, global_id, i32, struct
@@ -107,6 +113,34 @@ def _arranged(x: Array, indices: Array, axis: int) -> tuple[_Axis, int]:
     return _Axis(x.shape[axis], indices.shape[axis], not any(inner)), axis + 1
 
 
+def _counting(shape: Shape, axis: int, like: Array) -> Array:
+    counts = asarray(np.arange(shape[axis], dtype=np.int32), device=like.device)
+    return counts[(slice(None), *[None] * (len(shape) - 1 - axis))]
+
+
+def _flat_indices(shape: Shape, indices: Array, axis: int) -> Array:
+    """What `indices` names along an axis, counted through the whole shape."""
+    along = [indices if a == axis else _counting(shape, a, indices) for a in range(len(shape))]
+    return combined(along, shape, broadcast_shapes("indices", [own.shape for own in along]))
+
+
+def _taken_plainly(x: Array, indices: Array, axis: int) -> Array:
+    if indices.shape[axis] != 1:
+        return read_slots(x, _flat_indices(x.shape, indices, axis), 0, x.ndim)
+    return _one_of_each(x, indices, axis)
+
+
+def _one_hot(gradient: Array, _: Array, x: Array, indices: Array, axis: int) -> tuple[Array]:
+    """With one index a line nothing collides, and the gradient can fuse with what follows."""
+    named = _counting(x.shape, axis, x) == from_start(indices, x.shape[axis])
+    return (where(named, gradient, 0),)
+
+
+@primitive(_one_hot)
+def _one_of_each(x: Array, indices: Array, axis: int) -> Array:
+    return take_along_axis(x, indices, axis)
+
+
 @launch_cached
 def take_along_axis(x: Array, indices: Any, /, axis: int | None = -1) -> Array:
     """The entries of `x` that `indices` names along an axis. The other axes broadcast.
@@ -117,6 +151,8 @@ def take_along_axis(x: Array, indices: Any, /, axis: int | None = -1) -> Array:
         check_arrays("take_along_axis", x)
         x, axis = x.reshape(-1), 0
     indices, axis, shape = _checked("take_along_axis", x, indices, axis)
+    if has_gradient(x) and 0 not in shape:
+        return _taken_plainly(x, indices, axis)
     result = allocate(shape, x.dtype, x.device)
     arrays = broadcast_to(x, _with_extent(shape, axis, x.shape[axis])), broadcast_to(indices, shape)
     for out, source, chosen in batches([result, *arrays], [axis]) if result.size else ():
@@ -140,6 +176,10 @@ def put_along_axis(x: Array, indices: Any, values: Any, /, axis: int) -> None:
     values = values_for(name, x, values)
     if broadcast_shapes(name, [values.shape, shape]) != shape:
         raise ValueError(f"{name}: values of shape {values.shape} do not fit in {shape}")
+    if has_gradient(x, values) and 0 not in shape:
+        slots = _flat_indices(x.shape, indices, axis)
+        write_slots(x, slots, values.astype(x.dtype, copy=False), 0, x.ndim)
+        return
     arrays = [
         broadcast_to(array.copy() if array._storage is x._storage else array, shape)
         for array in (indices, values)

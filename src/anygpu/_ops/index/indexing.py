@@ -12,7 +12,7 @@ from anygpu._compiler.splitting import widest_axis
 from anygpu._compiler.terms import Output
 from anygpu._core.array import Array, check_arrays, names_one_element, upload
 from anygpu._core.layout import Shape, axis_index, broadcast_shapes
-from anygpu._core.operator import is_tracing
+from anygpu._core.operator import current_tapes, is_tracing
 from anygpu._ops.index.compaction import true_positions
 from anygpu._ops.index.index_keys import Index, Selection, selection
 from anygpu._ops.index.slots import check_reach, combined, read_slots, write_slots
@@ -142,7 +142,8 @@ def _is_row_write(chosen: Selection) -> bool:
     is_apart = isinstance(index.values, Array) and index.values._storage is not view._storage
     has_rows = axis == 0 and view.ndim > 1
     fits = widest_axis([view]) is None
-    return is_tracing() and is_list and is_apart and not others and has_rows and fits
+    may_fuse = is_tracing() and not current_tapes()
+    return may_fuse and is_list and is_apart and not others and has_rows and fits
 
 
 def set_item(x: Array, key: Any, values: Any) -> None:

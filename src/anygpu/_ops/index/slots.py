@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from anygpu._autodiff.primitive import primitive
 from anygpu._compiler import fused_io
 from anygpu._compiler.fused_io import Reader, Strided, Writer
 from anygpu._compiler.splitting import batches, bisected, widest_axis
@@ -17,8 +20,12 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate
 from anygpu._core.kernel import launch
 from anygpu._core.layout import Shape
+from anygpu._ops.components import components_of
+from anygpu._ops.index.tallies import fold_into
 from anygpu._ops.index.views import broadcast_to
 from anygpu._ops.launch_cache import launch_cached
+from anygpu._ops.map.arithmetic import where
+from anygpu._ops.map.creation import asarray, zeros
 from anygpu._ops.map.elementwise import evaluate
 from anygpu._ops.sizing import run_width
 from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, binding_limit
@@ -206,6 +213,26 @@ def _gather(table: Array, indices: Array, axis: int, axes: int) -> Array | None:
     return evaluate("indexing", term, shape, table.device)
 
 
+def from_start(indices: Array, length: int) -> Array:
+    """Valid indices as int32, with none negative."""
+    indices = indices.astype(dtypes.int32, copy=False)
+    return where(indices < 0, indices + length, indices)
+
+
+def _read_gradient(
+    gradient: Array, _: Array, table: Array, indices: Array, axis: int, axes: int
+) -> tuple[Array]:
+    before, after = table.shape[:axis], table.shape[axis + axes :]
+    outer, length, inner = map(math.prod, (before, table.shape[axis : axis + axes], after))
+    totals = zeros((length, outer * inner), dtypes.widened(table.dtype), device=table.device)
+    rows = gradient.reshape(outer, indices.size, inner).transpose(1, 0, 2)
+    slots = from_start(indices.reshape(-1), length)
+    for own, part in zip(components_of(totals), components_of(rows), strict=True):
+        fold_into(own, "sum", slots, part.reshape(indices.size, outer * inner))
+    return (totals.reshape(length, outer, inner).transpose(1, 0, 2).reshape(table.shape),)
+
+
+@primitive(_read_gradient)
 @launch_cached
 def read_slots(table: Array, indices: Array, axis: int, axes: int = 1) -> Array:
     """The shape of `indices` takes the place of `axes` axes from `axis` on."""
@@ -221,6 +248,35 @@ def read_slots(table: Array, indices: Array, axis: int, axes: int = 1) -> Array:
     return listed.reshape((*before, *indices.shape, *after))
 
 
+def _write_gradient(
+    gradient: Array,
+    _: None,
+    table: Array,
+    indices: Array,
+    values: Array,
+    axis: int,
+    axes: int,
+    distinct: bool,
+) -> tuple[Any, ...]:
+    def of_table() -> Array:
+        rest = gradient.copy()
+        write_slots(rest, indices, zeros((), rest.dtype, device=rest.device), axis, axes)
+        return rest
+
+    def of_values() -> Array:
+        found = read_slots(gradient, indices, axis, axes)
+        if distinct:
+            return found
+        entries = asarray(np.arange(indices.size, dtype=np.int32), device=table.device)
+        winners = allocate(table.shape[axis : axis + axes], dtypes.int32, table.device)
+        write_slots(winners, indices, entries := entries.reshape(indices.shape), 0, axes)
+        won = read_slots(winners, indices, 0, axes) == entries
+        return where(won[(..., *[None] * (table.ndim - axis - axes))], found, 0)
+
+    return of_table, None, of_values
+
+
+@primitive(_write_gradient, in_place=True)
 def write_slots(
     table: Array, indices: Array, values: Array, axis: int, axes: int = 1, distinct: bool = False
 ) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from anygpu._autodiff.primitive import primitive
+from anygpu._autodiff.tape import no_gradient
 from anygpu._compiler import fused_io, terms
 from anygpu._compiler.fused_io import Reader, Writer
 from anygpu._compiler.splitting import batches, bisected, widest_axis
@@ -17,14 +19,14 @@ from anygpu._core.array import Array, allocate
 from anygpu._core.dtypes import DType
 from anygpu._core.kernel import launch
 from anygpu._integers import ceil_div
-from anygpu._ops.map.arithmetic import greater_of, lesser_of
+from anygpu._ops.map.arithmetic import greater_of, lesser_of, where
 from anygpu._ops.map.creation import zeros
 from anygpu._ops.map.mapping import mapped
 from anygpu._ops.ordering import order_of
 from anygpu._ops.reduce.reduction_kernels import FoldKind
 from anygpu._ops.rows import row_reader, row_writer
 from anygpu._ops.sizing import busy_groups, full_workgroup
-from anygpu._ops.sort.sorting import sort_rows
+from anygpu._ops.sort.sort_rows import sort_rows
 from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel
 from anygpu.lang import (
     Buffer,
@@ -133,6 +135,18 @@ def _bounded(key: Any, slots: Any) -> Any:
     return select((i32(key) >= 0) & (i32(key) < slots), u32(key), u32(slots))
 
 
+def _fold_gradient(
+    gradient: Array, _: None, totals: Array, kind: FoldKind, keys: Array, values: Array
+) -> tuple[Any, ...]:
+    if kind != "sum":
+        raise no_gradient(f"a scatter that takes the {kind}")
+    if not len(totals):
+        return gradient, None, None, None
+    named = (keys >= 0) & (keys < len(totals))
+    return gradient, None, None, where(named[:, None], gradient[where(named, keys, 0)], 0)
+
+
+@primitive(_fold_gradient, in_place=True)
 def fold_into(totals: Array, kind: FoldKind, keys: Array, values: Array) -> None:
     """Fold each row of `values` into the row of `totals` that its key names, if it names one.
 

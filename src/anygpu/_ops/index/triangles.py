@@ -6,6 +6,7 @@ import functools
 import operator
 from typing import Any
 
+from anygpu._autodiff.primitive import primitive
 from anygpu._compiler.fused_io import Reader
 from anygpu._compiler.splitting import batches
 from anygpu._compiler.terms import Output
@@ -39,6 +40,13 @@ class _Band(Source):
         return [choose(kept, self.source.load(row, run.column, run.width), zero)]
 
 
+def _of_band(
+    gradient: Array, _: Array, name: str, x: Array, *band: int | None
+) -> tuple[None, Array]:
+    return None, _band(name, gradient, *band)
+
+
+@primitive(_of_band)
 def _band(name: str, x: Array, lowest: int | None, highest: int | None) -> Array:
     check_arrays(name, x)
     if x.ndim < 2:

@@ -10,6 +10,14 @@ from numbers import Integral
 from typing import Any, overload
 
 from anygpu import lang
+from anygpu._autodiff.elementwise import (
+    conjugate,
+    flat,
+    linear,
+    unchanged,
+    with_gradients,
+    with_slopes,
+)
 from anygpu._compiler.terms import Call, Term, identity
 from anygpu._core import dtypes
 from anygpu._core.array import Array, check_arrays
@@ -30,7 +38,7 @@ from anygpu._ops.map.applying import (
 from anygpu._ops.map.creation import as_term, has_dtype, result_dtype
 from anygpu._ops.map.ufuncs import binary_ufunc
 from anygpu._ops.requiring import require
-from anygpu.lang import helper, i32, i64, isinf, isnan, select, u64
+from anygpu.lang import _exponential, helper, i32, i64, isinf, isnan, select, u64
 
 __all__ = [
     "abs",
@@ -120,8 +128,26 @@ def _power(base: Any, exponent: Any) -> Any:
     return lang.power(base, exponent)
 
 
-_POWER = by_kind(_power, analytic.power)
-_SMALL_POWERS = {n: (lambda x, n=n: x**n) for n in range(5)}
+natural_log = with_slopes(by_kind(_exponential.log, analytic.log), lambda x: 1 / x)
+
+
+def _slope_by_base(base: Any, exponent: Any) -> Any:
+    """`x ** 0` is flat, even at zero."""
+    if not isinstance(exponent, Array):
+        return exponent * base ** (exponent - 1) if exponent else 0
+    return exponent * base ** where(exponent == 0, 1, exponent - 1)
+
+
+def _slope_by_exponent(base: Any, exponent: Array) -> Any:
+    """`0 ** x` is flat."""
+    own = base if isinstance(base, Array) else exponent._filled(base)
+    return base**exponent * compute("log", natural_log, where(own == 0, 1, own), takes="fc")
+
+
+_POWER = with_slopes(by_kind(_power, analytic.power), _slope_by_base, _slope_by_exponent)
+_SMALL_POWERS = {
+    n: with_slopes(lambda x, n=n: x**n, lambda x, n=n: _slope_by_base(x, n)) for n in range(5)
+}
 
 
 def truncated_pow(x1: Operand, x2: Operand, out: Array | None = None) -> Array:
@@ -203,6 +229,35 @@ def _comparison(name: str, function: Callable[..., Any], takes: str, doc: str) -
     return binary_ufunc(name, compare, doc)
 
 
+def _to_greater(gradient: Array, own: Any, other: Any) -> Array:
+    """A tie shares it."""
+    return where(own == other, gradient * 0.5, where(own < other, 0, gradient))
+
+
+def _of_magnitude(gradient: Array, x: Array) -> Array:
+    if dtypes.is_complex(x.dtype):
+        return gradient * x / where(x == 0, 1, abs(x))
+    return where(x > 0, gradient, where(x < 0, -gradient, x * 0))
+
+
+_ABS = with_gradients(by_kind(builtins.abs, analytic.magnitude), _of_magnitude)
+_CONJUGATE = linear(by_kind(identity, Complex.conjugate), lambda g: g.conj())
+linear(operator.add, unchanged, unchanged)
+linear(operator.sub, unchanged, operator.neg)
+linear(operator.neg, operator.neg)
+with_slopes(operator.mul, lambda a, b: b, lambda a, b: a)
+with_gradients(
+    operator.truediv, lambda g, a, b: g / conjugate(b), lambda g, a, b: -g * conjugate(a / b / b)
+)
+with_slopes(_remainder, lambda a, b: 1, lambda a, b: -(a // b))
+flat(_floor_divide)
+with_gradients(greater_of, _to_greater, lambda g, a, b: _to_greater(g, b, a))
+with_gradients(
+    lesser_of, lambda g, a, b: _to_greater(g, -a, -b), lambda g, a, b: _to_greater(g, -b, -a)
+)
+for _choice in (choose, select):
+    with_gradients(_choice, None, lambda g, c, *_: where(c, g, 0), lambda g, c, *_: where(c, 0, g))
+
 add = binary("add", operator.add, "bifc", "`x1 + x2`.")
 subtract = binary("subtract", operator.sub, "ifc", "`x1 - x2`.")
 multiply = binary("multiply", operator.mul, "bifc", "`x1 * x2`.")
@@ -223,8 +278,6 @@ greater_equal = _comparison("greater_equal", operator.ge, "bif", "`x1 >= x2`.")
 
 positive = unary("positive", identity, "ifc", "`+x`.")
 negative = unary("negative", operator.neg, "ifc", "`-x`.")
-abs = unary(
-    "abs", by_kind(builtins.abs, analytic.magnitude), "bifc", "The absolute value.", dtypes.real_of
-)
-conj = unary("conj", by_kind(identity, Complex.conjugate), "Ifc", "The complex conjugate.")
+abs = unary("abs", _ABS, "bifc", "The absolute value.", dtypes.real_of)
+conj = unary("conj", _CONJUGATE, "Ifc", "The complex conjugate.")
 bitwise_invert = unary("bitwise_invert", operator.invert, "bi", "`~x`.")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anygpu._autodiff.primitive import has_gradient, primitive
 from anygpu._compiler import terms
 from anygpu._compiler.control import transferred
 from anygpu._compiler.symbols import Symbol
@@ -18,7 +19,7 @@ from anygpu._core.default_float import default_float
 from anygpu._core.dtypes import DType
 from anygpu._core.host_values import as_numpy, find_array
 from anygpu._core.layout import Shape, as_shape
-from anygpu._core.operator import is_tracing
+from anygpu._core.operator import current_tapes, is_tracing
 from anygpu._ops.launch_cache import cached_call
 from anygpu._ops.map import elementwise
 from anygpu._runtime.backend import Span
@@ -104,6 +105,11 @@ def result_dtype(values: Iterable[Any]) -> DType:
     return dtype
 
 
+@primitive(lambda gradient, _, x, device: (gradient.to_device(x.device),))
+def _moved(x: Array, device: Device) -> Array:
+    return transferred(x, device) if is_tracing() else asarray(x, device=device)
+
+
 def asarray(
     obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: bool | None = None
 ) -> Array:
@@ -124,8 +130,8 @@ def asarray(
         if shared is None:
             raise ValueError(f"asarray: these values reach {place} only as a copy")
         return shared
-    if isinstance(obj, Array) and is_tracing():
-        return transferred(asarray(obj, dtype), place)
+    if isinstance(obj, Array) and (is_tracing() or has_gradient(obj)):
+        return _moved(asarray(obj, dtype), place)
     if type(obj) is Symbol:
         return full((), obj, dtype, device=place)
     if first is not obj and first is not None:
@@ -270,7 +276,7 @@ def assign(target: Array, values: Any) -> None:
         if set(values.shape[:extra]) == {1}:  # NumPy lets these go
             values = values[(0,) * extra + (...,)]
     from_host = isinstance(values, np.ndarray) and values.shape == target.shape
-    if from_host and target._layout.is_dense and not is_tracing():
+    if from_host and target._layout.is_dense and not is_tracing() and not current_tapes():
         storage, offset, size, _ = target._binding()
         if offset % 4 == size % 4 == 0:
             data = np.ascontiguousarray(_host_values(as_numpy(values), target.dtype))

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from anygpu._autodiff.elementwise import chain_rule, needed
+from anygpu._autodiff.tape import Context, Differentiable, Gradients
 from anygpu._compiler import fused_io, terms
 from anygpu._compiler.formula import Lowering
 from anygpu._compiler.fused_io import Writer
@@ -51,13 +53,19 @@ def _elementwise(out: Writer, rows: i32, runs: i32, width: Const[int], turns: Co
 
 
 @dataclass(eq=False)
-class Elementwise(Map):
+class Elementwise(Map, Differentiable):
     def commands(self) -> Iterable[Command]:
         parts = (part for part in _bindable(self.output) if 0 not in part.shape)
         return [_tiled(part) or _command([part]) for part in parts]
 
     def expanded(self) -> Iterable[Operator]:
         return [] if 0 in self.output.shape else [self]
+
+    def needs(self) -> Iterable[Array]:
+        return needed(self.output.term)
+
+    def backward(self, gradient: Array, context: Context) -> Gradients:
+        return term_gradients(self.output.term, gradient, context)
 
     def nest(self) -> Nest | None:
         output = self.output
@@ -180,3 +188,8 @@ def evaluate(name: str, term: Term, shape: Shape, device: Device) -> Array:
     device_of(name, [result._storage, *output.reads()])
     apply(Elementwise(output))
     return result
+
+
+def term_gradients(term: Term, gradient: Array, context: Context) -> Gradients:
+    shape, device = gradient.shape, gradient.device
+    return chain_rule(term, gradient, context, lambda of: evaluate(context.name, of, shape, device))

@@ -10,6 +10,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from anygpu._autodiff.adjoints import spread
+from anygpu._autodiff.elementwise import needed, restored
+from anygpu._autodiff.tape import Context, Differentiable, Gradients
 from anygpu._compiler import fused_io, terms
 from anygpu._compiler.formula import Lowering
 from anygpu._compiler.inlining import follows_large_kernel, overlaps
@@ -24,7 +27,8 @@ from anygpu._core.layout import Layout, Shape, merge_axes
 from anygpu._core.operator import Operator, apply
 from anygpu._integers import ceil_div
 from anygpu._ops.fast_paths import drawn, fast_path
-from anygpu._ops.map.elementwise import Elementwise
+from anygpu._ops.map.arithmetic import where
+from anygpu._ops.map.elementwise import Elementwise, evaluate, term_gradients
 from anygpu._ops.map.fusion import Fusable, inline_operand
 from anygpu._ops.reduce.reduction_kernels import (
     Ending,
@@ -188,7 +192,7 @@ def _verified(
 
 
 @dataclass(eq=False)
-class Reduction(Fusable):
+class Reduction(Fusable, Differentiable):
     """Folds `axes` of a term that is not empty. The other axes, in order, fill the output."""
 
     fold: Fold
@@ -215,6 +219,23 @@ class Reduction(Fusable):
     def commands(self) -> Iterable[Command]:
         device = self.output.array.device
         return _verified(device, [self.fold], lambda: _passes(self._source(), [self]))
+
+    def needs(self) -> Iterable[Array]:
+        if self.fold.kind == "sum":
+            return needed(self.term)
+        return [leaf.array for leaf in terms.inputs(self.term)]
+
+    def backward(self, gradient: Array, context: Context) -> Gradients:
+        kept = tuple(1 if axis in self.axes else n for axis, n in enumerate(self.shape))
+        gradient = gradient.reshape(kept).astype(self.fold.dtype, copy=False)
+        if self.divisor is not None:
+            gradient = gradient / self.divisor
+        if self.fold.kind != "sum":
+            term = terms.converted(restored(self.term, context), self.fold.dtype)
+            values = evaluate(context.name, term, self.shape, gradient.device)
+            rule = _to_extremes if self.fold.is_extreme else _to_factors
+            gradient = rule(self, values, gradient)
+        return term_gradients(self.term, spread(gradient, self.shape), context)
 
     def loop_term(self) -> Term:
         return self.term
@@ -244,6 +265,25 @@ class Reduction(Fusable):
 
     def fused(self, group: Fused) -> Operator:
         return ReductionGroup(group)
+
+
+def _to_extremes(reduction: Reduction, values: Array, gradient: Array) -> Array:
+    """Values that tie share it evenly."""
+    best = getattr(values, reduction.fold.kind)(reduction.axes, keepdims=True)
+    chosen = (values == best) | (values != values)
+    count = chosen.sum(reduction.axes, values.dtype, keepdims=True)
+    return where(chosen, gradient / count, 0)
+
+
+def _to_factors(reduction: Reduction, values: Array, gradient: Array) -> Array:
+    """By the product of the factors before and after each, since dividing fails at zeros."""
+    order = [axis for axis in range(values.ndim) if axis not in reduction.axes]
+    moved = values.transpose(order := [*order, *reduction.axes])
+    rows = moved.reshape(gradient.size, -1)
+    before, after = rows._filled(1), rows._filled(1)
+    before[:, 1:], after[:, :-1] = rows[:, :-1].cumprod(1), rows[:, :0:-1].cumprod(1)[:, ::-1]
+    others = (before * after).reshape(moved.shape)
+    return gradient * others.transpose([order.index(axis) for axis in range(values.ndim)])
 
 
 @dataclass(eq=False)

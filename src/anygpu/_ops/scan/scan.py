@@ -12,6 +12,7 @@ import math
 import operator
 from typing import Any
 
+from anygpu._autodiff.primitive import has_gradient, primitive
 from anygpu._compiler import fused_io, terms
 from anygpu._compiler.fused_io import Reader, Writer
 from anygpu._compiler.splitting import batches, bisected
@@ -23,7 +24,7 @@ from anygpu._core.layout import axis_index
 from anygpu._integers import ceil_div
 from anygpu._ops.components import is_complex
 from anygpu._ops.fast_paths import drawn, fast_path
-from anygpu._ops.index.views import as_pairs, moveaxis
+from anygpu._ops.index.views import as_pairs, flip, moveaxis
 from anygpu._ops.launch_cache import launch_cached
 from anygpu._ops.map.arithmetic import add, multiply
 from anygpu._ops.map.creation import assign
@@ -225,6 +226,15 @@ def _multiply_by_pairs(out: Array, x: Array) -> None:
         multiply(odd[: (len(x) - 1) // 2], x[2::2], out=out[2::2])
 
 
+def _summed_backwards(gradient: Array, _: Array, x: Array, axis: int) -> tuple[Array]:
+    return (flip(cumsum(flip(gradient, axis), axis), axis),)
+
+
+@primitive(_summed_backwards)
+def _running_sum(x: Array, axis: int) -> Array:
+    return cumsum(x, axis)
+
+
 def _running(
     name: str,
     x: Array,
@@ -249,9 +259,11 @@ def _running(
         out = result[(*before, slice(1, None))]
     if not x.size:
         return result
-    if is_complex(x) or is_complex(out):
+    if is_complex(x) or is_complex(out) or has_gradient(x):
         x = x.astype(dtype, copy=False)
-    if not is_complex(out):
+    if has_gradient(x) and not multiplies:
+        assign(out, _running_sum(x, axis))
+    elif not is_complex(out) and not has_gradient(x):
         _scan_real(out, x, axis, multiplies)
     elif multiplies:
         _multiply_by_pairs(moveaxis(out, axis, 0), moveaxis(x, axis, 0))

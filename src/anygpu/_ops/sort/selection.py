@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from anygpu._autodiff.primitive import has_gradient
 from anygpu._compiler import fused_io, terms
 from anygpu._compiler.fused_io import Reader, Writer
 from anygpu._compiler.inlining import inline_producer
@@ -25,7 +26,7 @@ from anygpu._core.operator import Operator, apply
 from anygpu._integers import ceil_div
 from anygpu._ops.components import check_ordered
 from anygpu._ops.fast_paths import drawn, fast_path
-from anygpu._ops.index.along_axis import TakeAlong
+from anygpu._ops.index.along_axis import TakeAlong, take_along_axis
 from anygpu._ops.index.producing import Run, Source
 from anygpu._ops.index.views import moveaxis
 from anygpu._ops.launch_cache import launch_cached
@@ -33,7 +34,7 @@ from anygpu._ops.map.creation import assign
 from anygpu._ops.ordering import BINS, Order, order_of
 from anygpu._ops.rows import load_run, prefix_sum, row_reader, row_writer
 from anygpu._ops.sizing import busy_groups, full_workgroup, run_width
-from anygpu._ops.sort.sorting import index_writer, sort_rows
+from anygpu._ops.sort.sort_rows import index_writer, sort_rows
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, Kernel
 from anygpu._runtime.masking import currently_off
@@ -285,4 +286,6 @@ def topk(x: Array, /, k: int, axis: int = -1, *, largest: bool = True, sorted: b
     result = TopK(*(allocate(shape, t, x.device) for t in (x.dtype, dtypes.int64)))
     if 0 not in shape:
         _find_top(x, *result, axis, bool(largest), bool(sorted))
+    if has_gradient(x):
+        return result._replace(values=take_along_axis(x, result.indices, axis))
     return result

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation. The rules stand beside their operators."""
