@@ -207,6 +207,30 @@ def test_uint64_and_int64_compare_exactly(device):
     x, y = ag.asarray(a, device=device), ag.asarray(b, device=device)
     assert (x > y).tolist() == (y < x).tolist() == (x != y).tolist() == [True, True, True, False]
     assert (x <= np.int64(-1)).tolist() == [False] * 4
+    assert ag.isin(x, y).tolist() == ag.isin(y, x).tolist() == [False, False, False, True]
+    assert not ag.array_equal(x[:2], y[:2])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda xp: xp.arange(np.int8(3)),
+        lambda xp: xp.arange(np.float32(3)),
+        lambda xp: xp.arange(0.0, 4.5, 2.0, dtype=int),
+        lambda xp: xp.linspace(np.float32(0), np.float32(1), 3),
+        lambda xp: xp.asarray([np.float32(1), 0.1]),
+        lambda xp: xp.asarray([0.1, xp.ones((), np.float32)]),
+        lambda xp: xp.isclose(xp.asarray([1e9], np.float32), 1e9 + 1, rtol=0),
+        lambda xp: xp.linalg.solve(xp.eye(2, dtype=np.float32), xp.asarray([1, 2], np.int8)),
+    ],
+)
+def test_numbers_among_the_arguments(call):
+    assert difference(call, [], "cpu") is None
+
+
+def test_arange_refuses_fractions_as_integers():
+    with pytest.raises(ValueError, match=r"int64 cannot count from 0 in steps of 0\.5"):
+        ag.arange(0, 5, 0.5, dtype=int)
 
 
 def test_integer_powers_and_reciprocals():

@@ -7,6 +7,7 @@ from typing import Any
 from anygpu._compiler.terms import Number
 from anygpu._core import dtypes
 from anygpu._core.array import Array
+from anygpu._ops.map.creation import full
 from anygpu._ops.map.mapping import is_nan, mapped
 from anygpu._ops.operands import arrays_of, compared_dtype
 from anygpu._ops.reduce import reduction
@@ -29,6 +30,11 @@ def isclose(
     a: Any, b: Any, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:
     """Whether `abs(a - b) <= atol + rtol * abs(b)`, for each pair. Equal infinities are close."""
+    # A Python number takes the array's dtype, as in `a == b`.
+    if isinstance(a, Array) and dtypes.is_inexact(a.dtype) and type(b) in (int, float):
+        b = full((), b, a.dtype, device=a.device)
+    elif isinstance(b, Array) and dtypes.is_inexact(b.dtype) and type(a) in (int, float):
+        a = full((), a, b.dtype, device=b.device)
     a, b = arrays_of("isclose", a, b)
     common = compared_dtype(a, b)
     dtype = dtypes.widened(common) if dtypes.is_inexact(common) else dtypes.float64
@@ -53,9 +59,9 @@ def array_equal(a: Any, b: Any, /, equal_nan: bool = False) -> bool:
     a, b = arrays_of("array_equal", a, b)
     if a.shape != b.shape:
         return False
+    if not dtypes.is_inexact(a.dtype) and not dtypes.is_inexact(b.dtype):
+        return bool(reduction.all(a == b))
     dtype = compared_dtype(a, b)
     a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
-    if not dtypes.is_inexact(dtype):
-        return bool(reduction.all(a == b))
     nan = Number(bool(equal_nan), dtypes.bool_)
     return bool(reduction.all(mapped("array_equal", _equal, dtypes.bool_, a, b, nan)))

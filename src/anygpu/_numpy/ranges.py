@@ -86,10 +86,13 @@ def arange(
     device: DeviceLike = None,
 ) -> Array:
     """Evenly spaced values from `start` up to, but without, `stop`."""
-    dtype, place = _defaults("arange", (start, 0 if stop is None else stop, step), dtype, device)
+    ends: tuple[Any, ...] = start, 0 if stop is None else stop, step, np.int64(0)  # NumPy's least
+    dtype, place = _defaults("arange", ends, dtype, device)
     first, end, step = map(_number, (0, start, step) if stop is None else (start, stop, step))
     if step == 0 or not all(map(math.isfinite, (first, end, step))):
         raise ValueError(f"arange: there is no sequence from {first} to {end} in steps of {step}")
+    if dtype.kind in "iu" and (first % 1 or step % 1):
+        raise ValueError(f"arange: {dtype} cannot count from {first} in steps of {step}")
     whole = all(isinstance(value, int) for value in (first, end, step))
     count = max(0, int(-((first - end) // step)) if whole else math.ceil((end - first) / step))
     _check_room("arange", count, dtype, place)

@@ -175,6 +175,11 @@ def isin(x1: Any, x2: Any, /, *, assume_unique: bool = False, invert: bool = Fal
     if not x1.size or not x2.size:
         return full(x1.shape, bool(invert), device=x1.device)
     dtype = compared_dtype(x1, x2)
+    if dtypes.is_float(dtype) and x1.dtype.kind + x2.dtype.kind in ("iu", "ui"):
+        # float64 would round them. Only values that both int64 and uint64 hold can be equal.
+        signed = x1.astype(dtypes.int64, copy=False)
+        found: Array = isin(signed, x2.astype(dtypes.int64, copy=False)) & (signed >= 0)
+        return ~found if invert else found
     values, table = x1.astype(dtype, copy=False), x2.astype(dtype, copy=False).reshape(-1)
     if is_complex(values):
         both = concat([values.reshape(-1), table])

@@ -38,6 +38,7 @@ def attention(
     if window:
         distance = abs(np.arange(k.shape[-2]) - offset - np.arange(q.shape[-2])[:, None])
         scores = masked(scores, distance < window)
+        mask = distance < window if mask is None else mask  # a row outside it gives zeros
     weights = softmax(scores, mask, sinks, offset=offset, **options)
     spoiled = (weights != 0).astype(float) @ np.isnan(v) > 0
     return np.where(spoiled, np.nan, weights @ np.where(np.isnan(v), 0, v))
