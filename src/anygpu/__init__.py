@@ -15,6 +15,7 @@ from anygpu._numpy.constants import *  # noqa: F403
 from anygpu._runtime import device as _device_pickling  # noqa: F401
 from anygpu._runtime.devices import Device as Device
 from anygpu._runtime.discovery import devices as devices
+from anygpu._runtime.discovery import get_device as get_device
 from anygpu._runtime.discovery import synchronize as synchronize
 from anygpu._runtime.profiler import profile as profile
 
@@ -42,6 +43,7 @@ _SOURCES = {
     "_ops.index.views": (),
     "_compiler.jit": (),
     "_core.kernel": (),
+    "_ops.loops": (),
     "_ops.map.arithmetic": (),
     "_autodiff.transformations": (),
     "_autodiff.control": (),
@@ -107,6 +109,7 @@ if _typing.TYPE_CHECKING:
     from anygpu._ops.index.padding import *  # noqa: F403
     from anygpu._ops.index.triangles import *  # noqa: F403
     from anygpu._ops.index.views import *  # noqa: F403
+    from anygpu._ops.loops import *  # noqa: F403
     from anygpu._ops.map.arithmetic import *  # noqa: F403
     from anygpu._ops.map.creation import *  # noqa: F403
     from anygpu.linalg import cross as cross

@@ -121,11 +121,6 @@ def get_device(device: Device | str | None = None) -> Device:
     return _by_name[name]
 
 
-def is_host(device: Device) -> bool:
-    """Whether it is the device that takes over what does not fit on the others."""
-    return device.name == "cpu"
-
-
 def dlpack_code(device: Device) -> tuple[int, int]:
     """DLPack's number for the backend, and the device's index within it."""
     backend, _, index = device.name.partition("+")[0].partition(":")

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anygpu import Device
-from anygpu._runtime.discovery import get_device
+from anygpu import Device, get_device
 from anygpu.llm._engine.engine import size_for, step_sizes
 from anygpu.llm._engine.kv_budget import SIZES, KVBudget, pages_for
 from anygpu.llm._engine.network import PAGE_SIZE, Network, SharedState

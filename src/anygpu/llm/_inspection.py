@@ -6,8 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from anygpu import Device
-from anygpu._runtime.discovery import get_device
+from anygpu import Device, get_device
 from anygpu.llm._budget import Budget, free_memory
 from anygpu.llm._downloads import preview
 from anygpu.llm._engine.network import Precision

@@ -9,16 +9,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from anygpu import Device
-from anygpu._runtime.discovery import is_host
-from anygpu.llm._budget import Needs, check_context
+from anygpu import Device, quant
+from anygpu.llm._budget import Needs, check_context, is_host
 from anygpu.llm._engine.kv_budget import MOST_SEQUENCES
 from anygpu.llm._engine.network import Network, PagedState, Precision
 from anygpu.llm._errors import ModelError
 from anygpu.llm._families import family_of
 from anygpu.llm._files import Checkpoint
 from anygpu.llm._weights import Weights
-from anygpu.quant._format import GROUP
 
 _CACHE_TYPES = {"f16": np.dtype("float16"), "f32": np.dtype("float32"), "q8_0": "Q8_0"}
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?) ?([kmgt])(i?)b?", re.IGNORECASE)
@@ -85,10 +83,11 @@ class Outline:
         checkpoint.check_all_used()
         check_context(checkpoint.name, self.network.trained_context, recipe.context)
         self.is_encoder = hasattr(self.network, "embed")
+        block, _ = quant.block_size("Q8_0")
         for state in () if self.is_encoder or recipe.cache_type != "q8_0" else self.network.states:
-            if isinstance(state, PagedState) and state.head_size % GROUP:
+            if isinstance(state, PagedState) and state.head_size % block:
                 raise ModelError(
-                    f'cache_type "q8_0" needs heads of a multiple of {GROUP} channels, and those of'
+                    f'cache_type "q8_0" needs heads of a multiple of {block} channels, and those of'
                     f" {checkpoint.name} have {state.head_size}"
                 )
         self.limit = None if is_host(device) else recipe.gpu_memory

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any, overload
+from typing import Any, cast, overload
 
 from anygpu import lang
 from anygpu._autodiff.elementwise import (
@@ -23,6 +23,7 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array, check_arrays
 from anygpu._core.complexes import Complex, by_kind, choose
 from anygpu._core.layout import broadcast_shapes
+from anygpu._ops.index.masked import Selected, on_selected
 from anygpu._ops.launch_cache import cached_call
 from anygpu._ops.map import analytic
 from anygpu._ops.map.applying import (
@@ -188,6 +189,8 @@ def where(condition: Array, x1: Any = None, x2: Any = None, /) -> Any:
 
 
 def _where(condition: Array, x1: Operand, x2: Operand) -> Array:
+    if Selected in map(type, (condition, x1, x2)):
+        return cast(Array, on_selected(_where, condition, x1, x2))
     (test, *choices), device = operands_of("where", [condition, x1, x2])
     dtype = result_dtype(choices)
     shape = broadcast_shapes("where", [v.shape for v in (test, *choices) if isinstance(v, Array)])
