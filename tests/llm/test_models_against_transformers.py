@@ -1,5 +1,7 @@
 """Real weights, and models that transformers builds."""
 
+import os
+
 import numpy as np
 import pytest
 from converted_models import converted
@@ -10,6 +12,7 @@ from anygpu import llm
 from anygpu._runtime.backend import Kind
 
 pytestmark = pytest.mark.oracle
+large = pytest.mark.skipif(not os.environ.get("ANYGPU_TEST_FULL"), reason="needs ANYGPU_TEST_FULL")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
     "The history of the lighthouse begins",
@@ -103,6 +106,20 @@ def test_real_gpt2(torch, transformers):
         assert tokens_of(ours.generate(ids[:9], 12, temperature=0)) == reply[0, 9:].tolist()
 
 
+@large
+def test_real_granite(torch, transformers):
+    name, messages = "ibm-granite/granite-4.0-350m", [{"role": "user", "content": PROMPTS[0]}]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    with torch.no_grad():
+        expected = theirs(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+    for device in hardware():
+        ours = llm.load(name, device, 512, precision="exact", progress=False)
+        assert ours.tokenizer.encode_chat(messages) == ids
+        assert nmse(ours.logits(ids), expected) < 1e-10
+
+
 @pytest.mark.parametrize("as_gguf", [False, True])
 def test_real_minilm(torch, transformers, as_gguf):
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", [*PROMPTS, ENGLISH[:900], "a 🦙"]
@@ -123,8 +140,11 @@ def sentence_transformers(torch):
     return pytest.importorskip("sentence_transformers")
 
 
-def test_real_mpnet_cuts_where_sentence_transformers_does(sentence_transformers):
-    name, texts = "sentence-transformers/all-mpnet-base-v2", [PROMPTS[3], ENGLISH * 2]
+@pytest.mark.parametrize(
+    "name", ["all-MiniLM-L6-v2", pytest.param("all-mpnet-base-v2", marks=large)]
+)
+def test_real_embedders_cut_where_sentence_transformers_does(sentence_transformers, name):
+    name, texts = f"sentence-transformers/{name}", [PROMPTS[3], ENGLISH * 2]
     expected = sentence_transformers.SentenceTransformer(name, device="cpu").encode(
         texts, batch_size=1
     )

@@ -24,6 +24,17 @@ TAGS = (
 )
 GEMMA = '<|tool_call>call:get{city:<|"|>12<|"|>,n:[1,true,None,<|"|>é, b: }<|"|>]}<tool_call|>'
 KIMI = f"<|tool_call_begin|>functions.get:0<|tool_call_argument_begin|>{JSON}<|tool_call_end|>"
+LIST = json.dumps(ARGUMENTS["n"], ensure_ascii=False)
+GLM = (
+    "<tool_call>get\n<arg_key>city</arg_key>\n<arg_value>12</arg_value>\n"
+    f"<arg_key>n</arg_key><arg_value>{LIST}</arg_value></tool_call>"
+)
+INVOKE = (
+    '<invoke name="get">\n<parameter name="city">12</parameter>\n'
+    f'<parameter name="n">{LIST}</parameter>\n</invoke>\n'
+)
+PYTHON = "get(city='12', n=[1, True, null, \"é, b: }\"])"
+NOT_LITERAL = "<|tool_call_start|>[get(city=open('x'))]<|tool_call_end|>"
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>"
 QWEN = "<think><tool_call>"
@@ -71,6 +82,20 @@ REPLIES = {
     "kimi": (KIMI, f"<|tool_calls_section_begin|>{KIMI}<|tool_calls_section_end|>", ("", "", 1)),
     "phi-4-mini": ("<|/tool|>", f"<|tool_call|>[{CALL}, {CALL}]<|/tool_call|>", ("", "", 2)),
     "phi-4-mini unclosed": ("<|/tool|>", f"Ok<|tool_call|>[{CALL}]", ("", "Ok", 1)),
+    "glm": ("<think><tool_call><arg_key>", f"<think>Hm.</think>{GLM}\n{GLM}", ("Hm.", "", 2)),
+    "minimax": (
+        "<minimax:tool_call>",
+        f"Ok<minimax:tool_call>\n{INVOKE * 2}</minimax:tool_call>",
+        ("", "Ok", 2),
+    ),
+    "lfm2": (
+        "List of tools: ",
+        f"<|tool_call_start|>[{PYTHON}, {PYTHON}]<|tool_call_end|>",
+        ("", "", 2),
+    ),
+    "lfm2 with code for a value": ("List of tools: ", NOT_LITERAL, ("", NOT_LITERAL, 0)),
+    "nemotron nano 2": ("<TOOLCALL>", f"<TOOLCALL>[{CALL}]</TOOLCALL>", ("", "", 1)),
+    "granite 3": ("<|start_of_role|>", f"<|tool_call|>[{CALL}]", ("", "", 1)),
     "no syntax of its own": ("", f"<tool_call>{CALL}</tool_call>", ("", "", 1)),
     "broken call": (QWEN, "a <tool_call>{</tool_call> b", ("", "a <tool_call>{</tool_call> b", 0)),
     "a good call after a broken one": (
@@ -129,7 +154,9 @@ def test_a_reply_reads_the_same_at_every_split(using, family):
     assert (text, summary(stream.parts)) == (answer, expected)
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "gemma4", "gpt-oss", "mistral3", "llama3"])
+@pytest.mark.parametrize(
+    "family", ["qwen3.5", "gemma4", "gpt-oss", "mistral3", "llama3", "glm", "minimax", "lfm2"]
+)
 def test_damaged_replies_read_the_same_however_they_are_cut(using, family):
     mentions, reply, _ = REPLIES[family]
     chat, generator = using(CHATML, mentions)[1], random.Random(0)

@@ -40,6 +40,7 @@ class Tiny(NamedTuple):
     converts: bool = True  # False where GGUF cannot say what the options do
     fused: bool = False  # asks the converter for fused tensors
     load: dict = {}  # noqa: RUF012
+    seed: int = 0  # one with no near tie between experts, which rounding could tip either way
     task: str = "generate"
     pooling: str = "mean"
     dense: tuple = ()  # the widths of the layers that follow the pooling
@@ -121,6 +122,39 @@ MAMBA = {
     "chunk_size": 32,
     "intermediate_size": None,
 }
+ROUTED = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 2.5,
+}
+GRANITE = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+GRANITE_4 = GRANITE | {
+    "layer_types": ["mamba", "attention"],
+    "mamba_n_heads": 8,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 32,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+    "intermediate_size": 32,
+    "shared_intermediate_size": 96,
+}
+NEMOTRON = {
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "chunk_size": 32,
+    "moe_shared_expert_intermediate_size": 96,
+    "num_hidden_layers": None,
+}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 ONE_KIND_OF_HEAD = {"num_key_value_heads": None, "head_dim": None}
 ROBERTA = ONE_KIND_OF_HEAD | {"pad_token_id": 1, "type_vocab_size": 1}
 MODERN_BERT = ONE_KIND_OF_HEAD | {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2}
@@ -207,6 +241,53 @@ MODELS = {
     "deepseek-lite": Tiny(
         "deepseek_v3", DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False}, converts=False
     ),
+    "mixtral": Tiny(
+        "mixtral", {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 32}
+    ),
+    "qwen3-next": Tiny(
+        "qwen3_next",
+        DELTA_NET
+        | EXPERTS
+        | rope("default", partial_rotary_factor=0.5)
+        | {"shared_expert_intermediate_size": 96},
+    ),
+    "gemma2": Tiny(
+        "gemma2",
+        {"sliding_window": WINDOW, "query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0},
+    ),
+    "glm4-moe": Tiny("glm4_moe", ROUTED | {"attention_bias": True, "use_qk_norm": True}),
+    "minimax-m2": Tiny(
+        "minimax_m2",
+        {
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+            "intermediate_size": 32,
+            "rotary_dim": 8,
+        },
+    ),
+    "granite": Tiny("granite", GRANITE),
+    "granite-4": Tiny("granitemoehybrid", GRANITE_4),
+    "nemotron-h": Tiny(
+        "nemotron_h", NEMOTRON | {"layers_block_type": ["mamba", "attention", "mlp"]}
+    ),
+    "nemotron-3": Tiny(
+        "nemotron_h",
+        NEMOTRON
+        | ROUTED
+        | {"layers_block_type": ["mamba", "moe", "attention", "moe"], "moe_latent_size": 32},
+        seed=2,
+    ),
+    "lfm2": Tiny(
+        "lfm2",
+        LFM2
+        | {
+            "block_auto_adjust_ff_dim": False,
+            "block_ff_dim": 96,
+            "block_ffn_dim_multiplier": 1,
+            "block_multiple_of": 32,
+        },
+    ),
+    "lfm2-moe": Tiny("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1}, seed=1),
     "mamba2": Tiny("mamba2", MAMBA),
     "gpt2": Tiny("gpt2", ONE_KIND_OF_HEAD | {"n_ctx": 2048, "intermediate_size": None}),
     "bert": Tiny("bert", ONE_KIND_OF_HEAD, task="embed"),
@@ -261,7 +342,7 @@ def build(tiny):
             vision_config=VISION_SIZES | VISION[tiny.wrapper],
         )
         auto = transformers.AutoModelForImageTextToText
-    torch.manual_seed(0)
+    torch.manual_seed(tiny.seed)
     model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
     for name, values in {
         id(v.untyped_storage()): (n, v) for n, v in model.state_dict().items()
@@ -306,6 +387,21 @@ def write_pooling(folder, *modules, **pooling):
     (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
 
 
+def as_published(settings):
+    """The converter knows hybrids' settings as published, and not as they are now saved."""
+    older = {"linear_attention": "mamba", "full_attention": "attention"}
+    if settings["model_type"] == "granitemoehybrid":
+        settings["layer_types"] = [older.get(kind, kind) for kind in settings["layer_types"]]
+    if settings["model_type"] == "nemotron_h":
+        letters = {"mamba": "M", "attention": "*", "mlp": "-", "moe": "E"}
+        pattern = "".join(letters[older.get(k, k)] for k in settings.pop("layers_block_type"))
+        settings |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        settings.pop("layer_types", None)
+        if "E" not in pattern:
+            del settings["num_experts_per_tok"]
+    return settings
+
+
 def convert(tiny, folder):
     import conversion
     import gguf
@@ -321,9 +417,17 @@ def convert(tiny, folder):
     settings = base.ModelBase.load_hparams(folder, False)
     kind = conversion.get_model_class(base.get_model_architecture(settings, base.ModelType.TEXT))
     kind.no_mtp = True
+    settings = as_published(settings)
     fusing = {"fuse_qkv": tiny.fused, "fuse_gate_up_exps": tiny.fused}
     fusing["sentence_transformers_dense_modules"] = bool(tiny.dense)
-    model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True, **fusing)
+    model = kind(
+        folder,
+        gguf.LlamaFileType.ALL_F32,
+        folder / "model.gguf",
+        eager=True,
+        hparams=settings,
+        **fusing,
+    )
     type(getattr(model, "impl", model)).set_vocab = no_vocabulary
     model.write()
     (folder / "tokenizer.json").unlink()

@@ -3,11 +3,13 @@
 Each reader gives the names and arguments that it finds, or raises ValueError.
 """
 
+import ast
 import json
 import math
 import re
 import secrets
 import string
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -109,6 +111,65 @@ def read_qwen(text: str, tools: Parameters) -> Found:
             raise ValueError("this is a broken call, and the start of the next")
         arguments[key] = _typed(value.removesuffix("\n"), branches(inside(whole, key), root))
     return [Call(name, arguments)]
+
+
+def _tagged(name: str, body: str, opening: str, closing: str, tools: Parameters) -> Call:
+    """Values between tags. `opening` is a pattern that captures the key."""
+    root, arguments = tools.get(name, {}), {}
+    whole = branches([root], root)
+    *values, rest = re.split(rf"{closing}\s*+(?={opening.partition('(')[0]}|\Z)", body)
+    if rest.strip():
+        raise ValueError("a parameter is not closed")
+    for tagged in values:
+        if not (match := re.match(rf"\s*{opening}", tagged)) or match[1] in arguments:
+            raise ValueError("a parameter has no name of its own")
+        arguments[match[1]] = _typed(tagged[match.end() :], branches(inside(whole, match[1]), root))
+    return Call(name, arguments)
+
+
+def read_glm(text: str, tools: Parameters) -> Found:
+    """The name, then each key and each value in tags."""
+    if text.lstrip().startswith("{"):
+        return read_json(text, tools)
+    name, body = _matched(rf"((?>{_NAME}))(.*)", text)
+    return [_tagged(name, body, r"<arg_key>([^<]+)</arg_key>\s*<arg_value>", "</arg_value>", tools)]
+
+
+def read_minimax(text: str, tools: Parameters) -> Found:
+    """Several calls may share the markers."""
+    if not text.lstrip().startswith("<"):
+        return read_json(text, tools)
+    *invocations, rest = re.split(r"</invoke>\s*+(?=<invoke |\Z)", text)
+    if rest.strip():
+        raise ValueError("a call is not closed")
+    named = [_matched(r'<invoke name="([^"]+)">(.*)', each) for each in invocations]
+    return [
+        _tagged(n, body, '<parameter name="([^"]+)">', "</parameter>", tools) for n, body in named
+    ]
+
+
+def read_python(text: str, tools: Parameters) -> Found:
+    """LFM2's `[name(key=value)]`, or JSON. It is only parsed, and the values must be literals."""
+    with suppress(ValueError):
+        return read_json(text, tools)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of unknown escapes, which stay as they are
+            tree = ast.parse(text.strip(), mode="eval").body
+        calls = []
+        for call in tree.elts if isinstance(tree, ast.List) and tree.elts else [tree]:
+            if not isinstance(call, ast.Call) or call.args or not all(k.arg for k in call.keywords):
+                raise ValueError("a call has only named arguments")
+            (name,) = _matched(f"({_NAME})", ast.unparse(call.func).replace(" - ", "-"))
+            values = {k.arg: ast.literal_eval(_JsonWords().visit(k.value)) for k in call.keywords}
+            calls.append(_call(name, json.dumps(values)))
+    except (SyntaxError, TypeError, MemoryError, RecursionError):
+        raise ValueError("this is not a list of calls") from None
+    return calls
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(_json(node.id))
 
 
 def _typed(text: str, schemas: list[Mapping[str, Any]]) -> Any:

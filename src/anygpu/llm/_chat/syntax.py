@@ -100,6 +100,19 @@ _CALLING = {
         (calls.GEMMA_QUOTE,),
         example="call:NAMEARGUMENTS",
     ),
+    "<arg_key>": Calling(
+        "<tool_call>",
+        "</tool_call>",
+        calls.read_glm,
+        inner=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    ),
+    "<minimax:tool_call>": Calling(
+        "<minimax:tool_call>", "</minimax:tool_call>", calls.read_minimax
+    ),
+    "List of tools: ": Calling(
+        "<|tool_call_start|>", "<|tool_call_end|>", calls.read_python, example=_LISTED
+    ),
+    "<TOOLCALL>": Calling("<TOOLCALL>", "</TOOLCALL>", calls.read_json, example=_LISTED),
     "<tool_call>": Calling("<tool_call>", "</tool_call>", calls.read_qwen),
     "[TOOL_CALLS]": MISTRAL,
     "<|/tool|>": Calling(
@@ -118,6 +131,7 @@ _CALLING = {
         example=f"NAME{_deepseek('sep')}ARGUMENTS",
     ),
     "<|tool_call_begin|>": KIMI,
+    "<|start_of_role|>": Calling("<|tool_call|>", "", calls.read_json, example=_LISTED),
     "<|start_header_id|>ipython": Calling(
         "", "", calls.read_unmarked, other_forms=('{"name": "NAME", "parameters": ARGUMENTS}',)
     ),

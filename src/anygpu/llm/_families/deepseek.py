@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,12 +12,10 @@ from anygpu.llm._engine.network import Batch, Cache, PagedState, State
 from anygpu.llm._families.shared.attention import Heads, head_count
 from anygpu.llm._families.shared.builder import Builder, Module
 from anygpu.llm._families.shared.decoder import Decoder, Layer
-from anygpu.llm._families.shared.feed_forward import Experts, Gated
+from anygpu.llm._families.shared.feed_forward import Gated, routed_and_shared
 from anygpu.llm._families.shared.rotary import Rotary, RotarySettings
 from anygpu.llm._files import views
 from anygpu.quant import TYPES
-
-_GATES = {1: "softmax", 2: "sigmoid"}  # by their numbers in GGUF
 
 
 class LatentAttention:
@@ -89,34 +86,6 @@ def _split_by_head(builder: Builder, heads: int, keys: int, values: int, latent:
     del tensors[both.name]
 
 
-def _mixture(builder: Builder) -> Module:
-    settings = builder.settings
-    # Where GGUF does not say, it is DeepSeek-V2, which has no bias for its choice.
-    implied = 2 if builder.has("exp_probs_b.bias") else 1
-    gate = _GATES.get(settings.integer("{arch}.expert_gating_func", default=implied))
-    groups = settings.size("{arch}.expert_group_count", "n_group", default=1)
-    used = settings.size("{arch}.expert_group_used_count", "topk_group", default=groups)
-    if gate is None or (gate == "softmax" and used < groups):
-        raise builder.refusal("this way of choosing experts")
-    routing: dict[str, Any] = {
-        "gate": gate,
-        "norm": settings.flag("{arch}.expert_weights_norm", "norm_topk_prob", default=False),
-        "clip": (1e-20, np.inf),
-        "scale": settings.number("{arch}.expert_weights_scale", "routed_scaling_factor", default=1),
-    }
-    if used != groups:
-        routing |= {"groups": groups, "groups_used": used}
-    experts = Experts(builder, **routing)
-    if used > groups or experts.count % groups or experts.used > experts.count // groups * used:
-        raise builder.refusal(
-            f"choosing among {experts.count} experts by {used} of {groups} groups"
-        )
-    if not settings.integer("{arch}.expert_shared_count", "n_shared_experts", default=1):
-        return experts
-    shared = Gated(builder, builder.length("ffn_up_shexp.weight"), suffix="_shexp")
-    return lambda h: shared(h) + experts(h)
-
-
 class DeepSeek(Decoder):
     def prepare(self, builder: Builder) -> None:
         rope = RotarySettings(builder)
@@ -131,5 +100,5 @@ class DeepSeek(Decoder):
     def layer(self, builder: Builder, index: int) -> Layer:
         norm = builder.norm("attn_norm")
         attention = LatentAttention(builder, self.rotary, self.sharpness)
-        mlp = _mixture(builder) if builder.has("ffn_gate_inp.weight") else Gated(builder)
+        mlp = routed_and_shared(builder) if builder.has("ffn_gate_inp.weight") else Gated(builder)
         return Layer(self.rotary, norm, attention, builder.norm("ffn_norm"), mlp)

@@ -14,7 +14,6 @@ from anygpu.llm._families.shared.feed_forward import Gated, gate_of
 from anygpu.llm._families.shared.rotary import RotarySettings
 
 ACTIVATION, WINDOW_PERIOD = "gelu_pytorch_tanh", 6
-_LAYERS_OF_27B = 62
 
 
 class ThenNorm:
@@ -26,25 +25,30 @@ class ThenNorm:
 
 
 class Gemma3(Decoder):
+    layers_of_27b = 62
+
     def prepare(self, builder: Builder) -> None:
         self.heads = heads = Heads.read(builder)
         self.rotaries = [RotarySettings(builder, local).read(heads.size) for local in (False, True)]
         # GGUF lacks this setting, in which only the largest model departs from its head size.
-        implied = self.width // heads.count if self.depth == _LAYERS_OF_27B else heads.size
+        implied = self.width // heads.count if self.depth == self.layers_of_27b else heads.size
         self.scale = builder.settings.positive("query_pre_attn_scalar", default=implied) ** -0.5
 
-    def layer(self, builder: Builder, index: int) -> Layer:
-        norm, window = builder.norm("attn_norm"), window_of(builder, index, WINDOW_PERIOD)
+    def attention(self, builder: Builder, index: int) -> Attention:
+        window = window_of(builder, index, WINDOW_PERIOD)
         rotary = self.rotaries[is_local(builder, index, WINDOW_PERIOD)]
-        attention = Attention(
-            builder, self.heads, rotary, window, head_norms=True, scale=self.scale
-        )
+        return Attention(builder, self.heads, rotary, window, head_norms=True, scale=self.scale)
+
+    def layer(self, builder: Builder, index: int) -> Layer:
+        norm, attention = builder.norm("attn_norm"), self.attention(builder, index)
         mixer = ThenNorm(attention, builder.norm("post_attention_norm"))
         mlp, after = (
             Gated(builder, gate=gate_of(builder, ACTIVATION)),
             builder.norm("post_ffw_norm"),
         )
-        return Layer(rotary, norm, mixer, builder.norm("ffn_norm"), lambda h: after(mlp(h)))
+        return Layer(
+            attention.rotary, norm, mixer, builder.norm("ffn_norm"), lambda h: after(mlp(h))
+        )
 
     def embedded(self, batch: Batch) -> Array:
         return super().embedded(batch) * math.sqrt(self.width)

@@ -1,4 +1,4 @@
-"""Llama 1 to 3, and the models built like it: Mistral, Ministral, SmolLM and TinyLlama."""
+"""Llama 1 to 3, and the models built like it: Mistral, Mixtral, Ministral, SmolLM and TinyLlama."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from anygpu.llm._engine.network import Batch
 from anygpu.llm._families.shared.attention import Attention, Heads, window_of
 from anygpu.llm._families.shared.builder import Builder
 from anygpu.llm._families.shared.decoder import Decoder, Layer
-from anygpu.llm._families.shared.feed_forward import Gated
+from anygpu.llm._families.shared.feed_forward import Experts, Gated
 from anygpu.llm._families.shared.rotary import Rotary, RotarySettings
 
 
@@ -29,8 +29,6 @@ class SharpeningAttention(Attention):
 
 class Llama(Decoder):
     def prepare(self, builder: Builder) -> None:
-        if builder.settings.get("{arch}.expert_count"):
-            raise builder.refusal("a Llama with a mixture of experts")
         self.heads, self.rope = Heads.read(builder), RotarySettings(builder)
         self.rotary = self.rope.read(self.heads.size, halves=not builder.is_gguf)
 
@@ -45,7 +43,8 @@ class Llama(Decoder):
         attention = kind(builder, self.heads, rotary, window_of(builder, index))
         if isinstance(attention, SharpeningAttention):
             attention.strength, attention.span = strength, self.rope.first_context
-        return Layer(rotary, norm, attention, builder.norm("ffn_norm"), Gated(builder))
+        mlp = Experts(builder, norm=True) if builder.has("ffn_gate_inp.weight") else Gated(builder)
+        return Layer(rotary, norm, attention, builder.norm("ffn_norm"), mlp)
 
 
 class SmolLM3(Llama):

@@ -44,24 +44,33 @@ class StateSpace:
         return self.output((y * self.norm_weight).reshape(len(h), -1))
 
 
+def state_space_sizes(builder: Builder) -> MixerSizes:
+    """Hybrid models put "mamba" in some of the names, since their attention has the plain ones."""
+    settings, size = builder.settings, builder.settings.size
+    if settings.get("time_step_limit", "mamba_dt_limit") not in _NO_LIMIT:
+        raise builder.refusal("a time_step_limit other than 0 to infinity")
+    builder.choice(
+        "activation", ["silu", "swish"], "mamba_hidden_act", "hidden_act", default="silu"
+    )
+    heads = size("{arch}.ssm.time_step_rank", "mamba_n_heads", "mamba_num_heads", "num_heads")
+    values = size("{arch}.ssm.inner_size", "mamba_d_head", "mamba_head_dim", "head_dim")
+    sizes = MixerSizes(
+        heads=heads,
+        key_heads=size("{arch}.ssm.group_count", "mamba_n_groups", "n_groups"),
+        keys=size("{arch}.ssm.state_size", "mamba_d_state", "ssm_state_size", "state_size"),
+        values=values // heads if builder.is_gguf else values,
+        taps=size("{arch}.ssm.conv_kernel", "mamba_d_conv", "conv_kernel"),
+    )
+    if problem := sizes.problem:
+        raise builder.refusal(problem)
+    return sizes
+
+
 class Mamba2(Decoder):
     unlimited_context = 1 << 20
 
     def prepare(self, builder: Builder) -> None:
-        settings, size = builder.settings, builder.settings.size
-        if settings.get("time_step_limit") not in _NO_LIMIT:
-            raise builder.refusal("a time_step_limit other than 0 to infinity")
-        builder.choice("activation", ["silu", "swish"], "hidden_act", default="silu")
-        heads = size("{arch}.ssm.time_step_rank", "num_heads")
-        self.sizes = MixerSizes(
-            heads=heads,
-            key_heads=size("{arch}.ssm.group_count", "n_groups"),
-            keys=size("{arch}.ssm.state_size", "state_size"),
-            values=size("{arch}.ssm.inner_size", "head_dim") // (heads if builder.is_gguf else 1),
-            taps=size("{arch}.ssm.conv_kernel", "conv_kernel"),
-        )
-        if problem := self.sizes.problem:
-            raise builder.refusal(problem)
+        self.sizes = state_space_sizes(builder)
 
     def layer(self, builder: Builder, index: int) -> Layer:
         return Layer(None, builder.norm("attn_norm"), StateSpace(builder, self.sizes))

@@ -63,7 +63,7 @@ class Mixture:
 
     def __init__(self, builder: Builder) -> None:
         keys = "{arch}.expert_shared_feed_forward_length", "shared_expert_intermediate_size"
-        self.experts = Experts(builder, norm=True)
+        self.experts = Experts(builder, norm=builder.settings.flag("norm_topk_prob", default=True))
         self.shared = Gated(builder, builder.settings.size(*keys), suffix="_shexp")
         self.degree = builder.linear("ffn_gate_inp_shexp", 1, builder.width, delicate=True)
 
@@ -101,5 +101,5 @@ class Qwen35(Decoder):
         mixer: Mixer = (
             GatedAttention(builder, self.heads, rotary) if rotary else DeltaNet(builder, self.sizes)
         )
-        mlp = Mixture(builder) if builder.checkpoint.architecture == "qwen35moe" else Gated(builder)
+        mlp = Mixture(builder) if builder.checkpoint.architecture != "qwen35" else Gated(builder)
         return Layer(rotary, norm, mixer, builder.norm("post_attention_norm"), mlp)

@@ -26,11 +26,24 @@ _GEMMA = {
     "tie_word_embeddings": True,
 }
 _QWEN35 = {"partial_rotary_factor": 0.25}
+_LFM2 = {"rope_theta": 1e6, "tie_word_embeddings": True}
 _NO_WINDOW = {"use_sliding_window": False}
 # What transformers takes an absent setting to mean. Published files rely on these.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe"), _NO_WINDOW),
-    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _QWEN35),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _QWEN35),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), _LFM2),
+    "mixtral": {"rope_theta": 1e6},
+    "minimax_m2": {"rope_theta": 5e6},
+    "glm4_moe": {"partial_rotary_factor": 0.5, "norm_topk_prob": True},
+    "gemma2": {
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+    },
     "mistral": {"sliding_window": 4096},
     "smollm3": {**_NO_WINDOW, "rope_theta": 2e6, "tie_word_embeddings": True},
     "gemma3_text": {**_GEMMA, "query_pre_attn_scalar": 256, "sliding_window": 4096},
@@ -46,6 +59,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _USUAL_NAMES = {
     "global_rope_theta": "rope_theta",
     "local_rope_theta": "rope_local_base_freq",
+    "tie_embedding": "tie_word_embeddings",
     "rotary_emb_base": "rope_theta",
     "rotary_emb_fraction": "partial_rotary_factor",
 }
@@ -61,5 +75,7 @@ def read_config(folder: Path) -> Settings:
         if config.flag("tie_word_embeddings", default=kind == "mistral3"):
             values["tie_word_embeddings"] = True
         kind = Settings(values, config.origin).text("model_type")
+    if isinstance(blocks := values.get("layers_block_type"), list):
+        values.setdefault("num_hidden_layers", len(blocks))
     renamed = {usual: values[own] for own, usual in _USUAL_NAMES.items() if own in values}
     return Settings(_DEFAULTS.get(kind, {}) | renamed | values, config.origin)

@@ -12,7 +12,8 @@ from anygpu.llm._files.names import gguf_tensor_names, unwrapped_names
 from anygpu.llm._files.settings import Settings
 from anygpu.llm._files.tensor import Tensor
 
-_NORMS_FROM_ZERO = ("gemma3", "qwen35", "qwen35moe")  # they store a weight of 1 + w as w
+# These store a weight of 1 + w as w.
+_NORMS_FROM_ZERO = ("gemma2", "gemma3", "qwen35", "qwen35moe", "qwen3next")
 _GPT2_TRANSPOSED = re.compile(r"blk\.\d+\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight")
 
 

@@ -11,9 +11,10 @@ from anygpu.llm._errors import ModelError
 from anygpu.llm._files import views
 from anygpu.llm._files.tensor import Tensor
 
-_EXPERTS = r"model\.layers\.(\d{1,4})\.(?:mlp\.)?experts\."
-_SINGLE = re.compile(_EXPERTS + r"(\d{1,5})\.(gate|up|down)_proj\.weight")
-_MERGED = re.compile(_EXPERTS + r"(gate_up|down)_proj(|\.weight|_bias|_blocks|_blocks_blocks)")
+_EXPERTS = r"(?:model|backbone)\.layers\.(\d{1,4})\.(?:\w+\.)?experts\."
+_SINGLE = re.compile(_EXPERTS + r"(\d{1,5})\.(gate_proj|up_proj|down_proj|w[123])\.weight")
+_ROLES = {"w1": "gate", "w3": "up", "w2": "down"}
+_MERGED = re.compile(_EXPERTS + r"(gate_up|up|down)_proj(|\.weight|_bias|_blocks|_blocks_blocks)")
 
 
 def stack_experts(stored: Mapping[str, Tensor], alternating: bool) -> dict[str, Tensor]:
@@ -25,7 +26,8 @@ def stack_experts(stored: Mapping[str, Tensor], alternating: bool) -> dict[str, 
     stacks: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
     for name in stored:
         if match := _SINGLE.fullmatch(name):
-            stacks[f"blk.{match[1]}.ffn_{match[3]}_exps.weight"][int(match[2])] = tensors.pop(name)
+            role = _ROLES.get(match[3], match[3].removesuffix("_proj"))
+            stacks[f"blk.{match[1]}.ffn_{role}_exps.weight"][int(match[2])] = tensors.pop(name)
         elif match := _MERGED.fullmatch(name):
             tensor, prefix = tensors.pop(name), f"blk.{match[1]}.ffn"
             kind = "bias" if match[3] == "_bias" else "weight"

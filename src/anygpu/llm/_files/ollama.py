@@ -28,6 +28,10 @@ _TENSORS = {
         "attn_sinks": "attn_sinks.weight",
         "ffn_norm.weight": "post_attention_norm.weight",
     },
+    "nemotron_h_moe": {
+        "ffn_latent_in.weight": "ffn_latent_down.weight",
+        "ffn_latent_out.weight": "ffn_latent_up.weight",
+    },
     "gemma4": {"ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"},
     **{name: {"ssm_dt": "ssm_dt.bias"} for name in ("qwen35", "qwen35moe", "qwen3next")},
 }
@@ -57,7 +61,7 @@ def restated(
     """A header's settings and tensors. Those from another converter come back the same."""
     architecture, values = str(values.get("general.architecture")), dict(values)
     has_vision = any(name.startswith(("v.", "mm.")) for name in tensors)
-    renamed = False
+    names_no_pre_tokenizer, renamed = values.get(_PRE, "") in ("", "default"), False
     for theirs, ours in _SETTINGS.get(architecture, {}).items():
         if (key := f"{architecture}.{theirs}") in values:
             values.setdefault(f"{architecture}.{ours}", values[key])
@@ -69,13 +73,10 @@ def restated(
         values = _as_gpt_oss(values, tensors, origin)
     elif architecture == "gemma4" and values.get(_KIND) == "llama":
         values[_KIND] = "gemma4"
-    elif architecture == "mistral3" and (has_vision or renamed):
-        if values.get(_PRE, "") in ("", "default"):
-            values[_PRE] = "tekken"
-    elif architecture in ("qwen35", "qwen35moe", "qwen3next"):
-        counts = values.get(key := f"{architecture}.attention.head_count_kv")
-        if isinstance(counts, list) and set(map(type, counts)) == {int}:  # 0 in recurrent layers
-            values[key] = max(counts)
+    elif architecture == "lfm2" and "output_norm.weight" in tensors:
+        values[_PRE] = "lfm2"
+    elif architecture == "mistral3" and (has_vision or renamed) and names_no_pre_tokenizer:
+        values[_PRE] = "tekken"
     return values, tensors
 
 

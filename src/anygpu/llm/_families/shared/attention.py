@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch, Cache, PagedState, State
@@ -22,10 +23,20 @@ class Heads:
     @classmethod
     def read(cls, builder: Builder) -> Heads:
         size, count = builder.settings.size, head_count(builder)
+        key = "{arch}.attention.head_count_kv"
+        if isinstance(builder.settings.get(key), list):  # with 0 for layers that do not attend
+            kv_count = max(builder.settings.integers(key), default=0) or count
+        else:
+            kv_count = size(key, "num_key_value_heads", default=count)
         return cls(
             count,
-            size("{arch}.attention.head_count_kv", "num_key_value_heads", default=count),
-            size("{arch}.attention.key_length", "head_dim", default=builder.width // count),
+            kv_count,
+            size(
+                "{arch}.attention.key_length",
+                "head_dim",
+                "attention_head_dim",
+                default=builder.width // count,
+            ),
         ).checked(builder)
 
     def checked(self, builder: Builder) -> Heads:
@@ -83,10 +94,12 @@ class Attention:
         *,
         head_norms: bool = False,
         scale: float | None = None,
+        softcap: float | None = None,
         sinks: Array | None = None,
     ) -> None:
         self.size, self.precision = heads.size, builder.precision
-        self.scale, self.sinks = scale, sinks
+        self.rotary = rotary
+        self.options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
         self.state: State = PagedState(heads.kv_count, heads.size, window)
         order = as_stored if rotary is None else rotary.order
         width, queries, keys = builder.width, heads.count * heads.size, heads.kv_count * heads.size
@@ -110,7 +123,7 @@ class Attention:
 
     def attend(self, h: Array, batch: Batch, rotation: nn.Rotation | None, cache: Cache) -> Array:
         q, k, v = self.project(h, batch, rotation)
-        heads = batch.attend(q, k, v, cache, self.precision, scale=self.scale, sinks=self.sinks)
+        heads = batch.attend(q, k, v, cache, self.precision, **self.options)
         return heads.reshape(len(h), -1)
 
     def __call__(self, h: Array, batch: Batch, rotation: nn.Rotation | None, cache: Cache) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -27,6 +28,8 @@ _ACTIVATION_KEYS = (
     "activation_function",
 )
 _MOST_EXPERTS = 1024
+_GATES = {1: "softmax", 2: "sigmoid"}  # by their numbers in GGUF
+NO_CLIP = 1e-20, math.inf  # of the sum of the chosen experts' weights
 
 
 def activation_of(builder: Builder, default: str, keys: Sequence[str] = _ACTIVATION_KEYS) -> Module:
@@ -43,9 +46,9 @@ def hidden_size(builder: Builder, default: int | None = None) -> int:
     return builder.settings.size(*keys, default=default)
 
 
-def plain(builder: Builder, hidden: int, activation: Module) -> Module:
-    up = builder.linear("ffn_up", hidden, builder.width)
-    down = builder.linear("ffn_down", builder.width, hidden)
+def plain(builder: Builder, hidden: int, activation: Module, suffix: str = "") -> Module:
+    up = builder.linear(f"ffn_up{suffix}", hidden, builder.width)
+    down = builder.linear(f"ffn_down{suffix}", builder.width, hidden)
     return lambda h: down(activation(up(h)))
 
 
@@ -71,10 +74,20 @@ class Gated:
 
 
 class Experts:
-    """`routing` holds options of `nn.topk_moe`."""
+    """`routing` holds options of `nn.topk_moe`.
 
-    def __init__(self, builder: Builder, combine: Gate | None = None, **routing: Any) -> None:
-        size, width = builder.settings.size, builder.width
+    `ungated` is the activation of experts that have no gate, and `width` theirs if not the model's.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        combine: Gate | None = None,
+        ungated: Module | None = None,
+        width: int | None = None,
+        **routing: Any,
+    ) -> None:
+        size, width, self.ungated = builder.settings.size, width or builder.width, ungated
         count = size("{arch}.expert_count", "num_experts", "n_routed_experts", "num_local_experts")
         used = size("{arch}.expert_used_count", "num_experts_per_tok", "top_k_experts")
         if used > count:
@@ -84,15 +97,18 @@ class Experts:
         if count > _MOST_EXPERTS:
             raise builder.refusal(f"a mixture of over {_MOST_EXPERTS} experts")
         hidden = size(
-            "{arch}.expert_feed_forward_length", "moe_intermediate_size", "intermediate_size"
+            *("{arch}.expert_feed_forward_length", "{arch}.feed_forward_length"),
+            *("moe_intermediate_size", "intermediate_size"),
         )
         self.count, self.used, self.hidden, self.routing = count, used, hidden, routing
         self.precision, self.combine = builder.precision, combine or gate_of(builder)
         builder.row_widths.add(used * max(width, hidden))
         builder.split("ffn_gate_up_exps", ffn_gate_exps=hidden, ffn_up_exps=hidden)
-        self.router = builder.linear("ffn_gate_inp", count, width, delicate=True)
+        self.router = builder.linear("ffn_gate_inp", count, builder.width, delicate=True)
         self.choice_bias = builder.optional("exp_probs_b.bias", count)
         shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+        if ungated is not None:
+            del shapes["gate"]
         self.matrices = {
             role: builder.matrix(f"ffn_{role}_exps.weight", count, *shape)
             for role, shape in shapes.items()
@@ -118,5 +134,43 @@ class Experts:
 
         if self.scales["down"] is not None and self.biases["down"] is None:
             shares = shares * self.scales["down"][ids]  # fewer numbers than the results
-        results = product("down", self.combine(product("gate", h), product("up", h)))
-        return (results * shares[..., None]).sum(axis=1)
+        if self.ungated is None:
+            hidden = self.combine(product("gate", h), product("up", h))
+        else:
+            hidden = self.ungated(product("up", h))
+        return (product("down", hidden) * shares[..., None]).sum(axis=1)
+
+
+def routed(builder: Builder, usual_gate: str, normalises: bool, **options: Any) -> Experts:
+    """Experts chosen as in DeepSeek-V3, perhaps by groups. The two defaults are the family's."""
+    settings = builder.settings
+    number = settings.integer("{arch}.expert_gating_func", default=0)
+    gate = _GATES.get(number) if number else usual_gate
+    groups = settings.size("{arch}.expert_group_count", "n_group", default=1)
+    used = settings.size("{arch}.expert_group_used_count", "topk_group", default=groups)
+    if gate is None or (gate == "softmax" and used < groups):
+        raise builder.refusal("this way of choosing experts")
+    routing: dict[str, Any] = {
+        "gate": gate,
+        "norm": settings.flag("{arch}.expert_weights_norm", "norm_topk_prob", default=normalises),
+        "clip": NO_CLIP,
+        "scale": settings.number("{arch}.expert_weights_scale", "routed_scaling_factor", default=1),
+    }
+    if used != groups:
+        routing |= {"groups": groups, "groups_used": used}
+    experts = Experts(builder, **options, **routing)
+    if used > groups or experts.count % groups or experts.used > experts.count // groups * used:
+        raise builder.refusal(
+            f"choosing among {experts.count} experts by {used} of {groups} groups"
+        )
+    return experts
+
+
+def routed_and_shared(builder: Builder) -> Module:
+    """Routed experts, and a block that serves every token."""
+    # Where GGUF does not say, it is DeepSeek-V2, which has no bias for its choice.
+    experts = routed(builder, "sigmoid" if builder.has("exp_probs_b.bias") else "softmax", False)
+    if not builder.settings.integer("{arch}.expert_shared_count", "n_shared_experts", default=1):
+        return experts
+    shared = Gated(builder, builder.length("ffn_up_shexp.weight"), suffix="_shexp")
+    return lambda h: shared(h) + experts(h)

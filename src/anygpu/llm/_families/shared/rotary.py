@@ -108,6 +108,7 @@ class RotarySettings:
         whole = self.kind == "proportional"
         channels = self.settings.size(
             "{arch}.rope.dimension_count" + "_swa" * self.local,
+            "rotary_dim",
             default=head_size if whole else int(head_size * min(share, 2)),
         )
         if channels % 2 or head_size % 2 or not 0 < channels <= head_size:
