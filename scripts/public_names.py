@@ -16,6 +16,7 @@ from anygpu.llm._options import Sampling
 SOURCE = Path(anygpu.__file__).parent
 MODULES = (
     "",
+    ".lib.stride_tricks",
     ".linalg",
     ".fft",
     ".random",
@@ -32,7 +33,17 @@ MODULES = (
 )
 READ_AS_TEXT = (".torch", ".serve.ray")  # importing these takes an extra
 # Users get the other classes from functions, so their constructors are free to change.
-MADE_BY_USERS = {"Adapter", "Capabilities", "Generator", "KVCache", "Span", "Target", "Vector"}
+MADE_BY_USERS = {
+    "Adapter",
+    "Capabilities",
+    "Generator",
+    "KVCache",
+    "RandomState",
+    "Span",
+    "Target",
+    "Vector",
+}
+SHOWN_IN_SUBCLASSES = {"DerivedDraws"}
 OPAQUE = {"Matrix", "Element"}  # their attributes are the compiler's
 _HOUSEKEEPING = re.compile(r"__(init|post_init|del|repr|reduce|getstate|setstate)__")
 
@@ -90,7 +101,8 @@ def _members(cls):
     if issubclass(cls, enum.Enum):
         return [Name(name, is_field=True) for name in cls.__members__]
     found = {} if cls.__name__ in OPAQUE else {field.name: field for field in _fields(cls)}
-    for name, value in vars(cls).items():
+    hidden = [base for base in cls.__mro__[1:] if base.__name__ in SHOWN_IN_SUBCLASSES]
+    for name, value in [item for each in (*hidden[::-1], cls) for item in vars(each).items()]:
         getter = getattr(value, "fget", None) or getattr(value, "func", None)
         function = getter or getattr(value, "__func__", value)
         if inspect.isfunction(function) and str(SOURCE) in inspect.getfile(function):

@@ -27,6 +27,7 @@ _SUBPACKAGES = (
     "backend",
     "fft",
     "lang",
+    "lib",
     "linalg",
     "llm",
     "nn",
@@ -54,11 +55,28 @@ _SOURCES = {
     "_numpy.elementary": (),
     "_ops.gemm.matmul": ("matmul",),
     "_numpy.joining": (),
-    "_ops.index.padding": (),
+    "_ops.index.padding": ("roll",),
     "_ops.index.triangles": (),
     "_numpy.routines": (),
     "_numpy.aliases": (),
+    "_numpy.host": (),
+    "_numpy.predicates": (),
+    "_numpy.grids": (),
+    "_numpy.building": (),
+    "_numpy.manipulation": (),
+    "_numpy.selecting": (),
+    "_numpy.functional": (),
+    "_numpy.floats": (),
+    "_numpy.whole_numbers": (),
+    "_numpy.differences": (),
+    "_numpy.set_operations": (),
+    "_numpy.binning": (),
+    "_numpy.windows": (),
+    "_numpy.files": (),
+    "_numpy.pad_modes": (),
     "linalg": ("cross", "matrix_transpose", "tensordot", "vecdot"),
+    "linalg._polynomials": (),
+    "linalg._tensors": ("matvec", "vecmat"),
 }
 # What the array's methods call, besides public functions.
 _METHOD_SOURCES = {
@@ -86,6 +104,7 @@ if _typing.TYPE_CHECKING:
     from anygpu import backend as backend
     from anygpu import fft as fft
     from anygpu import lang as lang
+    from anygpu import lib as lib
     from anygpu import linalg as linalg
     from anygpu import llm as llm
     from anygpu import nn as nn
@@ -98,15 +117,30 @@ if _typing.TYPE_CHECKING:
     from anygpu._compiler.jit import *  # noqa: F403
     from anygpu._core.kernel import *  # noqa: F403
     from anygpu._numpy.aliases import *  # noqa: F403
+    from anygpu._numpy.binning import *  # noqa: F403
+    from anygpu._numpy.building import *  # noqa: F403
+    from anygpu._numpy.differences import *  # noqa: F403
     from anygpu._numpy.elementary import *  # noqa: F403
+    from anygpu._numpy.files import *  # noqa: F403
+    from anygpu._numpy.floats import *  # noqa: F403
+    from anygpu._numpy.functional import *  # noqa: F403
+    from anygpu._numpy.grids import *  # noqa: F403
+    from anygpu._numpy.host import *  # noqa: F403
     from anygpu._numpy.inspection import *  # noqa: F403
     from anygpu._numpy.joining import *  # noqa: F403
     from anygpu._numpy.logic import *  # noqa: F403
+    from anygpu._numpy.manipulation import *  # noqa: F403
     from anygpu._numpy.numeric import *  # noqa: F403
+    from anygpu._numpy.pad_modes import *  # noqa: F403
+    from anygpu._numpy.predicates import *  # noqa: F403
     from anygpu._numpy.ranges import *  # noqa: F403
     from anygpu._numpy.routines import *  # noqa: F403
+    from anygpu._numpy.selecting import *  # noqa: F403
+    from anygpu._numpy.set_operations import *  # noqa: F403
+    from anygpu._numpy.whole_numbers import *  # noqa: F403
+    from anygpu._numpy.windows import *  # noqa: F403
     from anygpu._ops.gemm.matmul import matmul as matmul
-    from anygpu._ops.index.padding import *  # noqa: F403
+    from anygpu._ops.index.padding import roll as roll
     from anygpu._ops.index.triangles import *  # noqa: F403
     from anygpu._ops.index.views import *  # noqa: F403
     from anygpu._ops.loops import *  # noqa: F403
@@ -116,6 +150,9 @@ if _typing.TYPE_CHECKING:
     from anygpu.linalg import matrix_transpose as matrix_transpose
     from anygpu.linalg import tensordot as tensordot
     from anygpu.linalg import vecdot as vecdot
+    from anygpu.linalg._polynomials import *  # noqa: F403
+    from anygpu.linalg._tensors import matvec as matvec
+    from anygpu.linalg._tensors import vecmat as vecmat
 else:
 
     def _sources() -> _typing.Iterator[tuple[_typing.Any, _typing.Sequence[str]]]:

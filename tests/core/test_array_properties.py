@@ -167,7 +167,7 @@ def test_a_bad_index_writes_nothing(device):
         (lambda x: x @ x.T.to_device("cpu+floor"), ValueError, "matmul got arrays on"),
         (lambda x: x.astype(object), TypeError, "no dtype object"),
         (lambda x: bool(x), ValueError, "not one number"),
-        (lambda x: np.gcd(x, x), TypeError, "numpy.gcd is not supported"),
+        (lambda x: np.isnat(x), TypeError, "numpy.isnat is not supported"),
         (lambda x: x @ x, ValueError, r"\(2, 3\) and \(2, 3\) differ in depth"),
         (lambda x: x @ 2, ValueError, "one dimension or more"),
         (lambda x: x.sum(2), IndexError, "sum: axis 2 is out of range"),

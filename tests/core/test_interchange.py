@@ -57,7 +57,7 @@ def test_numpys_functions_stay_on_the_device(device, call):
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda x: np.polyfit(x[0], x[1], 1), "numpy.polyfit is not supported"),
+        (lambda x: np.einsum_path("ij->i", x), "numpy.einsum_path is not supported"),
         (lambda x: np.sort(x, order="a"), "numpy.sort .* does not support `order`"),
         (lambda x: np.add(x, 1, casting="unsafe"), "does not support `casting`"),
         (lambda x: np.reshape(x, -1, order="F"), "does not support `order`"),

@@ -82,9 +82,8 @@ def test_a_line_gives_numpys_answer(line):
         ("xp.unravel_index([0.5], x.shape)", TypeError, "takes integers"),
         ("xp.vsplit([1, 2], 2)", ValueError, "two dimensions or more"),
         ("xp.rot90(x, 1, [0])", ValueError, "two axes"),
-        ("xp.polyfit", AttributeError, "'polyfit', though numpy has; use that"),
-        ("xp.linalg.tensorinv", AttributeError, "though numpy.linalg has"),
-        ("xp.random.rand", AttributeError, "methods of `default_rng"),
+        ("xp.poly1d", AttributeError, "'poly1d', though numpy has; use that"),
+        ("xp.random.zipf", AttributeError, "though numpy.random has"),
         ("xp.nothing", AttributeError, "no attribute 'nothing'$"),
     ],
 )

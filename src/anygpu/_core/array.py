@@ -98,8 +98,11 @@ class Array:
     dtype: DType
     """The type of its elements."""
 
-    def __init__(self, storage: Storage, dtype: DType, layout: Layout) -> None:
-        self._storage = storage
+    def __init__(self, storage: Any, dtype: Any = None, layout: Layout | None = None) -> None:
+        if layout is None:  # NumPy's `ndarray(shape, dtype)`
+            made = function_named("empty")(storage, dtype)
+            storage, dtype, layout = made._storage, made.dtype, cast(Layout, made._layout)
+        self._storage: Storage = storage
         self._layout = layout
         self.dtype = dtype
         # NumPy's scalars are values: after `old = total`, `total += 1` leaves `old` alone.
@@ -359,6 +362,14 @@ class Array:
         """Sort in place."""
         self[...] = function_named("sort")(self, axis=axis)
 
+    def partition(self, kth: Any, axis: int = -1) -> None:
+        """As `anygpu.partition`, in place."""
+        self[...] = function_named("partition")(self, kth, axis)
+
+    def compress(self, condition: Any, axis: int | None = None) -> Array:
+        """As `anygpu.compress`."""
+        return cast(Array, function_named("compress")(condition, self, axis))
+
     def to_device(self, device: Device | str, /, *, stream: Any = None) -> Array:
         """The same values on another device."""
         if stream is not None:
@@ -375,6 +386,7 @@ class Array:
     ravel, squeeze, swapaxes = _method("ravel"), _method("squeeze"), _method("swapaxes")
     dot, diagonal, trace = _method("dot"), _method("diagonal"), _method("trace")
     clip, round = _method("clip"), _method("round")
+    argpartition, choose, put = _method("argpartition"), _method("choose"), _method("put")
     conj = conjugate = _method("conj")
     nonzero: Callable[..., Any] = _method("nonzero")
 

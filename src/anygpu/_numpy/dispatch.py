@@ -15,7 +15,12 @@ from anygpu._core.array import Array, function_named
 from anygpu._ops.map.creation import asarray, assign
 from anygpu._runtime.devices import Device
 
-_PACKAGES = {"numpy": "anygpu", "numpy.linalg": "anygpu.linalg", "numpy.fft": "anygpu.fft"}
+_PACKAGES = {
+    "numpy": "anygpu",
+    "numpy.linalg": "anygpu.linalg",
+    "numpy.fft": "anygpu.fft",
+    "numpy.lib.stride_tricks": "anygpu.lib.stride_tricks",
+}
 _SPECIAL = "anygpu.special"  # SciPy's functions are ufuncs too
 _RENAMED = {
     "ddof": "correction",
@@ -109,9 +114,10 @@ def _call(
         leading.append(named.pop(name))
     options: dict[str, Any] = {}
     further = []
+    takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in own.values())
     for name, value in named.items():
         ours = name if name in own else _RENAMED.get(name, name)
-        if ours not in own:
+        if ours not in own and not takes_any:
             if _asks_nothing(name, value, theirs):
                 continue
             further.append(name)

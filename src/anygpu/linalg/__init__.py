@@ -42,6 +42,7 @@ from anygpu.linalg._systems import (
     solve,
     solve_triangular,
 )
+from anygpu.linalg._tensors import tensorinv, tensorsolve
 
 __all__ = [
     "LinAlgError",
@@ -75,6 +76,8 @@ __all__ = [
     "svd",
     "svdvals",
     "tensordot",
+    "tensorinv",
+    "tensorsolve",
     "trace",
     "vecdot",
     "vector_norm",

@@ -21,6 +21,7 @@ from anygpu._runtime.devices import Device
 from anygpu._runtime.discovery import get_device
 from anygpu.random import _choosing, _continuous, _discrete
 from anygpu.random._counter import Counter
+from anygpu.random._derived import DerivedDraws
 from anygpu.random._discrete import LARGEST_COUNT
 from anygpu.random._draw import Sampler, draw
 from anygpu.random._parameters import (
@@ -46,7 +47,7 @@ _MEAN_COUNT = Range(0.0, LARGEST_COUNT, f"from 0 to {LARGEST_COUNT:,}")
 _SUM_TOLERANCE = 1e-3
 
 
-class Generator:
+class Generator(DerivedDraws):
     """A stream of random numbers on one device; see `default_rng`.
 
     Parameters are numbers or arrays, which broadcast to `size`. Without a size, the result has
