@@ -113,3 +113,22 @@ def test_overlap_broadcast_views_and_bad_indices(put):
     for index in ([7], put([7], np.int32)):
         with pytest.raises(IndexError, match="out of range"):
             x[:5][index].tolist()
+
+
+@pytest.mark.parametrize("factor", [np.float32(2**60), np.complex64(2j)])
+def test_products_overflow_only_if_their_results_do(device, factor):
+    values = np.tile(np.array([factor, 1 / factor]), 2500)
+    x = ag.asarray(values, device=device)
+    assert ag.prod(x).item() == 1
+    assert ag.prod(x[1:-2]).item() == 1 / factor
+    grown = np.append(np.float32(0), np.full(4999, factor))
+    assert not ag.cumprod(ag.asarray(grown, device=device)).any()
+    np.testing.assert_array_equal(ag.cumprod(x), np.cumprod(values))
+
+
+def test_products_at_their_corners():
+    rows = np.array([[np.inf, -2], [np.inf, 0], [-0.0, 3], [1e300, 1e300], [5e-324, 2.0**1000]])
+    with np.errstate(all="ignore"):
+        for name in ("prod", "cumprod"):
+            got, wanted = (getattr(xp, name)(xp.asarray(rows), 1) for xp in (ag, np))
+            assert repr(got.tolist()) == repr(wanted.tolist())

@@ -249,7 +249,8 @@ def nan_to_num(
         return x.copy()
     most = float(ml_dtypes.finfo(dtypes.real_of(dtype)).max)  # type: ignore[no-untyped-call]
     limits = most if posinf is None else posinf, -most if neginf is None else neginf
-    return compute("nan_to_num", _finite, x, nan, *limits, takes="fc")
+    numbers = [n.item() if isinstance(n, np.generic) else n for n in (nan, *limits)]
+    return compute("nan_to_num", _finite, x, *numbers, takes="fc")
 
 
 def _one_over(x: Any) -> Any:

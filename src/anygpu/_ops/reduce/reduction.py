@@ -22,9 +22,10 @@ from anygpu._core.operator import apply
 from anygpu._ops.components import check_ordered, components_of, is_complex
 from anygpu._ops.launch_cache import launch_cached
 from anygpu._ops.map.arithmetic import minimum, where
-from anygpu._ops.map.creation import assign, ones
+from anygpu._ops.map.creation import assign
 from anygpu._ops.reduce.reducing import Reduction, fold_of
 from anygpu._ops.reduce.reduction_kernels import Fold, FoldKind
+from anygpu._ops.reduce.scaled_products import scaled_product
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import MAX_ELEMENTS
 
@@ -192,28 +193,15 @@ def sum(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = F
     return over.shaped(over.total(x, total_dtype(x, dtype)))
 
 
-def _product_by_halves(rows: Array) -> Array:
-    """For complex numbers, which no fold takes."""
-    while (length := rows.shape[-1]) > 1:
-        half = length // 2
-        products = rows[..., :half] * rows[..., half : 2 * half]
-        if length % 2:
-            products[..., 0] *= rows[..., -1]
-        rows = products
-    return rows.copy()
-
-
 @launch_cached
 def prod(x: Array, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     """The product, in the same dtype as `sum`."""
     over = Over.of("prod", x, axis, keepdims)
     dtype = total_dtype(x, dtype)
-    if dtype.kind != "c":
+    if not is_inexact(dtype) or not x.size:
         return over.shaped(over.fold("prod", terms.converted(Input(x), dtype), 1))
-    if not over.count:
-        return over.shaped(ones(over.kept, dtype=dtype, device=x.device))
-    rows = over.rows(x.astype(dtype, copy=False))
-    return over.shaped(_product_by_halves(rows).reshape(over.kept))
+    rows = over.rows(x).reshape(-1, over.count)
+    return over.shaped(scaled_product(rows, dtype, reduce_into).reshape(over.kept))
 
 
 @launch_cached

@@ -26,8 +26,10 @@ from anygpu._ops.components import is_complex
 from anygpu._ops.fast_paths import drawn, fast_path
 from anygpu._ops.index.views import as_pairs, flip, moveaxis
 from anygpu._ops.launch_cache import launch_cached
+from anygpu._ops.map import scaling
 from anygpu._ops.map.arithmetic import add, multiply
 from anygpu._ops.map.creation import assign
+from anygpu._ops.map.mapping import mapped
 from anygpu._ops.reduce.reduction import total_dtype
 from anygpu._ops.rows import load_run, prefix_fold, prefix_sum, store_run
 from anygpu._ops.sizing import busy_groups, full_workgroup, run_width, simd_lanes
@@ -226,6 +228,21 @@ def _multiply_by_pairs(out: Array, x: Array) -> None:
         multiply(odd[: (len(x) - 1) // 2], x[2::2], out=out[2::2])
 
 
+def _scaled_running_product(x: Array, axis: int) -> Array:
+    """Powers of two keep the products near 1, or a part's total could overflow on its own."""
+    x = x.astype(dtypes.widened(x.dtype), copy=False)
+    own = mapped("cumprod", scaling.fixed_log2, dtypes.int64, x)
+    sums = cumsum(own, axis)
+    powers = sums >> scaling.LOG_BITS
+    factors = scaling.times_two_to(x, (sums - own >> scaling.LOG_BITS) - powers)
+    products = allocate(x.shape, x.dtype, x.device)
+    if is_complex(x) or has_gradient(x):
+        _multiply_by_pairs(moveaxis(products, axis, 0), moveaxis(factors, axis, 0))
+    else:
+        _scan_real(products, factors, axis, multiplies=True)
+    return scaling.times_two_to(products, powers)
+
+
 def _summed_backwards(gradient: Array, _: Array, x: Array, axis: int) -> tuple[Array]:
     return (flip(cumsum(flip(gradient, axis), axis), axis),)
 
@@ -259,14 +276,15 @@ def _running(
         out = result[(*before, slice(1, None))]
     if not x.size:
         return result
-    if is_complex(x) or is_complex(out) or has_gradient(x):
+    is_scaled = multiplies and dtypes.is_inexact(dtype)
+    if is_scaled or is_complex(x) or is_complex(out) or has_gradient(x):
         x = x.astype(dtype, copy=False)
-    if has_gradient(x) and not multiplies:
+    if is_scaled:
+        assign(out, _scaled_running_product(x, axis))
+    elif has_gradient(x):
         assign(out, _running_sum(x, axis))
-    elif not is_complex(out) and not has_gradient(x):
+    elif not is_complex(out):
         _scan_real(out, x, axis, multiplies)
-    elif multiplies:
-        _multiply_by_pairs(moveaxis(out, axis, 0), moveaxis(x, axis, 0))
     else:
         _scan_real(as_pairs(out), as_pairs(x), axis, multiplies)
     return result
