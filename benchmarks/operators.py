@@ -62,6 +62,7 @@ def measure(case, device, turn):
 
 
 def report(name, device, turn):
+    ag.set_default_float(ag.float32)  # as the cases are checked
     case = next(case for case in all_cases() if case.name == name)
     seconds, error = measure(case, get_device(device), turn)
     rates = f"{case.large.bytes / seconds / 1e9:8,.0f} GB/s"

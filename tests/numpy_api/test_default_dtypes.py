@@ -215,6 +215,7 @@ def test_uint64_and_int64_compare_exactly(device):
     "call",
     [
         lambda xp: xp.arange(np.int8(3)),
+        lambda xp: xp.full(2, 2**63),
         lambda xp: xp.nan_to_num(xp.full(1, np.nan, np.float32), nan=np.float64(0.1)),
         lambda xp: xp.arange(np.float32(3)),
         lambda xp: xp.arange(0.0, 4.5, 2.0, dtype=int),

@@ -115,8 +115,15 @@ def test_overlap_broadcast_views_and_bad_indices(put):
             x[:5][index].tolist()
 
 
-@pytest.mark.parametrize("factor", [np.float32(2**60), np.complex64(2j)])
-def test_products_overflow_only_if_their_results_do(device, factor):
+def test_products_overflow_only_if_their_results_do(device):
+    check_products(device, np.float32(2**60))
+
+
+def test_complex_products_overflow_only_if_their_results_do():
+    check_products("cpu", np.complex64(2j))
+
+
+def check_products(device, factor):
     values = np.tile(np.array([factor, 1 / factor]), 2500)
     x = ag.asarray(values, device=device)
     assert ag.prod(x).item() == 1

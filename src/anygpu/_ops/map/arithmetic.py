@@ -261,6 +261,11 @@ with_gradients(
 for _choice in (choose, select):
     with_gradients(_choice, None, lambda g, c, *_: where(c, g, 0), lambda g, c, *_: where(c, 0, g))
 
+
+def _numeric(dtype: dtypes.DType) -> dtypes.DType:
+    return dtypes.int8 if dtype == dtypes.bool_ and dtypes.follows_numpy() else dtype
+
+
 add = binary("add", operator.add, "bifc", "`x1 + x2`.")
 subtract = binary("subtract", operator.sub, "ifc", "`x1 - x2`.")
 multiply = binary("multiply", operator.mul, "bifc", "`x1 * x2`.")
@@ -282,5 +287,5 @@ greater_equal = _comparison("greater_equal", operator.ge, "bif", "`x1 >= x2`.")
 positive = unary("positive", identity, "ifc", "`+x`.")
 negative = unary("negative", operator.neg, "ifc", "`-x`.")
 abs = unary("abs", _ABS, "bifc", "The absolute value.", dtypes.real_of)
-conj = unary("conj", _CONJUGATE, "Ifc", "The complex conjugate.")
+conj = unary("conj", _CONJUGATE, "bifc", "The complex conjugate.", _numeric)
 bitwise_invert = unary("bitwise_invert", operator.invert, "bi", "`~x`.")

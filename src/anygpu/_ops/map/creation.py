@@ -205,7 +205,8 @@ def full(
         fill_value = asarray(fill_value, dtype=dtype, device=device)
         dtype, device = fill_value.dtype, fill_value.device
     elif dtype is None:
-        dtype = result_dtype([fill_value])
+        is_huge = type(fill_value) is int and fill_value >= 2**63
+        dtype = dtypes.uint64 if is_huge else result_dtype([fill_value])
     result = empty(shape, dtype, device=device)
     assign(result, fill_value)
     return result
