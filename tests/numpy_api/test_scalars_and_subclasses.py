@@ -28,6 +28,7 @@ VALUES = {
     "a median": lambda xp, x: xp.median(x),
     "a product": lambda xp, x: x[0] @ x[1],
     "a norm": lambda xp, x: xp.linalg.norm(x),
+    "one of several results": lambda xp, x: xp.linalg.slogdet(x)[1],
     "arithmetic": lambda xp, x: 0 + xp.sqrt(x[0, 0, ...]),
     "a copy of one": lambda xp, x: x.max().copy(),
     "its real part": lambda xp, x: x.max().real,

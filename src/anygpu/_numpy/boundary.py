@@ -71,8 +71,9 @@ def _widened(function: Callable[..., Any], package: str) -> Callable[..., Any]:
                 if type(value) is not Array:
                     chosen = convert
         result = chosen(*arguments, **keywords)
-        if type(result) is Array and not result._layout.shape:
-            _mark_scalar(function, result, (*arguments, *keywords.values()))
+        for part in result if isinstance(result, tuple) else (result,):
+            if type(part) is Array and not part._layout.shape:
+                _mark_scalar(function, part, (*arguments, *keywords.values()))
         return result
 
     return call
