@@ -4,7 +4,7 @@
     pip install -r CHECKOUT/requirements.txt
     python scripts/array_api_tests.py CHECKOUT [--device D] [--examples N] [PYTEST ARGUMENTS]
 
-Dtypes that the device lacks are left out, and the examples are the same in every run.
+The examples are the same in every run.
 """
 
 import argparse
@@ -15,8 +15,6 @@ import tempfile
 from pathlib import Path
 
 import anygpu as ag
-
-WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 
 
 def main() -> int:
@@ -30,7 +28,7 @@ def main() -> int:
     if not (options.checkout / "array_api_tests").is_dir():
         parser.error(f"{options.checkout} is no checkout of data-apis/array-api-tests")
     try:
-        offered = ag.__array_namespace_info__().dtypes(device=options.device)
+        ag.empty(0, device=options.device)
     except ag.DeviceError as error:
         parser.error(str(error))
     if not any(argument.startswith("array_api_tests") for argument in for_pytest):
@@ -41,7 +39,6 @@ def main() -> int:
         environment = os.environ | {
             "ANYGPU_DEVICE": options.device,
             "ARRAY_API_TESTS_MODULE": "anygpu",
-            "ARRAY_API_TESTS_SKIP_DTYPES": ",".join(n for n in WIDE_DTYPES if n not in offered),
             "HYPOTHESIS_STORAGE_DIRECTORY": storage,
         }
         return subprocess.run(command, cwd=options.checkout, env=environment).returncode

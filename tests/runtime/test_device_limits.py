@@ -161,8 +161,6 @@ def test_an_array_past_the_floors_binding():
 def test_counts_past_32_bits_do_not_wrap():
     device, driver = fake_gpu("floor")
     x = ag.broadcast_to(ag.asarray(np.ones(1, np.int32), device=device), (2**32 + 64,))
-    with pytest.raises(ValueError, match="has no index for 4,294,967,360 values"):
-        x.argmax()
     with pytest.raises(ValueError, match=r"from 0 to 2\*\*31 - 1"):
         count_visits(x[:1], threads=2**31)
     assert not driver.arguments_of("dispatch")

@@ -28,6 +28,7 @@ from anygpu._core.complexes import Complex, ComplexElement
 from anygpu._core.dtypes import ELEMENT, float32
 from anygpu._core.layout import Layout, Shape, merge_axes
 from anygpu.lang import Const, bitcast, checked_index, helper, i32, struct, u32, u64
+from anygpu.lang._target import Target
 from anygpu.lang._types import ELEMENTS, Element
 
 Known = dict[int, list[Any]]  # for some steps, the values at neighbouring columns
@@ -82,6 +83,11 @@ class Formula:
     row_extents: tuple[i32, ...]  # all but the outermost
     column_extents: Const[tuple[int, ...]]  # likewise; compiled in, to keep division cheap
     width: Const[int]  # this many neighbouring columns never straddle an axis
+
+    def is_emulated(self, target: Target) -> bool:
+        """Whether it computes in emulated float64, which is too much code to unroll."""
+        kinds = {step.detail.dtype for step in self.steps if step.kind == "call"}
+        return not target.float64 and not kinds.isdisjoint(("float64", "complex128"))
 
     def evaluate(
         self, row: int, column: int, count: int, results: Sequence[Any], partners: Sequence[Any]

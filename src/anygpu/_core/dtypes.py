@@ -11,7 +11,6 @@ import numpy as np
 
 from anygpu._core.complexes import ComplexElement
 from anygpu._core.default_float import default_float
-from anygpu._runtime.devices import Device
 from anygpu.lang._types import ELEMENTS, Element
 
 DType: TypeAlias = np.dtype[Any]
@@ -62,10 +61,6 @@ def complex_of(dtype: DType) -> DType:
 def widened(dtype: DType) -> DType:
     """The dtype of 32 bits or more in which arithmetic on this one is done."""
     return dtype if dtype.itemsize >= 4 else float32 if is_float(dtype) else int32
-
-
-def supported(device: Device) -> list[DType]:
-    return list(ELEMENT)
 
 
 def as_dtype(dtype: Any) -> DType:

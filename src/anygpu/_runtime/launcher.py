@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Extent = int | Sequence[int]
 MAX_ELEMENTS = 2**31 - 1
 _WORK_PER_INVOCATION = 64  # assumed where the caller gives no estimate
+_EMULATED_FLOAT = 128
 
 
 class Program:
@@ -35,6 +36,8 @@ class Program:
         self.name = specialization.kernel.name
         self.handle = handle
         self.scalars = specialization.scalars
+        # How many plain operations one of its own counts for, in the time that a watchdog sees.
+        self.slowdown = _EMULATED_FLOAT if specialization.emulates_float64 else 1
         self.alignments = list(specialization.alignments.items())
         described = list(zip(specialization.buffers, specialization.kernel.buffers, strict=True))
         # The argument behind each binding (None for the error word), and whether it is written.
@@ -210,6 +213,7 @@ class Kernel:
         counted = work is not None
         if work is None:
             work = math.prod(grid) * math.prod(shape) * _WORK_PER_INVOCATION
+        work *= program.slowdown
         return Command(device, program, flat.bindings, flat.words, grid, work, counted, arguments)
 
 

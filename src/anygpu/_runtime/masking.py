@@ -38,6 +38,7 @@ MASKS: dict[str, Callable[[Capabilities], Capabilities]] = {
     "no-dot": lambda offered: _without(offered, int8_dot=False),
     "no-float64": lambda offered: _without(offered, float64=False),
     "no-int64": lambda offered: _without(offered, int64=False),
+    "no-native-exp": lambda offered: _without(offered, native_exp=False),
     SAFE: lambda offered: _without(offered, matrix=None, subgroup_size=0, int8_dot=False),
 }
 

@@ -135,6 +135,7 @@ def run(commands: Sequence[Command], places: Mapping[Storage, Span]) -> None:
     for command, (start, duration) in zip(commands, times, strict=True):
         known = duration > 0 and not command.program.reports_errors
         traffic = sum(end - first for _, first, end, _ in command.accesses())
+        operations = command.work / command.program.slowdown
         for each in list(active):
             each.events.append(
                 Event(
@@ -145,6 +146,6 @@ def run(commands: Sequence[Command], places: Mapping[Storage, Span]) -> None:
                     max(0.0, origin + start - each._started),
                     duration,
                     traffic / duration / 1e9 if known else None,
-                    command.work / duration if known and command.counted else None,
+                    operations / duration if known and command.counted else None,
                 )
             )

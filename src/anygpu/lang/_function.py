@@ -25,6 +25,13 @@ class Specialization:
     buffers: list[Source]
     scalars: list[Source]
     alignments: dict[int, int]
+    emulates_float64: bool  # its arithmetic, that is; moving one costs nothing extra
+
+
+def _is_float64_arithmetic(statement: ir.Statement) -> bool:
+    if type(statement) is not ir.Compute or statement.result.type is not ir.Type.F64:
+        return False
+    return statement.op not in (ir.Op.SELECT, ir.Op.BITCAST, ir.Op.CONVERT)
 
 
 class Function:
@@ -69,6 +76,7 @@ class Function:
             inside = {name: kind.rebuild(value, counts, name) for (name, kind), value in named}
             self.body.trace(self.body.bind((), inside), is_kernel=True)
             needed = _finish.remove_dead_code(kernel)
+            slow = not target.float64 and any(map(_is_float64_arithmetic, ir.walk(kernel.body)))
             if emulate_wide_types():
                 needed = _finish.remove_dead_code(kernel)
         _finish.describe_memory(kernel)
@@ -76,7 +84,7 @@ class Function:
         scalars = {s: v for s, v in builder.scalars.items() if v in needed}
         kernel.buffers, kernel.scalars = list(buffers.values()), list(scalars.values())
         self._check_limits(kernel, target)
-        return Specialization(kernel, list(buffers), list(scalars), builder.alignments)
+        return Specialization(kernel, list(buffers), list(scalars), builder.alignments, slow)
 
     def _check_limits(self, kernel: ir.Kernel, target: Target) -> None:
         shared = sum(m.length * m.element.size for m in kernel.arrays if m.space is ir.Space.SHARED)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from anygpu._backends.vulkan import _spirv as spirv
 from anygpu._backends.vulkan._interface import Dialect
 from anygpu._backends.vulkan._module import Module
-from anygpu._backends.vulkan._spirv import Access, Capability, Code, Decoration, Scope, Storage
+from anygpu._backends.vulkan._spirv import Access, Capability, Code, Decoration, Storage
 from anygpu.lang import _ir as ir
 from anygpu.lang._ir import Space, Type
 from anygpu.lang._target import MAX_BUFFERS
@@ -86,7 +86,7 @@ class Addressing:
         pointer = module.pointer(storage, pointee)
         return module.value(Code.ACCESS_CHAIN, pointer, view, module.integer(0), position)
 
-    def access(self, memory: ir.Memory, size: int, writing: bool) -> tuple[int, ...]:
+    def access(self, memory: ir.Memory, size: int) -> tuple[int, ...]:
         """The memory operands of a load or store of `size` aligned bytes."""
         if memory.space is Space.BUFFER:
             mask = Access.NON_PRIVATE_POINTER if self._vulkan_model and self._shares_buffers else 0
@@ -94,8 +94,9 @@ class Addressing:
                 return (mask | Access.ALIGNED, size)
             return (mask,) if mask else ()
         if memory.space is Space.SHARED and self._vulkan_model:
-            mask = Access.MAKE_POINTER_AVAILABLE if writing else Access.MAKE_POINTER_VISIBLE
-            return (mask | Access.NON_PRIVATE_POINTER, self._module.word(Scope.WORKGROUP))
+            # Barriers publish the writes. Mesa 22's llvmpipe takes an access that publishes itself
+            # for a barrier, and under a condition then abandons part of the workgroup.
+            return (Access.NON_PRIVATE_POINTER,)
         return ()
 
     def decorate_views(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from anygpu._backends._factoring import Products
 from anygpu._backends.vulkan import _spirv as spirv
 from anygpu._backends.vulkan._addressing import FIRST_FREE_ID, Addressing, Index
 from anygpu._backends.vulkan._interface import SPILL_BINDING, Dialect, place_parameters
@@ -55,6 +56,7 @@ class _Emitter:
         self._built_ins: dict[int, int] = {}
         self._loops: list[tuple[int, int]] = []  # where Break and Continue go
         self._functions: dict[ir.Routine, int] = {}
+        self._products = Products()
         self._operations = Operations(module, dialect)
         self._handlers: dict[type, Callable[[Any], None]] = {
             ir.Compute: self._compute,
@@ -186,6 +188,8 @@ class _Emitter:
             if self._dialect.folds_identities and result.type in _FLOATS:
                 self._hide_identities(op, operands, ids)
         self._ids[result] = self._operations.compute(op, result.type, operands[0].type, ids)
+        if self._products.note(statement):
+            self._operations.pin(self._ids[result])
 
     def _hide_identities(self, op: Op, operands: Sequence[ir.Operand], ids: list[int]) -> None:
         """Pass a zero or repeated operand through a choice that the driver cannot see through."""
@@ -276,7 +280,7 @@ class _Emitter:
         memory, element, results = statement.memory, statement.element, statement.results
         root, offset = self._index(statement.index)
         width = addressing.unit(memory, len(results))
-        access = addressing.access(memory, element.size * width, writing=False)
+        access = addressing.access(memory, element.size * width)
         for first in range(0, len(results), width):
             pointer = addressing.pointer(memory, element, width, Index(root, offset + first))
             value = module.value(Code.LOAD, module.vector(element, width), pointer, *access)
@@ -304,7 +308,7 @@ class _Emitter:
             values = [self._operations.rounded(kind, *values)]
         elif element.size < 4:
             values = [module.value(Code.U_CONVERT, kind, *values)]
-        access = addressing.access(memory, element.size * width, writing=True)
+        access = addressing.access(memory, element.size * width)
         for position, value in enumerate(values):
             pointer = addressing.pointer(memory, element, width, Index(root, offset + position))
             module.do(Code.STORE, pointer, value, *access)
@@ -335,7 +339,7 @@ class _Emitter:
         else:
             words, shift = self._id(statement.stride), module.word(width.bit_length() - 1)
             stride = module.reused(Code.SHIFT_RIGHT_LOGICAL, module.type(Type.U32), words, shift)
-        access = addressing.access(memory, 16, writing=isinstance(statement, ir.MatrixStore))
+        access = addressing.access(memory, 16)
         return (pointer, module.word(statement.column_major), stride, *access)
 
     def _matrix_load(self, statement: ir.MatrixLoad) -> None:
@@ -360,8 +364,8 @@ class _Emitter:
         semantics = Semantics.ACQUIRE_RELEASE | Semantics.WORKGROUP_MEMORY
         if statement.buffers:
             semantics |= Semantics.UNIFORM_MEMORY
-            if self._vulkan_model:
-                semantics |= Semantics.MAKE_AVAILABLE | Semantics.MAKE_VISIBLE
+        if self._vulkan_model:
+            semantics |= Semantics.MAKE_AVAILABLE | Semantics.MAKE_VISIBLE
         workgroup = module.word(Scope.WORKGROUP)
         module.do(Code.CONTROL_BARRIER, workgroup, workgroup, module.word(semantics))
 

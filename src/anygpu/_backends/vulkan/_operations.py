@@ -171,15 +171,20 @@ class Operations:
         feeds another have no FMA to lose, and they are what compensated arithmetic is made of.
         """
         if code == Code.F_MUL:
-            pinned = self._products.intersection(operands) - self._pinned
+            pinned = self._products.intersection(operands)
             self._products.add(value)
         elif code in (Code.F_ADD, Code.F_SUB) and self._products.isdisjoint(operands):
             pinned = {value}
         else:
             return
-        self._pinned |= pinned
         for target in sorted(pinned):
-            self._module.decorate(target, Decoration.NO_CONTRACTION)
+            self.pin(target)
+
+    def pin(self, value: int) -> None:
+        """Have the driver compute a float just as it is written."""
+        if value not in self._pinned:
+            self._pinned.add(value)
+            self._module.decorate(value, Decoration.NO_CONTRACTION)
 
     def _composed(self, op: Op, kind: Type, source: Type, operands: list[int]) -> int:
         module = self._module
@@ -224,6 +229,15 @@ class Operations:
         self._module.capabilities.add(Capability.FLOAT16)
         return self._module.vector(Type.F16, 2)
 
+    def _widened(self, value: int, signed: bool) -> int:
+        """To a U64. Mesa 22 compares a sign-extended number as if the least i32 were +2**31."""
+        module, wide = self._module, self._module.type(Type.U64)
+        if not signed:
+            return module.value(Code.U_CONVERT, wide, value)
+        biased = module.value(Code.BITWISE_XOR, module.type(Type.U32), value, module.word(1 << 31))
+        bias = module.constant(Type.U64, 1 << 31)
+        return module.value(Code.I_SUB, wide, self._widened(biased, signed=False), bias)
+
     def _convert(self, kind: Type, source: Type, value: int) -> int:
         module = self._module
         if source.is_float and kind.is_float:
@@ -234,10 +248,10 @@ class Operations:
             code = Code.CONVERT_S_TO_F if source.is_signed else Code.CONVERT_U_TO_F
         elif kind.size == source.size:
             code = Code.BITCAST
-        elif source.is_signed or kind.size < source.size:
+        elif kind.size < source.size:
             code = Code.S_CONVERT
         else:
-            value = module.value(Code.U_CONVERT, module.type(Type.U64), value)
+            value = self._widened(value, source.is_signed)
             if not kind.is_signed:
                 return value
             code = Code.BITCAST

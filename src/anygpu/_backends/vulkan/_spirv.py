@@ -224,8 +224,6 @@ class Semantics:
 
 class Access:
     ALIGNED = 2
-    MAKE_POINTER_AVAILABLE = 8
-    MAKE_POINTER_VISIBLE = 16
     NON_PRIVATE_POINTER = 32
 
 

@@ -5,6 +5,7 @@ import math
 import struct
 from dataclasses import dataclass
 
+from anygpu._backends._factoring import Products
 from anygpu._backends._source import INFIX, UNSIGNED, SourceWriter, scalar_type
 from anygpu.lang import _ir as ir
 from anygpu.lang._ir import Op, Type
@@ -70,6 +71,7 @@ class Expressions(SourceWriter, abc.ABC):
         super().__init__(kernel)
         self.dialect = dialect
         self._made_by: dict[ir.Operand, Op] = {}
+        self._products = Products()
 
     def declaration(self, name: str, kind: Type, count: int = 1) -> str:
         return f"let {name}"
@@ -141,6 +143,8 @@ class Expressions(SourceWriter, abc.ABC):
             self._hidden(operand) if self._must_hide(statement, position) else self.text(operand)
             for position, operand in enumerate(statement.operands)
         ]
+        if self._products.note(statement):
+            texts[-1] = self._hidden(statement.operands[-1])
         a, b = texts[0], texts[-1]
         match op:
             case Op.SHIFT_LEFT | Op.SHIFT_RIGHT:
@@ -157,6 +161,9 @@ class Expressions(SourceWriter, abc.ABC):
                 return f"-{a}" if kind.is_float else f"{kind}(0) - {a}"
             case Op.SELECT:
                 return f"select({b}, {texts[1]}, {a})"
+            case Op.CONVERT if source is Type.I32 and kind.is_integer and kind.size == 8:
+                # As in SPIR-V, by way of an unsigned number, which Mesa 22 compares rightly.
+                return self.bitcast(f"u64(bitcast<u32>({a}) ^ 0x80000000u) - 0x80000000lu", kind)
             case Op.CONVERT if source.is_integer and kind.is_integer:
                 resized = f"{'i' if source.is_signed else 'u'}{8 * kind.size}({a})"
                 return self.bitcast(resized, kind)

@@ -48,6 +48,21 @@ def _shifted_add(x: Any) -> None:
 CASES = [
     _named("add", "f32", _floats, tier=Tier.SMOKE, large=_squares(2)),
     _named("add", "f16", lambda d: [d.normal(11, 25, dtype=np.float16) for _ in "ab"], limit=1e-6),
+    _named(
+        "add",
+        "float64",
+        lambda d: [d.normal(11, 25, dtype=np.float64) for _ in "ab"],
+        limit=0.0,
+        large=Large(
+            lambda d: [d.normal(_SIDE, _SIDE, dtype=np.float64) for _ in "ab"], 24 * _SIDE**2
+        ),
+    ),
+    _same(
+        "less",
+        "widened int32",
+        lambda d: [d.integers(-5, 5, 341, dtype=np.int32)],
+        lambda x: x.astype(np.int64) < 1,
+    ),
     _named("add", "long rows", lambda d: (d.normal(11, 2501), d.normal(2501))),
     _named("multiply", "broadcast", lambda d: (d.normal(3, 1, 20), d.normal(5, 1))),
     _named("multiply", "int8", lambda d: [d.integers(-128, 128, 341, dtype=np.int8) for _ in "ab"]),

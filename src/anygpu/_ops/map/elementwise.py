@@ -132,7 +132,7 @@ def _bindable(output: Output) -> Iterator[Output]:
 def _tiled(output: Output) -> Command | None:
     """Tiles hold no complex numbers, but a plain copy can move one as a long integer."""
     array, term = output.array, output.term
-    if array.dtype == dtypes.complex64 and isinstance(term, Input) and array.device.target.int64:
+    if array.dtype == dtypes.complex64 and isinstance(term, Input):
         array, source = (Array(x._storage, dtypes.uint64, x._layout) for x in (array, term.array))
         output = replace(output, array=array, term=replace(term, array=source))
     return None if dtypes.is_complex(array.dtype) else tiled_command(output)
@@ -164,7 +164,7 @@ def _command(outputs: Sequence[Output]) -> Command:
         return _elementwise(
             out, rows, columns, 1, _TURNS_ON_CPU, groups=groups, workgroup=lanes, work=work
         )
-    width = 1 if lanes else math.gcd(columns, formula.width)
+    width = 1 if lanes or formula.is_emulated(device.target) else math.gcd(columns, formula.width)
     runs = columns // width
     return _elementwise(out, rows, runs, width, 1, threads=(runs, rows), work=work)
 

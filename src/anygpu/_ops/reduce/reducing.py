@@ -142,7 +142,8 @@ def _workgroup(device: Device) -> int:
 
 def _command(job: Pass, columns: int, splits: _Splits, device: Device) -> Command:
     (team, width, _, count), steps = splits, len(job.source.steps)
-    slots, at_once = job.outer * count, 1 if steps > _LONG_FORMULA else 4 if width == 1 else 2
+    is_long = steps > _LONG_FORMULA or job.source.is_emulated(device.target)
+    slots, at_once = job.outer * count, 1 if is_long else 4 if width == 1 else 2
     work = job.outer * job.length * job.inner * (8 + steps)
     if job.inner > 1:
         return reduce_columns(job, width, at_once, threads=(job.inner // width, slots), work=work)

@@ -65,8 +65,6 @@ def reduce_into(
         for part in parts:
             reduce_into(out[part.key], fold, part.term, part.shape, axes, mean)
         return
-    if fold.locates and length > np.iinfo(out.dtype).max:
-        raise ValueError(f"arg{fold.kind}: {out.device} has no index for {length:,} values")
     both = allocate((2, *out.shape), np.dtype(fold.element.dtype), out.device)
     for half, part in zip(both, parts, strict=True):
         reduce_into(half, replace(fold, locates=False), part.term, part.shape, axes)
