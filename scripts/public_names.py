@@ -25,6 +25,7 @@ MODULES = (
     ".nn",
     ".nn.mixers",
     ".nn.sampling",
+    ".optim",
     ".quant",
     ".llm",
     ".lang",

@@ -31,6 +31,7 @@ _SUBPACKAGES = (
     "linalg",
     "llm",
     "nn",
+    "optim",
     "quant",
     "random",
     "special",
@@ -108,6 +109,7 @@ if _typing.TYPE_CHECKING:
     from anygpu import linalg as linalg
     from anygpu import llm as llm
     from anygpu import nn as nn
+    from anygpu import optim as optim
     from anygpu import quant as quant
     from anygpu import random as random
     from anygpu import special as special

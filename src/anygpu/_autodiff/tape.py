@@ -23,7 +23,7 @@ from anygpu._runtime.storage import Storage
 
 Gradients = Iterable[tuple[Array, Array]]  # views, each with its gradient
 Pullback = Callable[[list[Array | None]], Gradients]
-_WRAPPERS = ("apply", "call", "convert", "launch", "method")
+_WRAPPERS = ("apply", "cached_call", "call", "convert", "launch", "method")
 _MOST_COMPARED = 16  # writes to one storage that are tested for overlap; later ones are assumed to
 
 

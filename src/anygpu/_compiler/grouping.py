@@ -307,4 +307,7 @@ def grouped(operators: list[Operator], kept: Collection[Storage]) -> list[Operat
             if first is not second:
                 first.absorb(second)
     left = sorted((group for group in groups if group.merged_into is None), key=lambda g: g.place)
+    for group in groups:  # these cycles would hold the arrays until the next garbage collection
+        group.earlier.clear()
+        group.later.clear()
     return [group.loop.operator() if group.loop else group.operator for group in left]

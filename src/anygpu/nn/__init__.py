@@ -18,7 +18,7 @@ from anygpu.nn._activation import (
     xielu,
 )
 from anygpu.nn._attention.cache import KVCache
-from anygpu.nn._attention.dense import attention
+from anygpu.nn._attention.gradient import attention
 from anygpu.nn._attention.indexer import lightning_indexer
 from anygpu.nn._attention.paged import paged_attention
 from anygpu.nn._convolution.folding import fold, unfold
@@ -26,18 +26,30 @@ from anygpu.nn._convolution.layers import conv1d, conv2d, conv3d, conv_transpose
 from anygpu.nn._convolution.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from anygpu.nn._convolution.resampling import adaptive_avg_pool2d, interpolate
 from anygpu.nn._embedding import embedding
-from anygpu.nn._experts.operator import add_id, matmul_id
+from anygpu.nn._experts.gradient import add_id, matmul_id
 from anygpu.nn._experts.router import topk_moe
 from anygpu.nn._grid_sample import grid_sample
 from anygpu.nn._hadamard import fwht
 from anygpu.nn._hyper import hc_comb, hc_post, hc_pre
-from anygpu.nn._linear.layer import linear
+from anygpu.nn._linear.gradient import linear
+from anygpu.nn._losses import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    linear_cross_entropy,
+    log_softmax,
+    mse_loss,
+    nll_loss,
+)
 from anygpu.nn._norm import group_norm, layer_norm, normalize, rms_norm
 from anygpu.nn._recurrent.convolution import ssm_conv
 from anygpu.nn._recurrent.layers import gated_delta_net, gated_linear_attn, ssm_scan, wkv6, wkv7
 from anygpu.nn._rope import Rotation, rope, rotary, yarn
 from anygpu.nn._softmax import softmax
 from anygpu.nn._timestep import timestep_embedding
+from anygpu.nn._training import batch_norm, dropout
 
 __all__ = [
     "KVCache",
@@ -47,11 +59,15 @@ __all__ = [
     "attention",
     "avg_pool1d",
     "avg_pool2d",
+    "batch_norm",
+    "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
     "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "cross_entropy",
+    "dropout",
     "elu",
     "embedding",
     "fold",
@@ -68,14 +84,21 @@ __all__ = [
     "hc_comb",
     "hc_post",
     "hc_pre",
+    "huber_loss",
     "interpolate",
+    "kl_div",
+    "l1_loss",
     "layer_norm",
     "leaky_relu",
     "lightning_indexer",
     "linear",
+    "linear_cross_entropy",
+    "log_softmax",
     "matmul_id",
     "max_pool1d",
     "max_pool2d",
+    "mse_loss",
+    "nll_loss",
     "normalize",
     "paged_attention",
     "relu",

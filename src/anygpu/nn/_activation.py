@@ -8,15 +8,21 @@ from typing import Any, Literal
 
 import numpy as np
 
+from anygpu._autodiff.elementwise import with_gradients, with_slopes
+from anygpu._autodiff.primitive import has_gradient
 from anygpu._compiler.terms import Call
 from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.layout import axis_index, broadcast_shapes
+from anygpu._numpy.elementary import exp, expm1, sin
+from anygpu._numpy.numeric import clip
 from anygpu._ops.map import elementwise
+from anygpu._ops.map.arithmetic import where
 from anygpu._ops.map.creation import as_term
 from anygpu.nn import _activation_formulas as formulas
 from anygpu.nn._checking import check_choice, check_floats
-from anygpu.nn._plain import has_float64
+from anygpu.nn._plain import has_float64, wide
+from anygpu.special import ndtr
 
 
 def _apply(
@@ -37,6 +43,39 @@ def _apply(
 
 
 _GELUS = {"none": formulas.gelu, "tanh": formulas.gelu_tanh, "quick": formulas.gelu_quick}
+
+
+def _gated_slope(x: Array, inner: Array, inner_slope: Any) -> Array:
+    """Of `x * sigmoid(inner)`."""
+    gate = sigmoid(inner)
+    return gate * (1 + x * (1 - gate) * inner_slope)  # type: ignore[no-any-return]
+
+
+def _gelu_tanh_slope(x: Array) -> Array:
+    scale = math.sqrt(8 / math.pi)
+    return _gated_slope(x, scale * x * (1 + 0.044715 * x * x), scale * (1 + 3 * 0.044715 * x * x))
+
+
+def _hardswish_slope(x: Array) -> Array:
+    return where(x <= -3, 0, where(x >= 3, 1, x / 3 + 0.5))
+
+
+def _xielu_slope(x: Array, positive: float, negative: float, beta: float, eps: float) -> Array:
+    return where(x > 0, 2 * positive * x, negative * where(x < eps, expm1(x), -1)) + beta
+
+
+with_slopes(formulas.sigmoid, lambda x: sigmoid(x) * sigmoid(-x))
+with_slopes(formulas.silu, lambda x: _gated_slope(x, x, 1))
+with_slopes(formulas.gelu, lambda x: ndtr(x) + x * exp(-0.5 * x * x) * (math.tau**-0.5))
+with_slopes(formulas.gelu_tanh, _gelu_tanh_slope)
+with_slopes(formulas.gelu_quick, lambda x: _gated_slope(x, 1.702 * x, 1.702))
+with_slopes(formulas.elu, lambda x, alpha: where(x > 0, 1, alpha * exp(where(x > 0, 0, x))))
+with_slopes(formulas.scaled_softplus, lambda x, b, most: where(x * b > most, 1, sigmoid(x * b)))
+with_slopes(formulas.hardswish, _hardswish_slope)
+with_slopes(formulas.xielu, _xielu_slope)
+with_gradients(formulas.relu, lambda g, x: where(x <= 0, 0, g))
+with_gradients(formulas.leaky_relu, lambda g, x, slope: where(x > 0, g, g * slope))
+with_gradients(formulas.hardsigmoid, lambda g, x: where(abs(x) < 3, g / 6, 0))
 
 
 def sigmoid(x: Array, /) -> Array:
@@ -100,6 +139,10 @@ def xielu(
 
 def snake(x: Array, /, alpha: Array, scale: Array | None = None) -> Array:
     """`x + scale * sin(alpha * x) ** 2`, with broadcasting. `scale` defaults to `1 / alpha`."""
+    if has_gradient(x, alpha, scale):
+        check_floats("snake", x=x, alpha=alpha, scale=scale)
+        height = 1 / (wide(alpha) + 1e-9) if scale is None else scale
+        return (x + height * sin(alpha * wide(x)) ** 2).astype(x.dtype, copy=False)
     given = {} if scale is None else {"scale": scale}
     return _apply("snake", formulas.snake, x=x, alpha=alpha, **given)
 
@@ -115,19 +158,33 @@ def _halves(name: str, x: Array, axis: int) -> tuple[Array, Array]:
 
 
 _sigmoid_gate = formulas.gate_of(formulas.sigmoid)
+_GATING = {
+    "swiglu": formulas.silu,
+    "geglu": formulas.gelu_tanh,
+    "geglu_erf": formulas.gelu,
+    "geglu_quick": formulas.gelu_quick,
+    "reglu": formulas.relu,
+}
 _GATES: dict[str, Callable[..., float]] = {
-    "swiglu": formulas.gate_of(formulas.silu),
-    "geglu": formulas.gate_of(formulas.gelu_tanh),
-    "geglu_erf": formulas.gate_of(formulas.gelu),
-    "geglu_quick": formulas.gate_of(formulas.gelu_quick),
-    "reglu": formulas.gate_of(formulas.relu),
+    **{kind: formulas.gate_of(activation) for kind, activation in _GATING.items()},
     "swiglu_oai": formulas.swiglu_oai,
 }
+
+
+def _gated_plainly(x: Array, up: Array, kind: str, limit: float | None, alpha: float) -> Array:
+    gate, up = wide(x), wide(up)
+    if limit is not None:
+        gate, up = clip(gate, -math.inf, limit), clip(up, -limit, limit)
+    if kind == "swiglu_oai":
+        return (gate * sigmoid(alpha * gate) * (up + 1)).astype(x.dtype, copy=False)
+    return (_apply("gated", _GATING[kind], x=gate) * up).astype(x.dtype, copy=False)
 
 
 def glu(x: Array, /, axis: int = -1) -> Array:
     """The first half of `x` along an axis, times the sigmoid of the second half."""
     up, gate = _halves("glu", x, axis)
+    if has_gradient(x):
+        return sigmoid(gate) * up
     return _apply("glu", _sigmoid_gate, gate=gate, up=up)
 
 
@@ -154,6 +211,8 @@ def gated(
     pair = _halves("gated", x, -1) if up is None else (x, up)
     if pair[0].shape != pair[1].shape:
         raise ValueError(f"gated: x has shape {pair[0].shape}, but up has {pair[1].shape}")
+    if has_gradient(*pair):
+        return _gated_plainly(pair[swapped], pair[not swapped], kind, limit, alpha)
     numbers = [] if limit is None else [limit]
     if kind == "swiglu_oai":
         numbers = [limit or math.inf, alpha]

@@ -164,7 +164,7 @@ def fwht(x: Array, /) -> Array:
     check_floats("fwht", x=x)
     if not x.ndim or x.shape[-1].bit_count() != 1:
         raise ValueError(f"fwht: the last axis of shape {x.shape} is not a power of two")
-    if _plain.has_float64(x):
+    if _plain.needs_plain(x):
         return _plain.fwht(x)
     result = allocate(x.shape, x.dtype, x.device)
     with _probe.verified(x.device):

@@ -44,7 +44,7 @@ def hc_pre(x: Array, weight: Array, *, gated: bool = False, scale: float = 1.0) 
     `weight` is (T, n). If `gated` it is (T, n, D), and its sigmoid does the weighting.
     """
     n = match_shapes("hc_pre", x=(x, "T n D"), weight=(weight, "T n D" if gated else "T n"))
-    if _plain.has_float64(x, weight):
+    if _plain.needs_plain(x, weight):
         return _plain.hc_pre(x, weight, gated, scale)
     result = allocate((n["T"], 1, n["D"]), x.dtype, x.device)
     if x.size:
@@ -116,7 +116,7 @@ def hc_comb(
             f"hc_comb takes eps from 0 and 1 to {_MOST_ITERATIONS} iterations, "
             f"not {eps} and {iterations!r}"
         )
-    if _plain.has_float64(mix, scale, base):
+    if _plain.needs_plain(mix, scale, base):
         return _plain.hc_comb(mix, scale, base, eps, iterations, n)
     result = allocate((tokens, n * n), mix.dtype, mix.device)
     for out, part in batches([result, mix], [1]) if tokens else ():
@@ -159,7 +159,7 @@ def hc_post(y: Array, x: Array, post: Array, comb: Array | None = None) -> Array
     mixing = {} if comb is None else {"comb": (comb, "T n n")}
     n = match_shapes("hc_post", x=(x, "T n D"), y=(y, "T D"), post=(post, "T n"), **mixing)
     _check_streams("hc_post", n["n"])
-    if _plain.has_float64(y, x, post, comb):
+    if _plain.needs_plain(y, x, post, comb):
         return _plain.hc_post(y, x, post, comb)
     result = allocate(x.shape, x.dtype, x.device)
     arrays = [result, y, x, post, *([] if comb is None else [comb])]

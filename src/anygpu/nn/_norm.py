@@ -212,7 +212,7 @@ def _run(
     if not eps >= 0:
         raise ValueError(f"{name}: eps is {eps}, but must not be negative")
     device = device_of(name, [a._storage for a in (x, weight, bias) if a is not None])
-    if _plain.has_float64(x, weight, bias):
+    if _plain.needs_plain(x, weight, bias):
         return _plain.norm(name, x, weight, bias, eps, axes, group)
     weight, bias = (a if a is None or a.ndim == 1 else a.reshape(-1) for a in (weight, bias))
     result = allocate(x.shape, x.dtype, device)

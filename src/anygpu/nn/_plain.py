@@ -1,4 +1,4 @@
-"""Plain definitions of the operators on rows, in array code. They serve float64.
+"""Plain definitions of the operators on rows. They serve float64 and gradients.
 
 Here and in the other `plain` modules, the arguments have passed their operator's checks.
 """
@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from anygpu._autodiff.control import stop_gradient
+from anygpu._autodiff.primitive import has_gradient
 from anygpu._core import dtypes
 from anygpu._core.array import Array, upload
+from anygpu._core.operator import current_tapes
 from anygpu._numpy.elementary import exp, logaddexp, sqrt
 from anygpu._numpy.joining import concat, stack, tile
 from anygpu._numpy.ranges import arange
@@ -22,13 +25,21 @@ from anygpu.special import expit
 
 
 def has_float64(*arrays: Array | PackedArray | None) -> bool:
-    """Whether a call needs its plain definition, since the kernels compute in float32."""
+    """Then a call needs its plain definition, since the kernels compute in float32."""
     return any(isinstance(x, Array) and x.dtype == dtypes.float64 for x in arrays)
 
 
+def needs_plain(*arrays: Array | PackedArray | None) -> bool:
+    """For an operator that has no rule for its gradient."""
+    return has_float64(*arrays) or has_gradient(*arrays)
+
+
 def wide(x: Array | PackedArray) -> Array:
+    """In float64; but a gradient is no reason to compute more precisely than the kernels do."""
     dense = x.dequantize() if isinstance(x, PackedArray) else x
-    return dense.astype(dtypes.float64, copy=False)
+    return dense.astype(
+        dtypes.widened(dense.dtype) if current_tapes() else dtypes.float64, copy=False
+    )
 
 
 def softplus(x: Array) -> Array:
@@ -78,7 +89,9 @@ def masked(scores: Array, mask: Array | None) -> Array:
 
 def distances(scores: Array, offset: int) -> Array:
     """How far each key lies ahead of each query."""
-    queries, keys = (arange(n, device=scores.device) for n in (1, *scores.shape)[-2:])
+    queries, keys = (
+        arange(n, dtype=dtypes.int32, device=scores.device) for n in (1, *scores.shape)[-2:]
+    )
     return (keys - queries[:, None] - offset).reshape(scores.shape[-2:])
 
 
@@ -95,7 +108,7 @@ def softmax(
     alibi: float | None = None,
     sinks: Array | None = None,
 ) -> Array:
-    """Of float64 scores that are scaled already."""
+    """Of `wide` scores that are scaled already."""
     if not scores.size:
         return zeros_like(scores)
     z = masked(scores, mask)
@@ -103,12 +116,13 @@ def softmax(
         head = np.arange(math.prod(z.shape[-3:-2]))
         whole = 1 << len(head).bit_length() - 1
         slopes = 2.0 ** (-alibi / whole * np.where(head < whole, head + 1, head - whole + 0.5))
-        z = z - _by_head(upload(slopes, z.device), z) * abs(distances(z, offset))
+        far = abs(distances(z, offset)).astype(z.dtype)
+        z = z - _by_head(upload(slopes.astype(z.dtype), z.device), z) * far
     if causal:
         z = where(distances(z, offset) <= 0, z, -math.inf)
     hides = mask is not None or causal  # then a row that shows nothing gives zeros
     sink: Any = -math.inf if sinks is None else _by_head(wide(sinks), z)
-    peak = maximum(z.max(axis, keepdims=True), sink)
+    peak = stop_gradient(maximum(z.max(axis, keepdims=True), sink))
     peak = where(peak == -math.inf, 0.0, peak) if hides else peak
     weights = exp(z - peak)
     total = weights.sum(axis, keepdims=True) + exp(sink - peak)
@@ -129,11 +143,11 @@ def rope(x: Array, cosines: Array, sines: Array, interleaved: bool, offset: int)
 
 
 def fwht(x: Array) -> Array:
-    y, length = x, x.shape[-1]
+    y, length = wide(x), x.shape[-1]
     for bit in range(length.bit_length() - 1):
         pairs = y.reshape(x.size >> bit + 1, 2, 1 << bit)
         y = stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1)
-    return y.reshape(x.shape) / math.sqrt(length)
+    return (y.reshape(x.shape) / math.sqrt(length)).astype(x.dtype, copy=False)
 
 
 def hc_pre(x: Array, weight: Array, gated: bool, scale: float) -> Array:

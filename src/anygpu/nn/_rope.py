@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anygpu._autodiff.primitive import primitive
 from anygpu._compiler import fused_io
 from anygpu._compiler.fused_io import Strided
 from anygpu._compiler.splitting import bindable
@@ -181,6 +182,13 @@ def rotary(
     return Rotation(table, interleaved, positions.copy(), tuple(rates.tolist()), streams, scale)
 
 
+def _turned_back(
+    gradient: Array, _: Array, x: Array, rotation: Rotation, offset: int, backward: bool
+) -> tuple[Array]:
+    return (rope(gradient, rotation, offset=offset, backward=not backward),)
+
+
+@primitive(_turned_back)
 def rope(x: Array, rotation: Rotation, *, offset: int = 0, backward: bool = False) -> Array:
     """Rotate the channels of `x` from `offset` on, and copy the rest.
 

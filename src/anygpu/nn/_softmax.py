@@ -182,7 +182,7 @@ def softmax(
             raise ValueError(f"{name}: causal, alibi and sinks need the last axis, not axis {axis}")
         splits_heads = mask is not None and mask.shape[-3:] != x.shape[-3:]
         positions = _Positions(bool(causal), offset, alibi, sinks, heads, 3 + splits_heads)
-    if _plain.has_float64(x, mask, sinks):
+    if _plain.needs_plain(x, mask, sinks):
         weights = _plain.softmax(_plain.wide(x) * scale, axis, mask, causal, offset, alibi, sinks)
         return weights.astype(x.dtype, copy=False)
     out = result = allocate(x.shape, x.dtype, device)

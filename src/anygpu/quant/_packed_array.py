@@ -13,13 +13,14 @@ from anygpu._compiler import fused_io
 from anygpu._compiler.fused_io import Strided
 from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate
+from anygpu._core.dtypes import DType
 from anygpu._core.kernel import launch
 from anygpu._core.layout import Shape
 from anygpu._integers import ceil_div
 from anygpu._ops.index.indexing import check_indices
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Kernel, device_of
-from anygpu.lang import Buffer, checked_index, f32, global_id, i32, unroll
+from anygpu.lang import Buffer, checked_index, global_id, i32, unroll
 from anygpu.quant._format import GROUP, Format
 from anygpu.quant._tiles import TILE_ROWS, Tiles, slot_of
 
@@ -105,7 +106,7 @@ class PackedArray:
 
 @Kernel
 def _decode_rows(
-    out: Buffer[f32],
+    out: Buffer[Any],
     tiles: Tiles,
     indices: Strided | None,
     first_row: i32,
@@ -172,3 +173,15 @@ def pieces(weight: PackedArray, most_rows: int) -> Iterator[Shard]:
             end = None if weight._format.codebook else (start + step) * per_row
             data = shard.data[start * per_row : end]
             yield Shard(shard.first_row + start, min(step, shard.rows - start), data)
+
+
+def decoded_pieces(
+    weight: PackedArray, most_weights: int, dtype: DType
+) -> Iterator[tuple[int, Array]]:
+    """Runs of rows, each with the index of its first, unpacked only as they are asked for."""
+    width = weight._chunks * weight._format.chunk
+    most_weights = min(most_weights, weight.device.capabilities.max_binding // 8)
+    for piece in pieces(weight, most_weights // width):
+        rows = allocate((piece.rows, width), dtype, weight.device)
+        _launch(weight, piece, rows, None)
+        yield piece.first_row, rows[:, : weight.shape[-1]]

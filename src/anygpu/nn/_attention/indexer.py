@@ -38,7 +38,7 @@ from anygpu.nn._attention.options import (
     unpacked,
 )
 from anygpu.nn._checking import check_floats
-from anygpu.nn._plain import has_float64
+from anygpu.nn._plain import needs_plain
 from anygpu.quant import PackedArray
 
 MOST_SUMS = 64 << 20  # at one time
@@ -160,7 +160,7 @@ def lightning_indexer(
     check_options(name, heads, (size,), window=None, scale=None, softcap=None, sinks=None)
     mask = check_mask(name, mask, (*batch, count, length), tile_mask)
     device = checked_device(name, q, k, weights, mask)
-    if has_float64(q, k, weights, mask):
+    if needs_plain(q, k, weights, mask):
         return plain.lightning_indexer(q, k, weights, mask)
     result = allocate((*batch, count, length), dtypes.float32, device)
     if result.size and heads:

@@ -1,13 +1,13 @@
-"""Plain definitions of attention, which hold all scores at once. They serve float64."""
+"""Plain definitions of attention, which hold all scores at once."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._numpy.elementary import tanh
-from anygpu._numpy.joining import repeat
 from anygpu._numpy.numeric import clip, isfinite
 from anygpu._numpy.ranges import arange
 from anygpu._ops.index.views import broadcast_to, moveaxis
@@ -17,35 +17,43 @@ from anygpu.nn._plain import distances, masked, softmax, wide
 from anygpu.quant._packed_array import PackedArray
 
 
-def attention(
+def by_groups(x: Array, shared: Array) -> Array:
+    """`x @ shared`, where neighbouring heads of `x` share one of the other's."""
+    rows = math.prod(x.shape[-3:-1]) // math.prod(shared.shape[-3:-2])
+    return (x.reshape(*shared.shape[:-2], rows, x.shape[-1]) @ shared).reshape(*x.shape[:-1], -1)
+
+
+def weights(
     q: Array,
-    k: Array | PackedArray,
-    v: Array | PackedArray,
+    k: Array,
     mask: Array | None,
     scale: float | None,
     softcap: float | None,
     sinks: Array | None,
-    *,
     causal: bool = False,
     window: int | None = None,
     offset: int = 0,
     alibi: float | None = None,
 ) -> Array:
-    keys, values = wide(k), wide(v)
-    if q.ndim > 2 and q.shape[-3] != keys.shape[-3]:
-        keys, values = (repeat(x, q.shape[-3] // x.shape[-3], axis=-3) for x in (keys, values))
-    scores = wide(q) @ keys.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = by_groups(q, k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * tanh(scores / softcap)
     if window is not None:
         near = abs(distances(scores, offset)) < window
         scores = where(near, scores, -math.inf)
         mask = broadcast_to(near, scores.shape) if mask is None else mask
-    weights = softmax(scores, -1, mask, causal, offset, alibi, sinks)
+    return softmax(scores, -1, mask, causal, offset, alibi, sinks)
+
+
+def attention(
+    q: Array, k: Array | PackedArray, v: Array | PackedArray, *options: Any, **places: Any
+) -> Array:
+    """The other arguments are those of `weights`."""
+    shares, values = weights(wide(q), wide(k), *options, **places), wide(v)
     # Zero times NaN is NaN, so a hidden value must stay out of the product.
     finite = isfinite(values)
-    spoiled = (weights != 0).astype(dtypes.float32) @ (~finite).astype(dtypes.float32) > 0
-    result = where(spoiled, math.nan, weights @ where(finite, values, 0.0))
+    spoiled = by_groups(*(x.astype(dtypes.float32) for x in (shares != 0, ~finite))) > 0
+    result = where(spoiled, math.nan, by_groups(shares, where(finite, values, 0.0)))
     return result.astype(q.dtype, copy=False)
 
 

@@ -18,7 +18,7 @@ from anygpu.nn._convolution import plain
 from anygpu.nn._convolution.pixels import Gather, Pixels, gather
 from anygpu.nn._convolution.window import Sizes, Window, check_taps, per_axis, tap_of, window_of
 from anygpu.nn._dividing import split_by
-from anygpu.nn._plain import has_float64
+from anygpu.nn._plain import needs_plain, wide
 
 
 @struct
@@ -106,8 +106,8 @@ def unfold(
         raise ValueError(f"unfold: x of shape {x.shape} does not have {axes} spatial axes")
     images = x if x.ndim == axes + 2 else x[None]
     depth, positions = images.shape[1] * window.taps, window.positions("unfold", x.shape[-axes:])
-    if has_float64(x):
-        out = plain.windows(images, window, positions)
+    if needs_plain(x):
+        out = plain.windows(images, window, positions).astype(x.dtype, copy=False)
     else:
         out = allocate((len(images), depth, *positions), x.dtype, x.device)
         for target, part in bindable(out, images):
@@ -138,8 +138,8 @@ def fold(
             f"not ([batch,] channels * {window.taps}, {math.prod(positions)})"
         )
     columns = x.reshape((math.prod(x.shape[:-2]), x.shape[-2], *positions))
-    if has_float64(x):
-        out = plain.fold(columns, window, extents)
+    if needs_plain(x):
+        out = plain.fold(wide(columns), window, extents).astype(x.dtype, copy=False)
     else:
         out = allocate((len(columns), x.shape[-2] // window.taps, *extents), x.dtype, x.device)
         fold_into("fold", out, columns, window, None)

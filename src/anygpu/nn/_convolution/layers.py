@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import operator
 from contextlib import nullcontext
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+from anygpu._autodiff.primitive import primitive
 from anygpu._compiler import fused_io
 from anygpu._compiler.splitting import bindable
 from anygpu._compiler.terms import Output
 from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate
+from anygpu._core.layout import Shape
 from anygpu._core.operator import apply, derive_once
 from anygpu._ops.fast_paths import drawn, fast_path
 from anygpu._ops.gemm.matmul_tiles import RUN
@@ -137,6 +139,95 @@ def _batched(
     return x if x.ndim == axes + 2 else x[None]
 
 
+def _of_filters(images: Array, results: Array, window: Window, groups: int) -> Array:
+    """The gradient of the filters that took these images to results with this gradient."""
+    depth = images.shape[1] // groups * window.taps
+    columns = plain.windows(images, window, results.shape[2:]).astype(images.dtype, copy=False)
+    seeds, columns = (
+        moveaxis(x, 0, 1).reshape(groups, rows, -1)
+        for x, rows in (
+            (results, results.shape[1] // groups),
+            (columns.reshape(len(images), groups * depth, -1), depth),
+        )
+    )
+    return (seeds @ columns.mT).reshape(results.shape[1], -1, *window.kernel)
+
+
+def _of_bias(gradient: Array) -> Array:
+    return gradient.sum((0, *range(2, gradient.ndim)))
+
+
+def _convolution_gradients(
+    gradient: Array, _: Array, x: Array, weight: Array, bias: Any, window: Window, *rest: Any
+) -> tuple[Any, ...]:
+    groups = x.shape[1] // weight.shape[1]
+    return (
+        lambda: _transposed(gradient, weight, None, window, groups, x.shape[2:], False),
+        lambda: _of_filters(x, gradient, window, groups),
+        lambda: _of_bias(gradient),
+    )
+
+
+@primitive(_convolution_gradients)
+def _convolved(
+    x: Array, weight: Array, bias: Array | None, window: Window, extents: Shape, fast: bool
+) -> Array:
+    if has_float64(x, weight, bias):
+        return plain.convolve(x, weight, bias, window, extents)
+    filters = len(weight) * weight.shape[1] // x.shape[1]
+    slides = weight.shape[1] == 1 and filters < _FEWEST_TILED and window.taps <= MOST_TAPS
+    last = is_channels_last(x) and not (slides and filters > 1)
+    out = new_image((len(x), len(weight), *extents), x.dtype, x.device, last)
+    if out.size and slides:
+        _slide(out, x, weight, bias, window, last)
+    elif out.size:
+        _multiply(out, x, weight, bias, window, last, fast)
+    return out
+
+
+def _transposed_gradients(
+    gradient: Array,
+    _: Array,
+    x: Array,
+    weight: Array,
+    bias: Any,
+    window: Window,
+    groups: int,
+    *rest: Any,
+) -> tuple[Any, ...]:
+    return (
+        lambda: _convolved(gradient, weight, None, window, x.shape[2:], False),
+        lambda: _of_filters(gradient, x, window, groups),
+        lambda: _of_bias(gradient),
+    )
+
+
+@primitive(_transposed_gradients)
+def _transposed(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    window: Window,
+    groups: int,
+    extents: Shape,
+    fast: bool,
+) -> Array:
+    if has_float64(x, weight, bias):
+        return plain.convolve_transposed(x, weight, bias, window, groups, extents)
+    axes, channels = x.ndim - 2, weight.shape[1] * groups
+    out, ones = allocate((len(x), channels, *extents), x.dtype, x.device), (1,) * axes
+    if out.size:
+        # Each input position makes a column of taps, so no product is spent on zeros.
+        depth = channels * window.taps
+        columns = allocate((len(x), depth, *x.shape[2:]), dtypes.float32, x.device)
+        by_group = weight.reshape(groups, len(weight) // groups, *weight.shape[1:])
+        filters = _dense(moveaxis(by_group, 1, -1), depth).reshape(depth, -1, *ones)
+        pointwise = Window(ones, ones, (0,) * axes, ones)
+        _multiply(columns, x, filters, None, pointwise, False, fast)
+        fold_into(f"conv_transpose{axes}d", out, columns, window, bias)
+    return out
+
+
 class _Convolve(Protocol):
     def __call__(
         self,
@@ -194,17 +285,7 @@ def _convolution(axes: int, space: str) -> _Convolve:
                 raise ValueError(f"{name}: x of shape {x.shape} has an empty spatial axis")
             window = window._replace(padding=tuple((n - 1) // 2 for n in window.spans))
         extents = x.shape[-axes:] if padding == "same" else window.positions(name, x.shape[-axes:])
-        if has_float64(x, weight, bias):
-            out = plain.convolve(images, weight, bias, window, extents)
-            return out if images is x else out[0]
-        filters = len(weight) // groups
-        slides = weight.shape[1] == 1 and filters < _FEWEST_TILED and window.taps <= MOST_TAPS
-        last = is_channels_last(images) and not (slides and filters > 1)
-        out = new_image((len(images), len(weight), *extents), x.dtype, x.device, last)
-        if out.size and slides:
-            _slide(out, images, weight, bias, window, last)
-        elif out.size:
-            _multiply(out, images, weight, bias, window, last, fast)
+        out = _convolved(images, weight, bias, window, extents, fast)
         return out if images is x else out[0]
 
     convolve.__name__ = convolve.__qualname__ = name
@@ -244,20 +325,7 @@ def _transposed_convolution(axes: int, space: str) -> _ConvolveTransposed:
         extents = tuple((n - 1) * s - 2 * p + span + e for n, s, p, span, e in each)
         if min(extents + x.shape[-axes:]) < 1:
             raise ValueError(f"{name}: x of shape {x.shape} would give extents {extents}")
-        if has_float64(x, weight, bias):
-            out = plain.convolve_transposed(images, weight, bias, window, groups, extents)
-            return out if images is x else out[0]
-        channels, ones = weight.shape[1] * groups, (1,) * axes
-        out = allocate((len(images), channels, *extents), x.dtype, x.device)
-        if out.size:
-            # Each input position makes a column of taps, so no product is spent on zeros.
-            depth = channels * window.taps
-            columns = allocate((len(images), depth, *x.shape[-axes:]), dtypes.float32, x.device)
-            by_group = weight.reshape(groups, len(weight) // groups, *weight.shape[1:])
-            filters = _dense(moveaxis(by_group, 1, -1), depth).reshape(depth, -1, *ones)
-            pointwise = Window(ones, ones, (0,) * axes, ones)
-            _multiply(columns, images, filters, None, pointwise, False, fast)
-            fold_into(name, out, columns, window, bias)
+        out = _transposed(images, weight, bias, window, groups, extents, fast)
         return out if images is x else out[0]
 
     convolve.__name__ = convolve.__qualname__ = name

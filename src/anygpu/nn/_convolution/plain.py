@@ -1,4 +1,4 @@
-"""Plain definitions of the operators on images, in array code. They serve float64.
+"""Plain definitions of the operators on images. They serve float64 and gradients.
 
 Images are (batch, channels, *space), and results have the dtype of the first argument.
 """
@@ -60,7 +60,7 @@ def _spread(x: Array, axis: int, step: int) -> Array:
 
 
 def fold(columns: Array, window: Window, extents: Shape) -> Array:
-    """Of float64 columns (batch, channels * taps, *positions)."""
+    """Of `wide` columns (batch, channels * taps, *positions)."""
     x = columns.reshape(len(columns), columns.shape[1] // window.taps, -1, *columns.shape[2:])
     for axis, step in enumerate(window.stride, 3):
         x = _spread(x, axis, step) if step > 1 else x
@@ -99,11 +99,12 @@ def pool(x: Array, kind: SlidingKind, window: Window, positions: Shape) -> Array
 
 
 def filtered(x: Array, by_axis: dict[int, Filter]) -> Array:
+    dtype, x = x.dtype, wide(x)
     for axis, (indices, weights) in by_axis.items():
         taps = take(x, indices.astype(np.int32), axis)
         if weights is None:
             x = taps[(slice(None),) * axis + (0,)]
         else:
             shaped = weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1))
-            x = (taps * upload(shaped, x.device)).sum(axis)
-    return x
+            x = (taps * upload(shaped.astype(x.dtype), x.device)).sum(axis)
+    return x.astype(dtype, copy=False)

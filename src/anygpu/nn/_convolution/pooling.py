@@ -23,7 +23,7 @@ from anygpu.nn._convolution.pixels import (
 )
 from anygpu.nn._convolution.sliding import Sliding, SlidingKind
 from anygpu.nn._convolution.window import Sizes, Window, check_taps, window_of
-from anygpu.nn._plain import has_float64
+from anygpu.nn._plain import needs_plain
 
 _FEWEST_REDUCED = 49  # taps; from here on, several invocations share a window
 
@@ -59,8 +59,9 @@ def pool(name: str, x: Array, kind: SlidingKind, window: Window, ceil_mode: bool
     axes = len(window.kernel)
     images = as_images(name, x, axes)
     extents, last = window.positions(name, x.shape[-axes:], ceil_mode), is_channels_last(images)
-    if has_float64(x):
-        return plain.pool(images, kind, window, extents).reshape((*x.shape[:-axes], *extents))
+    if needs_plain(x):
+        pooled = plain.pool(images, kind, window, extents).astype(x.dtype, copy=False)
+        return pooled.reshape((*x.shape[:-axes], *extents))
     ends = window.source([n - 1 for n in extents], [k - 1 for k in window.kernel])
     inside = not any(window.padding) and all(map(int.__lt__, ends, x.shape[-axes:]))
     reduces = inside and window.taps >= _FEWEST_REDUCED

@@ -32,7 +32,7 @@ from anygpu.nn._convolution.pixels import (
 from anygpu.nn._convolution.pooling import as_images, pool
 from anygpu.nn._convolution.taps import MOST_UNROLLED, Table, weighted_sum
 from anygpu.nn._convolution.window import Sizes, check_taps, per_axis, window_of
-from anygpu.nn._plain import has_float64
+from anygpu.nn._plain import needs_plain
 
 Mode = Literal["nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic", "area"]
 # How many axes each mode resizes, where that is fixed.
@@ -102,7 +102,7 @@ def _resample(
 
 
 def _filtered(name: str, x: Array, by_axis: dict[int, Filter]) -> Array:
-    if has_float64(x):
+    if needs_plain(x):
         return plain.filtered(x, by_axis)
     last, on_simd = is_channels_last(x) and 1 not in by_axis, simd_lanes(x.device)
     most = max(len(indices) for indices, _ in by_axis.values())

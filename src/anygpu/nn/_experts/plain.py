@@ -1,4 +1,4 @@
-"""Plain definitions of routing and of the experts' products. They serve float64."""
+"""Plain definitions of routing and of the experts. They serve float64 and gradients."""
 
 from __future__ import annotations
 

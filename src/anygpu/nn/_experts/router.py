@@ -39,7 +39,7 @@ from anygpu.lang import (
 from anygpu.nn._activation_formulas import soft_plus
 from anygpu.nn._checking import check_floats
 from anygpu.nn._experts import plain
-from anygpu.nn._plain import has_float64
+from anygpu.nn._plain import needs_plain
 
 Gate = Literal["softmax", "sigmoid", "late_softmax", "sqrt_softplus"]
 MOST_EXPERTS = 1024
@@ -278,7 +278,7 @@ def topk_moe(
     if len(clip) != 2 or not clip[0] <= clip[1]:
         raise ValueError(f"topk_moe: clip is a lower and an upper bound, not {clip!r}")
     device = device_of("topk_moe", [a._storage for a in (logits, bias) if a is not None])
-    if has_float64(logits, bias):
+    if needs_plain(logits, bias):
         weights, ids = plain.topk_moe(logits, k, bias, gate, clip if norm else None, groups, used)
         return weights * scale + offset, ids
     tokens = math.prod(outer)

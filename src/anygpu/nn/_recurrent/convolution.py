@@ -18,7 +18,7 @@ from anygpu._ops.index.producing import Operand, Produced, Run, Source
 from anygpu._ops.map.transposing import SHORTEST_SIDE, transposed
 from anygpu._runtime.launcher import Command
 from anygpu.lang import Const, Vector, i32, struct
-from anygpu.nn._plain import has_float64
+from anygpu.nn._plain import needs_plain
 from anygpu.nn._recurrent import plain
 from anygpu.nn._shapes import match_shapes
 
@@ -89,7 +89,7 @@ def ssm_conv(x: Array, weight: Array) -> Array:
             f"ssm_conv: weight {weight.shape} needs 1 to {MOST_TAPS} taps, "
             f"and at most one more than x {x.shape} has positions"
         )
-    if has_float64(x, weight):
+    if needs_plain(x, weight):
         return plain.ssm_conv(x, weight, tokens)
     result = allocate((n["B"], tokens, n["C"]), x.dtype, x.device)
     height = math.gcd(tokens, _TOKENS_AT_ONCE)

@@ -12,7 +12,7 @@ from anygpu._ops.index.indexing import check_indices, on_device, take
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import device_of
 from anygpu.nn._checking import check_floats
-from anygpu.nn._plain import has_float64
+from anygpu.nn._plain import needs_plain
 from anygpu.nn._recurrent import plain, rules
 from anygpu.nn._recurrent.recurrence import Rule, recur
 from anygpu.nn._shapes import match_shapes
@@ -73,7 +73,7 @@ def ssm_scan(
         if chosen.shape != (n["B"],):
             raise ValueError(f"{name}: ids has shape {chosen.shape}, not (B={n['B']},)")
         state = take(state, chosen, axis=0)
-    if has_float64(state, x, dt, a, b, c):
+    if needs_plain(state, x, dt, a, b, c):
         return plain.ssm_scan(state, x, dt, a, b, c, options[0], snapshots)
     rule = rules.Selective(
         strided(x), strided(dt[..., None]), strided(a), strided(b), strided(c), *options
@@ -124,7 +124,7 @@ def gated_delta_net(
         n["Hk"],
         _decays_by_key(name, "g", g, n["K"]),
     )
-    if has_float64(q, k, v, g, beta, state):
+    if needs_plain(q, k, v, g, beta, state):
         return plain.gated_delta_net(q, k, v, g, beta, state, snapshots, grouped)
     with recurrence_probe.verified(v.device):
         return recur(name, rule, state, n["T"], v.dtype, snapshots)
@@ -146,7 +146,7 @@ def _over_flat_tokens(
     if n["BT"] and (not n["B"] or n["BT"] % n["B"]):
         raise ValueError(f"{name}: {n['BT']} tokens do not make {n['B']} equal sequences")
     shape = n["B"], n["BT"] // (n["B"] or 1), n["H"], n["D"]
-    if has_float64(state, bonus, *inputs.values()):
+    if needs_plain(state, bonus, *inputs.values()):
         arrays = [array.reshape(shape) for array in inputs.values()]
         y, states = plain.recur(name, step, state, inputs["v"].reshape(shape), arrays)
         return y.reshape(n["BT"], n["H"] * n["D"]), states[0]

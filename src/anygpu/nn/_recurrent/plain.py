@@ -1,4 +1,4 @@
-"""Plain definitions of the recurrent layers, a token at a time. They serve float64."""
+"""Plain definitions of the recurrent layers, a token at a time, for float64 and gradients."""
 
 from __future__ import annotations
 

@@ -1,0 +1,63 @@
+"""The gradient of the linear layer. Packed weights are unpacked a run of rows at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from anygpu._autodiff.control import stop_gradient
+from anygpu._autodiff.primitive import primitive
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._numpy.joining import repeat
+from anygpu._ops.map.arithmetic import maximum
+from anygpu.nn._checking import Precision
+from anygpu.nn._linear import layer
+from anygpu.quant._packed_array import PackedArray, decoded_pieces
+
+_MOST_UNPACKED = 1 << 26  # weights at once
+_TINY = 2.0**-100
+
+
+def _transposed_product(rows: Array, weight: PackedArray, fast: bool) -> Array:
+    """`rows @ weight`."""
+    dtype, scale = dtypes.widened(rows.dtype), None
+    rows = rows.astype(dtype, copy=False)
+    if fast and rows.device.target.matrix and dtype == dtypes.float32 and rows.size:
+        # Gradients are mostly too small for float16, so each row is scaled to the size of 1.
+        scale = maximum(stop_gradient(abs(rows).max(-1, keepdims=True)), _TINY)
+        rows = (rows / scale).astype(dtypes.float16)
+    unpacked = dtypes.float32 if scale is None else dtypes.float16
+    first, *others = (
+        (rows[:, start : start + len(piece)] @ piece).astype(dtype, copy=False)
+        for start, piece in decoded_pieces(weight, _MOST_UNPACKED, unpacked)
+    )
+    total = sum(others, first)
+    return total if scale is None else total * scale
+
+
+def _gradients(
+    gradient: Array,
+    _: Array,
+    x: Array,
+    weight: Array | PackedArray,
+    bias: Any,
+    precision: Precision,
+) -> tuple[Any, ...]:
+    count = math.prod(x.shape[:-1])
+    rows = gradient.reshape(count, gradient.shape[-1])
+
+    def of_x() -> Array:
+        if isinstance(weight, Array):
+            return (rows @ weight).reshape(x.shape)
+        if len(weight.shape) == 2:
+            return _transposed_product(rows, weight, precision == "fast").reshape(x.shape)
+        matrices = weight.dequantize()
+        for axis, extent in enumerate(weight.shape[:-2]):
+            matrices = repeat(matrices, x.shape[axis] // extent, axis)
+        return gradient @ matrices
+
+    return of_x, lambda: rows.T @ x.reshape(count, x.shape[-1]), gradient
+
+
+linear = primitive(_gradients)(layer.linear)

@@ -1,0 +1,124 @@
+"""Optimizers follow PyTorch's, and a whole training step records once."""
+
+import numpy as np
+import pytest
+
+import anygpu as ag
+from anygpu import nn, optim
+
+
+def array(values, device="cpu", dtype=ag.float32):
+    return ag.asarray(values, dtype, device=device)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9, "dampening": 0.2, "weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.8, "nesterov": True}),
+        ("Adam", {"weight_decay": 0.1}),
+        ("Adam", {"betas": (0.0, 0.9)}),
+        ("AdamW", {"eps": 1e-3}),
+    ],
+)
+def test_against_pytorch(name, options):
+    torch = pytest.importorskip("torch")
+    random = np.random.default_rng(0)
+    hosts = {"w": random.standard_normal((3, 5)), "b": np.array(0.5)}
+    ours = {key: ag.asarray(value, device="cpu") for key, value in hosts.items()}
+    theirs = {key: torch.tensor(value, requires_grad=True) for key, value in hosts.items()}
+    own = getattr(optim, name)(ours, lr=0.1, **options)
+    peer = getattr(torch.optim, name)(theirs.values(), lr=0.1, **options)
+    for step in range(6):
+        gradients = {key: random.standard_normal(value.shape) for key, value in hosts.items()}
+        for key, gradient in gradients.items():
+            theirs[key].grad = torch.tensor(gradient)
+        own.lr = peer.param_groups[0]["lr"] = 0.1 / (1 + step)
+        given = {key: ag.asarray(gradient, device="cpu") for key, gradient in gradients.items()}
+        clipped, norm = optim.clip_grad_norm(given, 3.9)
+        assert norm.item() == pytest.approx(
+            torch.nn.utils.clip_grad_norm_(theirs.values(), 3.9).item()
+        )
+        own.step(clipped)
+        peer.step()
+    for key in hosts:
+        np.testing.assert_allclose(ours[key], theirs[key].detach(), rtol=1e-10)
+
+
+@pytest.mark.smoke
+def test_a_recorded_step_trains_and_follows_the_learning_rate(device):
+    random, traces = np.random.default_rng(0), []
+    x = array(random.standard_normal((32, 8)), device)
+    labels = x[:, :4].argmax(1)
+    parameters = [array(np.zeros(shape), device) for shape in ((4, 8), (4,))]
+    optimizer = optim.AdamW(parameters, lr=0.1)
+
+    @ag.jit
+    def step():
+        traces.append(1)
+        loss, gradients = ag.value_and_grad(lambda p: nn.cross_entropy(nn.linear(x, *p), labels))(
+            parameters
+        )
+        optimizer.step(gradients)
+        return loss
+
+    losses = [step().item() for _ in range(30)]
+    assert losses[0] == pytest.approx(np.log(4)) and losses[-1] < 0.3
+    optimizer.lr = 0
+    assert step().item() == step().item()
+    assert (len(traces), optimizer.state["step"].item()) == (1, 32)
+
+
+def test_an_update_is_one_launch_for_each_parameter():
+    parameters = [array(np.ones((20, 30))) for _ in range(3)]
+    optimizer = optim.AdamW(parameters)
+    gradients = [array(np.ones((20, 30))) for _ in parameters]
+    with ag.profile() as profile:
+        optimizer.step(gradients)
+    large = [event for event in profile.events if any(np.prod(shape) > 1 for shape in event.shapes)]
+    assert len(large) == 3 and len(profile.events) <= 5
+
+
+def test_a_missing_gradient_leaves_its_parameter():
+    parameters = {"a": array([1]), "b": array([1], dtype=ag.bfloat16)}
+    optimizer = optim.SGD(parameters, lr=0.5, momentum=0.9)
+    optimizer.step({"a": None, "b": array([1])})
+    assert [x.item() for x in parameters.values()] == [1, 0.5]
+    assert optimizer.state["momentum_buffer"]["b"].dtype == ag.float32
+
+
+def test_loss_scaling_saves_small_gradients_and_skips_overflow():
+    weight = array([0.0])
+    optimizer, scaler = (
+        optim.SGD([weight], lr=1e8),
+        optim.GradScaler(2.0**44, growth_interval=2, device="cpu"),
+    )
+
+    def loss(weight):
+        return ((weight.astype(ag.float16) * 1).astype(ag.float32) * 1e-8).sum()
+
+    @ag.jit
+    def step():
+        return scaler.step(optimizer, [ag.grad(lambda w: scaler.scale(loss(w)))(weight)])
+
+    history = [(step().item(), scaler.state["scale"].item()) for _ in range(5)]
+    assert history == [(False, 2**43), (False, 2**42), (True, 2**42), (True, 2**43), (False, 2**42)]
+    assert weight.item() == pytest.approx(-2, rel=1e-3)
+    assert ag.grad(loss)(weight).item() == 0  # as it would be without
+
+
+def test_bad_arguments():
+    x = array([1, 2])
+    for make, error, text in (
+        (lambda: optim.SGD([]), ValueError, "no parameters"),
+        (lambda: optim.SGD([x, x]), ValueError, "listed twice"),
+        (lambda: optim.SGD([np.ones(2)]), TypeError, "not ndarray"),
+        (lambda: optim.Adam([x], lr=-1), ValueError, "lr is -1"),
+        (lambda: optim.Adam([x], betas=(0.9, 1)), ValueError, "a beta is 1"),
+        (lambda: optim.SGD([x]).step([x[:1]]), ValueError, r"\(2,\) got \(1,\)"),
+        (lambda: optim.SGD([x]).step({"x": x}), ValueError, "differ in structure"),
+    ):
+        with pytest.raises(error, match=text):
+            make()
