@@ -43,8 +43,10 @@ def _is_basic(key: Any) -> bool:
 
 def names_one_element(key: Any, found: Array) -> bool:
     """Whether NumPy gives a scalar for this index, which later writes to the array leave alone."""
-    return not found._layout.shape and not any(
-        item is ... for item in (key if type(key) is tuple else (key,))
+    return (
+        type(found) is Array
+        and not found._layout.shape
+        and not any(item is ... for item in (key if type(key) is tuple else (key,)))
     )
 
 

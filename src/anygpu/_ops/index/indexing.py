@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from anygpu._core.layout import Shape, axis_index, broadcast_shapes
 from anygpu._core.operator import current_tapes, is_tracing
 from anygpu._ops.index.compaction import true_positions
 from anygpu._ops.index.index_keys import Index, Selection, selection
+from anygpu._ops.index.masked import Mask, Selected, refuse
 from anygpu._ops.index.slots import check_reach, combined, read_slots, write_slots
 from anygpu._ops.map import elementwise
 from anygpu._ops.map.arithmetic import where
@@ -86,11 +87,23 @@ def _slots(chosen: Selection) -> Array:
     return slots
 
 
+def _traced_mask(chosen: Selection) -> Mask | None:
+    """If the key is one mask on the device, whose values a trace cannot know."""
+    view, axis, (index, *others) = chosen
+    if others or not index.is_mask or not isinstance(index.values, Array) or not is_tracing():
+        return None
+    if current_tapes():  # a NaN among the elements that are left out would reach the gradient
+        return None
+    return Mask.of(index.values, axis, view.ndim - axis - index.axes)
+
+
 def get_item(x: Array, key: Any) -> Array:
     """`x[key]`: a view if the key is basic, but a copy of one element or of what arrays select."""
     chosen = selection(x, key)
     if not chosen.indices:
         return chosen.view.copy() if names_one_element(key, chosen.view) else chosen.view
+    if (mask := _traced_mask(chosen)) is not None:
+        return cast(Array, Selected(mask, chosen.view.copy()))
     return read_slots(chosen.view, _slots(chosen), chosen.axis, chosen.axes)
 
 
@@ -135,6 +148,14 @@ def _fill_masked(chosen: Selection, values: Array) -> bool:
     return True
 
 
+def _write_selected(chosen: Selection, selected: Selected) -> None:
+    mask, view = _traced_mask(chosen), chosen.view
+    if mask is None or not mask.matches(selected.mask):
+        refuse()
+    marks = cast(Array, chosen.indices[0].values)[(..., *[None] * mask.trailing)]
+    assign(view, where(marks, selected.values.astype(view.dtype, copy=False), view))
+
+
 def _is_row_write(chosen: Selection) -> bool:
     """Whether `jit` can leave the write to the operator that computes the values."""
     view, axis, (index, *others) = chosen
@@ -154,6 +175,9 @@ def set_item(x: Array, key: Any, values: Any) -> None:
         assign(view, values)
         return
     check_writable("assignment", view)
+    if type(values) is Selected:
+        _write_selected(chosen, values)
+        return
     values = values_for("assignment", view, values)
     if _fill_masked(chosen, values):
         return
