@@ -45,18 +45,29 @@ def test_the_default_holds_until_a_search_and_the_winner_after_it():
     assert tuning.tuned(get_device("cpu+floor"), "problem", options, never) == "default"
 
 
-def test_a_product_is_searched_while_jit_traces_it_and_stays_right():
+def test_a_product_is_searched_while_jit_traces_it_and_then_runs_the_winner(monkeypatch):
     rng = np.random.default_rng(0)
     x, gate, up = (rng.standard_normal((n, 64), np.float32) for n in (9, 32, 32))
     weights = [quant.from_bytes(w, "F32", w.shape, "cpu") for w in (gate, up)]
-    findings = []
-    with tuning.searching(findings.append):
+    findings, measured = [], {}
+
+    def kernels():
         both = ag.jit(lambda x: nn.linear(x, weights[0]) * nn.linear(x, weights[1]))
         result = both(ag.asarray(x, device="cpu"))
-    np.testing.assert_allclose(np.asarray(result), (x @ gate.T) * (x @ up.T), atol=1e-3)
-    (found,) = findings
-    assert found.problem == "MatVec of 9 x 64 to 2 x 32 F32"
-    assert 0 < found.seconds <= found.default_seconds < math.inf
+        np.testing.assert_allclose(np.asarray(result), (x @ gate.T) * (x @ up.T), atol=1e-3)
+        return [command.program for command in both._last_plan.commands]
+
+    def the_last_wins(prepare, tilings):
+        measured.update(zip(tilings, time_tilings(prepare, tilings), strict=True))
+        return [2.0] * (len(tilings) - 1) + [1.0]
+
+    monkeypatch.setattr("anygpu.nn._linear.operator.time_tilings", the_last_wins)
+    default = kernels()
+    with tuning.searching(findings.append):
+        searched = kernels()
+    assert len(measured) > 1 and all(map(math.isfinite, measured.values()))  # each was right
+    assert findings == [("MatVec of 9 x 64 to 2 x 32 F32", repr(list(measured)[-1]), 1.0, 2.0)]
+    assert kernels() == searched != default
 
 
 def test_a_tiling_that_is_wrong_or_too_large_cannot_win():
