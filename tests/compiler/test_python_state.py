@@ -280,6 +280,16 @@ def test_a_captured_numpy_array_is_seen_to_change(order):
     agrees(story)
 
 
+def test_data_that_is_only_measured_or_read_only_is_not_compared(tmp_path):
+    np.save(tmp_path / "table.npy", np.arange(3.0))
+    data, table = np.ones((4, 2)), np.load(tmp_path / "table.npy", mmap_mode="r")
+    function = ag.jit(lambda x: x * len(data) + data.shape[1] * table[2])
+    assert function(ones()).tolist() == [8, 8, 8]
+    assert next(function._traces()).guards._checks == []
+    data = np.ones((5, 1))
+    assert function(ones()).tolist() == [7, 7, 7]
+
+
 @dataclasses.dataclass(frozen=True)
 class Frozen:
     value: object
@@ -376,14 +386,18 @@ def test_a_changing_number_becomes_a_parameter(function, kind):
 
 
 def test_parameters_reach_every_backend(device):
-    x = ag.arange(64, dtype=ag.float32, device=device).reshape(8, 8)
-    short, long = ag.jit(lambda x, t: x * t), ag.jit(lambda x, t: ((x * t) @ x @ x).sum(0) + t)
-    results = [(short(x, t), long(x, t)) for t in np.arange(5.0).tolist()]  # none waits
-    host = np.asarray(x)
+    def chain(x, t):
+        for _ in range(3):
+            x[1:] += x[:-1] * t
+        return x
+
+    short, long = ag.jit(lambda x, t: x * t), ag.jit(chain)
+    x = ag.arange(8, dtype=ag.float32, device=device)
+    results = [(short(x, t), long(x.copy(), t)) for t in np.arange(5.0).tolist()]  # none waits
     for t, (first, second) in enumerate(results):
-        np.testing.assert_array_equal(first, host * t)
-        np.testing.assert_allclose(second, ((host * t) @ host @ host).sum(0) + t, 1e-5)
-    assert len(list(long._traces())) == 2
+        np.testing.assert_array_equal(first, np.arange(8) * t)
+        np.testing.assert_array_equal(second, chain(np.arange(8), t))
+    assert len(list(long._traces())) == 2 and long._last_plan.recordings
 
 
 def _caught(x, t):

@@ -12,6 +12,7 @@ _GLOBALS = {"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"}
 _CELLS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "STORE_DEREF", "DELETE_DEREF"}
 _LOADS_ATTRIBUTE = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _STORES_ATTRIBUTE = {"STORE_ATTR", "DELETE_ATTR"}
+_MEASURES = {"shape", "dtype", "ndim", "size"}
 _CONSTRUCTORS = ("__init__", "__post_init__")
 
 
@@ -19,8 +20,9 @@ class Use(enum.IntEnum):
     """The most that code does with a variable."""
 
     APPENDED = 0  # only `name.append(...)`
-    UPDATED = 1  # only assigned, or the target of `+=` and its like
-    READ = 2
+    MEASURED = 1  # only `name.shape`, `len(name)` and their like
+    UPDATED = 2  # only assigned, or the target of `+=` and its like
+    READ = 3
 
 
 class Names(NamedTuple):
@@ -42,7 +44,9 @@ def names_in(code: CodeType) -> Names:
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     # An augmented assignment starts where its target does.
     updates = {_start(i) for i in instructions if i.opname == "BINARY_OP" and i.argrepr[-1] == "="}
-    for this, following in zip(instructions, instructions[1:], strict=False):  # noqa: RUF007
+    for before, this, following in zip(
+        instructions, instructions[1:], instructions[2:], strict=False
+    ):
         operation, name = this.opname, this.argval
         if operation in _GLOBALS or operation in _CELLS:
             use = Use.READ
@@ -50,6 +54,11 @@ def names_in(code: CodeType) -> Names:
                 use = Use.UPDATED
             elif following.opname in _LOADS_ATTRIBUTE and following.argval == "append":
                 use = Use.APPENDED
+            elif (following.opname == "LOAD_ATTR" and following.argval in _MEASURES) or (
+                (before.opname, before.argval) == ("LOAD_GLOBAL", "len")
+                and "CALL" in following.opname
+            ):
+                use = Use.MEASURED
             _note(found.globals if operation in _GLOBALS else found.cells, name, use)
         elif operation in _LOADS_ATTRIBUTE or (
             operation in _STORES_ATTRIBUTE and code.co_name not in _CONSTRUCTORS

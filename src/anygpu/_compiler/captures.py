@@ -6,6 +6,7 @@ import array
 import functools
 import gc
 import io
+import mmap
 import random
 import sys
 from collections import defaultdict, deque
@@ -73,7 +74,7 @@ def _is_function(value: Any) -> bool:
 def _is_read_only(values: Any) -> bool:
     while isinstance(values, np.ndarray) and not values.flags.writeable:
         values = values.base
-    return values is None or isinstance(values, bytes)
+    return values is None or (isinstance(values, bytes | mmap.mmap) and memoryview(values).readonly)
 
 
 class Captures:
@@ -123,6 +124,8 @@ class Captures:
         self.variables[variable.identity] = variable
         if use is not None:
             (self._updated if use is Use.UPDATED else self._read).add(variable.identity)
+        if use is Use.MEASURED and isinstance(variable.value, np.ndarray):
+            return  # its values, which may be a whole data set, do not matter
         if variable.identity not in self._dynamic:
             self._reach(variable.value, Use.UPDATED if use is Use.UPDATED else Use.READ)
 
