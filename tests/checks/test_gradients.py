@@ -21,6 +21,7 @@ WITHOUT = {
     "delta_mixer": "it serves inference, and updates its states in place",
     "selective_mixer": "it serves inference, and updates its states in place",
     "timestep_embedding": "timesteps are not learned",
+    "normal": "a draw has none by its parameters; `loc + scale * draw` does",
     "grid_sample": "it has no plain definition yet",
 }
 STEP = 1e-7
