@@ -114,6 +114,7 @@ PROGRAMS = {
     "mandelbrot": (mandelbrot, 1),
     "residual": (residual, 1),
     "n-body": (n_body, 1),
+    "sums of vectors": (lambda xp, x, *_: (x[:, :, None] * xp.exp(x[0, :3])).sum(1), 1),
     "nearest": (nearest, 1),
     "gather": (lambda xp, x, y, _: xp.exp(x[rows_of(xp, y)] * 2), 1),
     "gather along rows": (lambda xp, x, y, _: x[:, rows_of(xp, y)].sum(-1), 1),

@@ -164,7 +164,7 @@ class Tape:
 
     def apply(self, operator: Operator) -> None:
         with recording(current_tapes()[:-1]):
-            for step in operator.expanded():
+            for step in [operator] if isinstance(operator, Producer) else operator.expanded():
                 self._note_operator(step)
             apply(operator)
 

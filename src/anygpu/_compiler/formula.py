@@ -105,7 +105,11 @@ class Formula:
     ) -> list[list[Any]]:
         """Some steps, at no more than `width` columns. `known` gains all that this took."""
         rows = unravel(row, self.row_extents)
-        for at in needed(self.steps, wanted, known):
+        order = needed(self.steps, wanted, known)
+        if any(self.steps[at].kind == "gather" for at in order):
+            # Checking an index may store an error, and no later load could move above that.
+            order.sort(key=lambda at: self.steps[at].kind != "input")
+        for at in order:
             step = self.steps[at]
             if step.kind == "call":
                 operands = [known[operand] for operand in step.operands]

@@ -47,14 +47,19 @@ class _Access(NamedTuple):
     dtype: DType
     start: int
     end: int
+    period: int  # all its elements lie a multiple of so many bytes apart
     walk: Hashable | None  # None if it does not go in step with the loop
 
     @staticmethod
     def of(array: Array, walk: Hashable | None) -> _Access:
         storage, offset, size, _ = array._binding()
-        return _Access(storage, array.dtype, offset, offset + size, walk)
+        period = math.gcd(*(s for n, s in zip(array.shape, array.strides, strict=True) if n > 1))
+        return _Access(storage, array.dtype, offset, offset + size, period, walk)
 
     def meets(self, other: _Access) -> bool:
+        period, gap = math.gcd(self.period, other.period), other.start - self.start
+        if period and self.dtype.itemsize <= gap % period <= period - other.dtype.itemsize:
+            return False  # they interleave
         return self.start < other.end and other.start < self.end
 
 

@@ -8,20 +8,25 @@ import math
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
+
 from anygpu.lang._angles import exact_pi
 from anygpu.lang._exponential import exp_extended
 from anygpu.lang._extended import Extended
 from anygpu.lang._floats import (
     bounded_polynomial,
+    clamp,
     copysign,
     float_function,
     fma,
     format_of,
     isnan,
     lesser,
+    polynomial,
     select,
     series,
 )
+from anygpu.lang._math import exp2
 
 _ROOT_PI = math.sqrt(math.pi)
 _PIVOT = 3  # (z - 3) / (z + 3) takes all positive numbers into (-1, 1)
@@ -78,10 +83,26 @@ def _central_erf(x: Any, reach: float) -> Any:
     return x * series(x * x, coefficient, reach**2)
 
 
+@functools.cache
+def _log_tail_polynomial() -> list[float]:
+    """Fits `log2(erfc(1 + t))` up to where `erf` is 1, each place weighted by what it adds."""
+    t = 1.5 * (1 - np.cos(np.linspace(0, math.pi, 64)))
+    tails = np.array([math.erfc(1 + place) for place in t])
+    return [float(c) for c in np.polyfit(t, np.log2(tails), 7, w=tails + 1e-6)[::-1]]
+
+
+def _rough_tail(x: Any) -> Any:
+    """`erfc(abs(x))` from 1 on, with as many digits as `1 -` it keeps."""
+    if format_of(x).width != 32:
+        return upper_tail(x, 0.5)
+    tail = exp2(polynomial(clamp(abs(x), 1.0, 4.0) - 1.0, _log_tail_polynomial()))
+    return select(isnan(x), x, tail)
+
+
 @float_function
 def erf(x: Any) -> Any:
     """The error function."""
-    return copysign(select(abs(x) < 1.0, _central_erf(x, 1), 1.0 - upper_tail(x, 0.5)), x)
+    return copysign(select(abs(x) < 1.0, _central_erf(x, 1), 1.0 - _rough_tail(x)), x)
 
 
 def complement(x: Any, variance: float) -> Any:

@@ -39,14 +39,16 @@ from anygpu._ops.reduce.reduction_kernels import (
     reduce_rows,
 )
 from anygpu._ops.reduce.staged import fits_one_team, staged_rows
-from anygpu._ops.sizing import simd_lanes
+from anygpu._ops.sizing import power_of_two, simd_lanes
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
 from anygpu.lang._target import MAX_BUFFERS
 
 _MOST_TURNS = 1024  # for one invocation: keeps sums accurate, and loops within any driver's limit
-_MOST_UNROLLED = 4
+_MOST_UNROLLED = 8
+_MOST_SIBLINGS = 4
+_WIDEST_TEAM = 128  # down a column
 _LONG_FORMULA = 48  # steps that keep enough loads in flight without unrolling
 _NARROWEST_COLUMNS = 16
 _ROWS_STREAMED_ON_CPU = 16  # as many as its prefetchers follow at once
@@ -120,6 +122,9 @@ def _split(source: Sweep, columns: int, device: Device) -> _Splits:
     if source.inner > 1:
         steps, team, teams = source.length, 1, source.outer * source.inner // width
         fewest, most = (_ROWS_STREAMED_ON_CPU,) * 2 if lanes else (8, most)
+        # Neighbours on different rows load less well, which pays for so little by saving a pass.
+        if not lanes and 1 < steps / (4 * fewest) <= _WIDEST_TEAM and steps * teams <= 4 * filling:
+            team = min(power_of_two(ceil_div(steps, fewest)), _WIDEST_TEAM)
     else:
         steps, teams = source.length // width, source.outer
         if lanes:
@@ -146,7 +151,10 @@ def _command(job: Pass, columns: int, splits: _Splits, device: Device) -> Comman
     slots, at_once = job.outer * count, 1 if is_long else 4 if width == 1 else 2
     work = job.outer * job.length * job.inner * (8 + steps)
     if job.inner > 1:
-        return reduce_columns(job, width, at_once, threads=(job.inner // width, slots), work=work)
+        threads, shape = (job.inner // width * team, slots), _WIDEST_TEAM if team > 1 else None
+        return reduce_columns(
+            job, team, width, at_once, threads=threads, workgroup=shape, work=work
+        )
     segment = None if columns == job.length else columns // width
     workgroup = _workgroup(device)
     grid: dict[str, Any] = {"groups": ceil_div(slots * team, workgroup), "workgroup": workgroup}
@@ -220,6 +228,34 @@ class Reduction(Fusable, Differentiable):
     def commands(self) -> Iterable[Command]:
         device = self.output.array.device
         return _verified(device, [self.fold], lambda: _passes(self._source(), [self]))
+
+    def expanded(self) -> Iterable[Operator]:
+        """Sums of short vectors, such as forces, become a reduction for each coordinate. Those
+        then fuse again with a tuple of state, and share the work that the coordinates have in
+        common."""
+        last, output = len(self.shape) - 1, self.output
+        if (
+            last - 1 not in self.axes
+            or last in self.axes
+            or self.fold.locates
+            or not 1 < self.shape[last] <= _MOST_SIBLINGS
+            or self.shape[last - 1] <= _MOST_UNROLLED
+            or output.shape[-1:] != self.shape[last:]
+            or not isinstance(output.term, Result)
+            or self.columns > 1
+        ):
+            return [self]
+        return [
+            replace(
+                self,
+                output=Output(
+                    output.array._view(output.array._layout.indexed((..., at))), output.term
+                ),
+                term=terms.indexed(self.term, (..., at)),
+                shape=self.shape[:last],
+            )
+            for at in range(self.shape[last])
+        ]
 
     def needs(self) -> Iterable[Array]:
         if self.fold.kind == "sum":

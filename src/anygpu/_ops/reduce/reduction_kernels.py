@@ -234,28 +234,33 @@ def reduce_rows(
 
 
 @Kernel
-def reduce_columns(job: Pass, width: Const[int], at_once: Const[int]) -> None:
-    """Each invocation folds one split of `width` neighbouring columns."""
-    folds, column, slot = job.folds, global_id(0) * width, global_id(1)
-    if column < job.inner and slot < job.outer * job.splits:
-        top, first = slot // job.splits * job.length, slot % job.splits * job.span
-        count = min(job.span, job.length - first)
+def reduce_columns(job: Pass, team: Const[int], width: Const[int], at_once: Const[int]) -> None:
+    """A team folds each split of `width` neighbouring columns, taking its rows in turn."""
+    folds, lane = job.folds, local_id() % team
+    column, slot = global_id(0) // team * width, global_id(1)
+    is_inside = (column < job.inner) & (slot < job.outer * job.splits)
+    top, first = slot // job.splits * job.length, slot % job.splits * job.span
 
-        def advance(states: list[list[State]], start: int, steps: int) -> list[list[State]]:
-            rows = job.load([(top + start + i, column) for i in range(steps)], width)
-            new = [
-                [
-                    entered(folds, [run[c : c + 1] for run in r], start + i)
-                    for i, r in enumerate(rows)
-                ]
-                for c in range(width)
+    def advance(states: list[list[State]], own: list[int]) -> list[list[State]]:
+        rows = job.load([(top + row, column) for row in own], width)
+        new = [
+            [
+                entered(folds, [run[c : c + 1] for run in r], at)
+                for at, r in zip(own, rows, strict=True)
             ]
-            return [merged(folds, states[c], merged(folds, *new[c])) for c in range(width)]
+            for c in range(width)
+        ]
+        return [merged(folds, states[c], merged(folds, *new[c])) for c in range(width)]
 
-        states, whole = [[fold.start(first) for fold in folds]] * width, count - count % at_once
-        for start in range(first, first + whole, at_once):
-            states = advance(states, start, at_once)
-        for start in range(first + whole, first + count):
-            states = advance(states, start, 1)
+    states = [[fold.start(first) for fold in folds]] * width
+    if is_inside:
+        count = min(job.span, job.length - first)
+        whole = count - count % (team * at_once)
+        for start in range(first, first + whole, team * at_once):
+            states = advance(states, [start + turn * team + lane for turn in range(at_once)])
+        for start in range(first + whole + lane, first + count, team):
+            states = advance(states, [start])
+    states = [[fold.across(s, team) for fold, s in zip(folds, own, strict=True)] for own in states]
+    if is_inside and lane == 0:
         for c in unroll(width):
             job.finish(slot, column + c, states[c])
