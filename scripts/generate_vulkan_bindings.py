@@ -22,7 +22,9 @@ SCALARS = {
     "char": "c_char",
     "float": "c_float",
     "size_t": "c_size_t",
+    "double": "c_double",
     "int32_t": "c_int32",
+    "int64_t": "c_int64",
     "uint8_t": "c_uint8",
     "uint32_t": "c_uint32",
     "uint64_t": "c_uint64",
@@ -103,7 +105,8 @@ class Generator:
         if name not in self.structures:
             found = self.registry.structs[name]
             fields = [f'("{member.name}", {self.member_type(member)})' for member in found.members]
-            head = f"class {short}({'Extensible' if found.sType else 'Structure'}):\n"
+            base = "Extensible" if found.sType else "Union" if found.union else "Structure"
+            head = f"class {short}({base}):\n"
             if found.sType:
                 head += f"    TYPE = {self.numbers[found.sType]}\n"
             self.structures[name] = f"{head}    _fields_ = (\n{wrapped(fields, 8)}\n    )\n"
@@ -146,7 +149,12 @@ def generate() -> str:
             f"COMMANDS: dict[str, tuple[Any, ...]] = {{\n{signatures}\n}}\n",
         ]
     )
-    used = ["POINTER", "Structure", *sorted(set(re.findall(r"\bc_\w+", body)), key=natural_order)]
+    used = [
+        "POINTER",
+        "Structure",
+        "Union",
+        *sorted(set(re.findall(r"\bc_\w+", body)), key=natural_order),
+    ]
     return PREAMBLE.format(imports="\n".join(f"    {name}," for name in used)) + "\n\n" + body
 
 

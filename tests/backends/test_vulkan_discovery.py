@@ -14,7 +14,7 @@ from anygpu._backends import vulkan
 from anygpu._backends.vulkan import _bindings as vk
 from anygpu._backends.vulkan import _loader
 from anygpu._backends.vulkan._device import Purpose, rank_memory_types
-from anygpu._backends.vulkan._plan import Plan, choose_heap
+from anygpu._backends.vulkan._plan import Plan, choose_heaps
 from anygpu._backends.vulkan._spirv import Mode
 from anygpu._backends.vulkan._survey import Survey
 from anygpu._runtime.backend import Kind
@@ -38,7 +38,7 @@ def test_bindings_are_current():
 
 
 def test_memory_types_on_a_discrete_card():
-    ranked = {purpose: rank_memory_types(DISCRETE, 0, purpose) for purpose in Purpose}
+    ranked = {purpose: rank_memory_types(DISCRETE, [0], purpose) for purpose in Purpose}
     assert ranked[Purpose.ARRAYS] == [3, 2]
     assert ranked[Purpose.UPLOADS][:2] == [4, 5]
     assert ranked[Purpose.DOWNLOADS][:2] == [5, 4]
@@ -47,16 +47,16 @@ def test_memory_types_on_a_discrete_card():
 
 @pytest.mark.parametrize("purpose", Purpose)
 def test_unified_memory_serves_every_purpose(purpose):
-    assert rank_memory_types({0: (LOCAL | MAPPABLE, 0)}, 0, purpose) == [0]
+    assert rank_memory_types({0: (LOCAL | MAPPABLE, 0)}, [0], purpose) == [0]
 
 
-def test_only_an_integrated_gpu_leaves_a_small_local_heap():
+def test_only_an_integrated_gpu_uses_every_heap():
     sizes = [512 << 20, 16 << 30, 256 << 20]
-    assert choose_heap(DISCRETE, sizes, Kind.DISCRETE) == 0
-    assert choose_heap(DISCRETE, sizes, Kind.INTEGRATED) == 1
-    assert rank_memory_types(DISCRETE, 1, Purpose.ARRAYS) == [0, 4, 5]
+    assert choose_heaps(DISCRETE, sizes, Kind.DISCRETE) == [0]
+    assert choose_heaps(DISCRETE, sizes, Kind.INTEGRATED) == [1, 0, 2]
+    assert rank_memory_types(DISCRETE, [1, 0, 2], Purpose.ARRAYS) == [0, 4, 5, 3, 2, 1]
     for local_size in (16 << 30, 96 << 30):
-        assert choose_heap(DISCRETE, [local_size, *sizes[1:]], Kind.INTEGRATED) == 0
+        assert choose_heaps(DISCRETE, [local_size, *sizes[1:]], Kind.INTEGRATED) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from anygpu import _checks, nn, quant
 from anygpu._runtime import discovery
 from anygpu.backend import ir
 from anygpu.cli import run_command
+from anygpu.nn import sampling
 
 VALUES = np.random.default_rng(0).integers(0, 99, (3, 2000)).astype(np.float32)
 
@@ -112,3 +113,18 @@ def test_check_reports_a_dropped_variant(monkeypatch, capsys):
     report = json.loads(capsys.readouterr().out)
     assert (status, report["passed"]) == (1, 1)
     assert report["dropped"] == {"reduction to totals": "no-subgroups"}
+
+
+def wrong_maxima(kernel):
+    for statement in ir.walk(kernel.body):
+        if isinstance(statement, ir.Compute) and statement.op is ir.Op.SUBGROUP_MAX:
+            statement.op = ir.Op.SUBGROUP_MIN
+
+
+def test_the_sampler_is_covered_too():
+    device, _ = fake_gpu(miscompile=wrong_maxima)
+    logits = np.random.default_rng(0).standard_normal((1, 5000), np.float32)
+    settings = ag.asarray(sampling.sampling_settings(temperature=0.0)[None], device=device)
+    with pytest.warns(RuntimeWarning, match="workgroup reductions is wrong with subgroups"):
+        token = sampling.sample(ag.asarray(logits, device=device), settings)
+    assert token.tolist() == [logits.argmax()]

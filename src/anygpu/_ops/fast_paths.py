@@ -28,10 +28,11 @@ from numpy.typing import NDArray
 from anygpu._core.array import Array, upload
 from anygpu._core.compare import nmse
 from anygpu._core.operator import tracing
-from anygpu._errors import DeviceError, DeviceLostError
+from anygpu._errors import DeviceError, DeviceLostError, KernelError
 from anygpu._runtime import cache
 from anygpu._runtime.backend import Kind
 from anygpu._runtime.devices import Device
+from anygpu._runtime.dry_run import is_dry
 from anygpu._runtime.masking import SAFE, masked, turned_off
 
 # Tried in order, so that no more is given up than must be.
@@ -55,6 +56,8 @@ class FastPath:
         """`choices` go to the probe and name the variant, so each must print alike every run."""
         if device.adapter.kind is Kind.CPU or device.capabilities.simd_registers or _probing.get():
             return nullcontext()  # on a CPU the code is our own, and weights are laid out for it
+        if distrust := dict(device.capabilities.profile.untrusted).get(self.name):
+            return turned_off(distrust)
         variant = " ".join([self.name, *map(str, choices)])
         retreat = device._verdicts.get(variant)
         if retreat is None:
@@ -79,6 +82,8 @@ class FastPath:
         entry = ("verdict", variant, *place, *sorted(device._options), source)
         if (remembered := cache.load(*entry)) is not None:
             return remembered.decode()
+        if is_dry(device):
+            return ""
         plain = self._run(device, choices, SAFE)
         retreat = next(
             option
@@ -95,7 +100,7 @@ class FastPath:
             return nmse(self._run(device, choices, option), plain) <= self.limit
         except DeviceLostError:
             raise
-        except DeviceError:  # the driver refuses the kernel
+        except (DeviceError, KernelError):  # the driver refuses the kernel, or it does not trace
             return False
 
     def _run(self, device: Device, choices: tuple[Hashable, ...], option: str) -> NDArray[Any]:

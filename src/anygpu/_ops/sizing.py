@@ -6,6 +6,7 @@ import math
 
 from anygpu._compiler.fused_io import WIDEST
 from anygpu._runtime.devices import Device
+from anygpu.lang._target import Target
 
 
 def simd_lanes(device: Device) -> int:
@@ -20,6 +21,17 @@ def run_width(device: Device, columns: int = WIDEST) -> int:
 
 def full_workgroup(device: Device) -> int:
     return simd_lanes(device) or (256 if device.target.max_workgroup >= 256 else 128)
+
+
+def roomy_workgroup(device: Device) -> int:
+    """The largest workgroup in which an invocation still has all its registers."""
+    return min(device.target.max_workgroup, device.capabilities.profile.roomy_workgroup)
+
+
+def shared_budget(device: Device, threads: int) -> int:
+    """The bytes of shared memory that a workgroup can take, and still leave room for others."""
+    share = threads * device.capabilities.profile.shared_per_invocation
+    return min(device.target.shared_bytes, max(share, Target().shared_bytes))
 
 
 def busy_groups(device: Device) -> int:

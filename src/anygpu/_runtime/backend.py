@@ -11,11 +11,12 @@ take effect in the order given. Failures raise `MemoryError` (the device stays u
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from anygpu._runtime.profiles import Profile
 from anygpu.lang import _ir as ir
 from anygpu.lang._target import Target
 
@@ -45,6 +46,7 @@ class Capabilities:
     # in registers. Such a device wants a workgroup of one subgroup and neighbouring lanes on
     # neighbouring elements, and has finished each command when the call returns. 0 on GPUs.
     simd_registers: int = 0
+    profile: Profile = Profile()  # noqa: RUF009 (frozen)
 
 
 class Span(NamedTuple):
@@ -67,6 +69,15 @@ class Launch(NamedTuple):
     scalars: bytes  # as `Kernel.scalars`; there is no bound on how many
     groups: tuple[int, int, int]
     barrier: bool  # False if it may overlap all launches since the last barrier
+
+
+class Statistics(NamedTuple):
+    """What a compiler says of a kernel, in its own units. None where it does not say."""
+
+    registers: int | None = None
+    spills: int | None = None  # of registers to memory
+    occupancy: int | None = None  # how many subgroups or invocations stay resident
+    instructions: int | None = None
 
 
 class Driver(Protocol):
@@ -133,6 +144,18 @@ class ImageDriver(Driver, Protocol):
 
     def allocate_image(self, width: int, height: int) -> Any:
         """Uninitialised texels of four halves. It goes whole into launches, and to `free`."""
+
+
+class ReportingDriver(Driver, Protocol):
+    """What a driver adds if its compiler describes kernels."""
+
+    def statistics(self, program: Any) -> Statistics:
+        """Finish compiling a program, and run nothing."""
+
+
+def statistics_of(driver: Driver, program: Any) -> Statistics:
+    reports = hasattr(type(driver), "statistics")
+    return cast(ReportingDriver, driver).statistics(program) if reports else Statistics()
 
 
 class HostDriver(Driver, Protocol):

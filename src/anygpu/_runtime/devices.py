@@ -172,9 +172,10 @@ class Device:
 
     @_Once
     def _work_per_submission(self) -> float:
-        """Operations that even a slow device of this kind finishes well inside a 2 s watchdog."""
-        discrete = self.adapter.kind is Kind.DISCRETE
-        return max(4e10, 4e9 * self.capabilities.compute_units * discrete)
+        """Operations that even a slow device of this family finishes well inside a 2 s watchdog."""
+        if self.adapter.kind in (Kind.CPU, Kind.SOFTWARE):
+            return 4e10
+        return self.capabilities.profile.work_per_unit * max(self.capabilities.compute_units, 8)
 
     @_Once
     def _pool(self) -> Pool:

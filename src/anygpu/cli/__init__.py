@@ -16,6 +16,7 @@ from anygpu.cli._demo import demo
 from anygpu.cli._devices import devices
 from anygpu.cli._downloads import models, pull, remove
 from anygpu.cli._inspect import inspect
+from anygpu.cli._kernels import kernels
 from anygpu.cli._perplexity import perplexity
 from anygpu.cli._run import run
 from anygpu.cli._serve import serve
@@ -44,6 +45,7 @@ for command in (
     bench,
     perplexity,
     tune,
+    kernels,
     check,
 ):
     app.command()(command)

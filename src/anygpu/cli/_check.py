@@ -7,12 +7,15 @@ import math
 import platform
 import time
 from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from anygpu import __version__
 from anygpu.cli._options import AsJson, DeviceName
+from anygpu.cli._profiling import check_destination
+from anygpu.cli._report import write_report
 from anygpu.cli._terminal import show
 
 if TYPE_CHECKING:
@@ -27,13 +30,26 @@ def check(
     ] = False,
     jobs: Annotated[int, typer.Option(min=1, help="Processes that share the cases.")] = 1,
     as_json: AsJson = False,
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--report",
+            metavar="FILE",
+            dir_okay=False,
+            help="Also write the results, kernel statistics and a short benchmark to this JSON "
+            "file, to attach to a bug report. Nothing is sent.",
+        ),
+    ] = None,
 ) -> None:
     """Check every operator against NumPy on this machine's driver."""
     from anygpu._runtime.discovery import get_device
 
+    check_destination(file, "--report")
     chosen, started = get_device(device), time.monotonic()
     report = _report(chosen, _run(chosen, full, jobs), full, time.monotonic() - started)
     show((json.dumps(report, indent=2) if as_json else _summary(report)) + "\n")
+    if file is not None:
+        write_report(file, chosen, report)
     if report["failed"] or report["dropped"]:
         raise typer.Exit(1)
 
@@ -77,6 +93,7 @@ def _report(device: Device, outcomes: list[Outcome], full: bool, seconds: float)
         "device": device.name,
         "description": device.adapter.description,
         "driver": device.adapter.driver,
+        "family": device.capabilities.profile.family,
         "features": {
             name: getattr(target, name)
             for name in ("subgroup_size", "matrix", "int8_dot", "int64", "float64", "shared_bytes")

@@ -10,6 +10,7 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate
 from anygpu._core.operator import Operator, apply
 from anygpu._integers import ceil_div
+from anygpu._ops.tilings import first_that_fits
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
 from anygpu.fft import _plan
@@ -62,13 +63,18 @@ class FourierPass(_Between):
     earlier: int
 
     def commands(self) -> Iterable[Command]:
+        return first_that_fits((False, True), self._tiled)
+
+    def _tiled(self, light: bool) -> Iterable[Command]:
         result, size = self.sink.array, self.size
         outer, _, inner = result.shape
         dtype = dtypes.complex_of(result.dtype)
         outer_stride, stride, _ = map(abs, self.source.array._layout.strides)
         stores_across = self.earlier * inner > 1
         loads_across = stores_across or self.later > 1 or (outer > 1 and outer_stride < stride)
-        tile = _plan.tile_for(size, loads_across, stores_across, dtype.itemsize, result.device)
+        tile = _plan.tile_for(
+            size, loads_across, stores_across, dtype.itemsize, result.device, light
+        )
         transforms = outer * self.later * self.earlier * inner
         quarter = Real.of(math.pi / (2 * size * self.later), dtype) if self.later > 1 else None
         yield fourier_pass(

@@ -104,14 +104,21 @@ def _pitches(radices: tuple[int, ...], odd: bool) -> list[int]:
 
 
 def tile_for(
-    size: int, loads_across: bool, stores_across: bool, itemsize: int, device: Device
+    size: int,
+    loads_across: bool,
+    stores_across: bool,
+    itemsize: int,
+    device: Device,
+    light: bool = False,
 ) -> Tile:
+    """A `light` tile has smaller butterflies, which need fewer registers."""
     if lanes := simd_lanes(device):
         radices = _balanced(size, _RADIX_IN_LANES)
         pitch, *pitches = _pitches(radices, odd=False)
         return Tile(radices, tuple(pitches), pitch, lanes, lanes, True, True, True)
     # With one stage, neighbours would store far apart.
-    radices = _balanced(size, _RADIX, 1 if stores_across or size < 4 else 2)
+    radix = _RADIX_IN_LANES if light else _RADIX
+    radices = _balanced(size, radix, 1 if stores_across or size < 4 else 2)
     pitch, *pitches = _pitches(radices, odd=True)
     if len(radices) == 1:
         workgroup = full_workgroup(device)

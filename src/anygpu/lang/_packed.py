@@ -99,9 +99,8 @@ def _tile_place(words: Buffer[int], index: int, stride: int) -> tuple[ir.Memory,
 
 
 def is_emulated(target: Target) -> bool:
-    """Tiles of 8 x 8 are, and their drivers take minutes to compile an unrolled loop."""
-    m, n, _ = target.matrix or (0, 0, 0)
-    return m * n <= 64
+    """Lavapipe's tiles are, and it takes minutes to compile an unrolled loop of them."""
+    return target.matrix == (8, 8, 8) and target.subgroup_size <= 8
 
 
 def matrix_range() -> Callable[..., range]:

@@ -19,6 +19,7 @@ from anygpu._core.array import Array, allocate
 from anygpu._core.dtypes import float32, int32
 from anygpu._core.kernel import launch
 from anygpu._integers import ceil_div
+from anygpu._ops.subgroup_probe import ProbedKernel
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -55,6 +56,7 @@ from anygpu.nn._sampling_settings import (
 
 NO_TOKEN = -1  # for a row with NaN or +inf in it, or with nothing but -inf
 
+_SCRATCH_BYTES = 32  # of shared memory for each invocation, to reduce without subgroups
 _STRIP = 32
 _UNROLLED = 8
 _LINE = 16
@@ -213,7 +215,7 @@ def _draw(rows: _Rows, top: float, settings: Buffer[i32], at: int) -> int:
     return token
 
 
-@Kernel
+@ProbedKernel
 def _choose_token(tokens: Buffer[i32], rows: _Rows, settings: Buffer[i32]) -> None:
     top = -HUGE
     for base in range(0, rows.strips, workgroup_size()):
@@ -254,6 +256,10 @@ def sample(logits: Array, settings: Array, out: Array | None = None) -> Array:
         narrow = wide = device.target.subgroup_size or 16
     else:
         narrow, wide = 64, min(1024, device.target.max_workgroup)
+        while (
+            not device.target.subgroup_size and wide * _SCRATCH_BYTES > device.target.shared_bytes
+        ):
+            wide //= 2
     launch(_strip_peaks(rows, groups=(ceil_div(strips, narrow), count), workgroup=narrow))
     launch(_choose_token(out, rows, settings, groups=(1, count), workgroup=wide))
     return out

@@ -27,7 +27,7 @@ from anygpu.lang import (
 )
 from anygpu.lang._builder import Builder
 from anygpu.lang._target import Target
-from anygpu.quant._bits import transposed
+from anygpu.quant._bits import EVERY_BYTE, transposed
 
 GROUP = 32
 
@@ -48,6 +48,26 @@ class Codes(NamedTuple):
                 yield [f32(code) * self.scale for code in codes]
             else:
                 yield [fma(f32(code), self.scale, self.offset) for code in codes]
+
+    def signed(self) -> list[int]:
+        """`code - zero`, in signed bytes."""
+        if not self.zero:
+            return self.words
+        return [word + (128 - self.zero) * EVERY_BYTE ^ 0x80808080 for word in self.words]
+
+    def raised(self) -> tuple[Iterator[list[float]], float]:
+        """Floats in fours, and how far each is above `code - zero`.
+
+        Converting a byte to a float is slow on many GPUs. As the mantissa of the float16 1024, a
+        code needs only a mask.
+        """
+        flip, zero = (0, self.zero) if self.limit else (0x80808080, self.zero + 128)
+
+        def quad(word: int) -> list[float]:
+            even, odd = (unpack_halves(word >> i & 0x00FF00FF | 0x64006400) for i in (0, 8))
+            return [even[0], odd[0], even[1], odd[1]]
+
+        return (quad(word ^ flip) for word in self.words), 1024.0 + zero
 
     def halves(self) -> list[int]:
         """The weights as pairs of f16. A code in the mantissa of 1024 needs no conversion."""
@@ -212,6 +232,14 @@ class Format:
                 for segment in blank.group(note, group):
                     list(segment.words)
         return list(needed)
+
+    @cached_property
+    def segments(self) -> tuple[int, bool]:
+        """How many runs of codes a group has, and whether they have offsets."""
+        blank = replace(self, read_codebook=lambda at, count: [u32(0)] * count)
+        with Builder(self.name, Target(), (1, 1, 1), False).activate():
+            group = blank.group(lambda word: u32(0), 0)
+        return len(group), any(isinstance(s, Codes) and s.offset is not None for s in group)
 
     @cached_property
     def reading_order(self) -> list[int]:

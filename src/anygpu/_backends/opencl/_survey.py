@@ -7,13 +7,14 @@ from anygpu._backends.opencl import _nvidia
 from anygpu._backends.opencl._expressions import Dialect
 from anygpu._backends.opencl._loader import cl, sizes_of
 from anygpu._runtime.backend import Capabilities, Kind
+from anygpu._runtime.profiles import INTEL, Chip, profile_of
 from anygpu.lang._ir import Type
 from anygpu.lang._target import Target
 
 OPTIONS = frozenset({"no-f16", "no-int64", "no-ptx"})
 
 _SUB_GROUP_SIZES_INTEL = 0x4108
-_PREFERRED_WIDTHS = (16, 32, 8)  # 32 leaves each lane of an Intel GPU too few registers
+_EXECUTION_UNITS = {8: 16, 16: 8}  # in one of Intel's cores, by their narrowest width
 _TRANSLATING_PLATFORMS = ("clvk", "OpenCLOn12")
 _MOST_SHARED = 64 << 10
 _COMPILERS_SHARED = 256  # drivers keep a few bytes of shared memory for themselves
@@ -33,6 +34,19 @@ class Survey:
         else:
             self.kind = Kind.INTEGRATED if device.host_unified_memory else Kind.DISCRETE
         self._max_workgroup: int = min(device.max_work_group_size, device.max_work_item_sizes[0])
+
+    def _intel_widths(self) -> list[int]:
+        """cl_khr_subgroups alone lets the compiler choose a width for each kernel."""
+        if not {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= self.extensions:
+            return []
+        return list(sizes_of(self.device, _SUB_GROUP_SIZES_INTEL))
+
+    def _chip(self) -> Chip:
+        device, narrowest = self.device, min(self._intel_widths(), default=0)
+        if "cl_amd_device_attribute_query" in self.extensions:
+            narrowest = device.wavefront_width_amd
+        software = self.kind is Kind.SOFTWARE
+        return Chip(device.vendor_id, self.name, narrowest_subgroup=narrowest, software=software)
 
     def refusal(self) -> str | None:
         device, floor = self.device, Target()
@@ -66,12 +80,17 @@ class Survey:
         )
 
     def capabilities(self, dialect: Dialect, context: Any) -> Capabilities:
-        device = self.device
+        device, chip = self.device, self._chip()
+        profile, units = profile_of(chip), device.max_compute_units
+        if chip.vendor == INTEL and not chip.software:  # it counts execution units, not cores
+            units = max(1, units // _EXECUTION_UNITS.get(chip.narrowest_subgroup, 16))
+        wanted = 16 if chip.software else profile.subgroup_size
+        pinned = min(self._intel_widths(), key=lambda width: abs(width - wanted), default=0)
         shared = min(device.local_mem_size - _COMPILERS_SHARED, _MOST_SHARED)
         target = Target(
             max_workgroup=min(self._max_workgroup, self._workgroup_of_any_kernel()),
             shared_bytes=max(shared, Target().shared_bytes),
-            subgroup_size=_nvidia.WARP if dialect.ptx else self._pinned_width(),
+            subgroup_size=_nvidia.WARP if dialect.ptx else pinned,
             narrow=frozenset({Type.U8, Type.U16, Type.F16}),
             int64=dialect.int64,
             float64=dialect.float64,
@@ -86,7 +105,8 @@ class Survey:
             max_allocation=largest,
             max_binding=largest,
             max_groups=(_MOST_INVOCATIONS // target.max_workgroup, 65535, 65535),
-            compute_units=device.max_compute_units,
+            compute_units=units,
+            profile=profile,
         )
 
     def _workgroup_of_any_kernel(self) -> int:
@@ -94,13 +114,6 @@ class Survey:
         if _nvidia.is_nvidia(self.device):
             return _nvidia.MAX_WORKGROUP
         return 128 if self.kind is Kind.INTEGRATED else 256
-
-    def _pinned_width(self) -> int:
-        """cl_khr_subgroups alone lets the compiler choose a width for each kernel."""
-        if not {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= self.extensions:
-            return 0
-        widths = sizes_of(self.device, _SUB_GROUP_SIZES_INTEL)
-        return next((width for width in _PREFERRED_WIDTHS if width in widths), 0)
 
     def _image_side(self, context: Any) -> int:
         device = self.device

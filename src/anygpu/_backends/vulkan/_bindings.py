@@ -4,10 +4,13 @@
 from ctypes import (
     POINTER,
     Structure,
+    Union,
     c_char,
     c_char_p,
+    c_double,
     c_float,
     c_int32,
+    c_int64,
     c_size_t,
     c_uint8,
     c_uint32,
@@ -60,6 +63,9 @@ PHYSICAL_DEVICE_TYPE_CPU = 4
 PHYSICAL_DEVICE_TYPE_DISCRETE_GPU = 2
 PIPELINE_BIND_POINT_COMPUTE = 1
 PIPELINE_CACHE_HEADER_VERSION_ONE = 1
+PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR = 64
+PIPELINE_EXECUTABLE_STATISTIC_FORMAT_INT64_KHR = 1
+PIPELINE_EXECUTABLE_STATISTIC_FORMAT_UINT64_KHR = 2
 PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT = 2
 PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT = 8192
 PIPELINE_STAGE_COMPUTE_SHADER_BIT = 2048
@@ -445,6 +451,13 @@ class PhysicalDeviceMemoryProperties2(Extensible):
     )
 
 
+class PhysicalDevicePipelineExecutablePropertiesFeaturesKHR(Extensible):
+    TYPE = 1000269000
+    _fields_ = (
+        ("sType", c_int32), ("pNext", c_void_p), ("pipelineExecutableInfo", c_uint32),
+    )
+
+
 class PhysicalDeviceLimits(Structure):
     _fields_ = (
         ("maxImageDimension1D", c_uint32), ("maxImageDimension2D", c_uint32),
@@ -654,6 +667,29 @@ class PipelineCacheCreateInfo(Extensible):
     )
 
 
+class PipelineExecutableInfoKHR(Extensible):
+    TYPE = 1000269003
+    _fields_ = (
+        ("sType", c_int32), ("pNext", c_void_p), ("pipeline", c_uint64),
+        ("executableIndex", c_uint32),
+    )
+
+
+class PipelineExecutableStatisticValueKHR(Union):
+    _fields_ = (
+        ("b32", c_uint32), ("i64", c_int64), ("u64", c_uint64), ("f64", c_double),
+    )
+
+
+class PipelineExecutableStatisticKHR(Extensible):
+    TYPE = 1000269004
+    _fields_ = (
+        ("sType", c_int32), ("pNext", c_void_p), ("name", c_char * 256),
+        ("description", c_char * 256), ("format", c_int32),
+        ("value", PipelineExecutableStatisticValueKHR),
+    )
+
+
 class PushConstantRange(Structure):
     _fields_ = (
         ("stageFlags", c_uint32), ("offset", c_uint32), ("size", c_uint32),
@@ -785,6 +821,7 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
     "vkGetPhysicalDeviceProperties2": (None, c_void_p, c_void_p),
     "vkGetPhysicalDeviceQueueFamilyProperties": (None, c_void_p, c_void_p, c_void_p),
     "vkGetPipelineCacheData": (c_int32, c_void_p, c_uint64, c_void_p, c_void_p),
+    "vkGetPipelineExecutableStatisticsKHR": (c_int32, c_void_p, c_void_p, c_void_p, c_void_p),
     "vkGetQueryPoolResults": (
         c_int32, c_void_p, c_uint64, c_uint32, c_uint32, c_size_t, c_void_p, c_uint64, c_uint32,
     ),

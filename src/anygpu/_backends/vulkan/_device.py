@@ -87,7 +87,7 @@ class Device:
             pNext=chain([flags] if addressed else []), allocationSize=needs.size
         )
         failure = MemoryError(f"the Vulkan device has no memory for {purpose.name.lower()}")
-        for index in rank_memory_types(self.plan.memory_types, self.plan.heap, purpose):
+        for index in rank_memory_types(self.plan.memory_types, self.plan.heaps, purpose):
             if needs.memoryTypeBits >> index & 1:
                 info.memoryTypeIndex = index
                 try:
@@ -111,13 +111,14 @@ class Device:
 
 
 def rank_memory_types(
-    types: dict[int, tuple[int, int]], main_heap: int, purpose: Purpose
+    types: dict[int, tuple[int, int]], array_heaps: list[int], purpose: Purpose
 ) -> list[int]:
-    """The types that will do, best first. Arrays never spill out of the main heap."""
+    """The types that will do, best first. Arrays fill their heaps in order, and use no other."""
     _, needed, wanted, avoided = purpose.value
+    places = array_heaps.index if purpose is Purpose.ARRAYS else lambda heap: 0
     ranked = sorted(
-        (flags & wanted != wanted, flags & avoided != 0, index)
+        (places(heap), flags & wanted != wanted, flags & avoided != 0, index)
         for index, (flags, heap) in types.items()
-        if flags & needed == needed and (heap == main_heap or purpose is not Purpose.ARRAYS)
+        if flags & needed == needed and (heap in array_heaps or purpose is not Purpose.ARRAYS)
     )
-    return [index for _, _, index in ranked]
+    return [index for *_, index in ranked]

@@ -21,7 +21,7 @@ from anygpu._backends.vulkan._program import Program
 from anygpu._backends.vulkan._queue import Batch, Queue
 from anygpu._backends.vulkan._survey import Survey
 from anygpu._errors import DeviceError
-from anygpu._runtime.backend import Bytes, Launch, Span
+from anygpu._runtime.backend import Bytes, Launch, Span, Statistics
 from anygpu.lang import _ir as ir
 
 _INLINE_BYTES = 4096  # smaller uploads travel inside the command buffer
@@ -65,6 +65,9 @@ class VulkanDriver:
 
     def load(self, kernel: ir.Kernel, code: bytes) -> Program:
         return Program(self._device, self._pipelines, kernel, code)
+
+    def statistics(self, program: Program) -> Statistics:
+        return program.statistics
 
     def allocate(self, size: int) -> Allocation:
         return self._device.allocate(size)

@@ -86,6 +86,7 @@ class _Emitter:
             else:
                 has_tiles |= type(statement) is ir.MatrixLoad
         # The older model can share buffer writes only by bypassing the nearest cache.
+        self._mixed_dots = dialect.mixed_dots
         self._vulkan_model = has_tiles or (shares_buffers and dialect.memory_model)
         if self._vulkan_model:
             module.capabilities.add(Capability.VULKAN_MEMORY_MODEL)
@@ -266,10 +267,22 @@ class _Emitter:
         module = self._module
         module.capabilities |= {Capability.DOT_PRODUCT, Capability.DOT_PRODUCT_INPUT_4X8_BIT_PACKED}
         integer = module.type(Type.I32)
-        total = self._id(statement.addend)
-        for left, right in zip(statement.left, statement.right, strict=True):
-            words = (self._id(left), self._id(right))
-            product = module.value(Code.S_DOT, integer, *words, spirv.PACKED_4X8)
+        total, code = self._id(statement.addend), Code.S_DOT
+        pairs = [
+            (self._id(a), self._id(b)) for a, b in zip(statement.left, statement.right, strict=True)
+        ]
+        if self._mixed_dots:
+            code, pairs = Code.SU_DOT, [(right, left) for left, right in pairs]
+        if self._mixed_dots and statement.left_limit is None:
+            # Left bytes are raised by 128 to make them unsigned. What that adds depends only on the
+            # right ones, so that the products which share those share its computation.
+            raised, word = module.word(0x80808080), module.type(Type.U32)
+            for right, _ in pairs:
+                excess = module.reused(code, integer, right, raised, spirv.PACKED_4X8)
+                total = module.reused(Code.I_SUB, integer, total, excess)
+            pairs = [(b, module.reused(Code.BITWISE_XOR, word, a, raised)) for b, a in pairs]
+        for pair in pairs:
+            product = module.value(code, integer, *pair, spirv.PACKED_4X8)
             total = module.value(Code.I_ADD, integer, product, total)
         self._ids[statement.result] = total
 

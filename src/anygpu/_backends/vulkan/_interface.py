@@ -21,6 +21,7 @@ class Dialect:
     folds_identities: bool = True  # the driver may take x * 0, x + 0 and x - x to be trivial
     reconverges: bool = False  # a subgroup can be made to meet again after a branch or a loop
     vector_shared: bool = True  # one component of a shared vector can be written alone
+    mixed_dots: bool = False  # only dots of signed with unsigned bytes are fast
 
 
 class Parameters(NamedTuple):

@@ -80,8 +80,10 @@ class Pipelines:
         pipeline = c_uint64(create(api.vkCreatePipelineLayout, device, info))
         return Layout(pipeline, descriptors, template)
 
-    def build(self, code: bytes, layout: Layout, subgroup_size: int) -> c_uint64:
-        """Several threads may call this at once."""
+    def build(
+        self, code: bytes, layout: Layout, subgroup_size: int, described: bool = False
+    ) -> c_uint64:
+        """Several threads may call this at once. One that is `described` keeps its statistics."""
         api, device = self._device.api, self._device.handle
         with self._opening:
             self._cache = self._cache or self._open_cache()
@@ -98,6 +100,8 @@ class Pipelines:
             stage.flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             stage.pNext = chain([width] if self._device.plan.pins_subgroups else [])
         info = vk.ComputePipelineCreateInfo(stage=stage, layout=layout.pipeline)
+        if described:
+            info.flags = vk.PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
         pipeline = c_uint64()
         try:
             api.vkCreateComputePipelines(device, self._cache, 1, byref(info), None, byref(pipeline))

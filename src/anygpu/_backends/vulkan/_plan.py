@@ -2,6 +2,7 @@
 
 import os
 from ctypes import byref
+from dataclasses import replace
 
 from anygpu._backends.vulkan import _bindings as vk
 from anygpu._backends.vulkan._interface import Dialect
@@ -13,11 +14,14 @@ from anygpu._backends.vulkan._loader import (
 from anygpu._backends.vulkan._spirv import Mode
 from anygpu._backends.vulkan._survey import Survey
 from anygpu._runtime.backend import Capabilities, Kind
+from anygpu._runtime.masking import masked
+from anygpu._runtime.profiles import AMD, UNRESTRICTED, profile_of
 from anygpu.lang._ir import Type
 from anygpu.lang._target import Target
 
-# Bind by descriptors; assume the least room for push constants; use nothing beyond Vulkan 1.1.
-OPTIONS = frozenset({"descriptors", "small-push", "no-extensions"})
+# Bind by descriptors; assume the least room for push constants; use nothing beyond Vulkan 1.1;
+# multiply bytes as Adreno does.
+OPTIONS = frozenset({"descriptors", "small-push", "no-extensions", "mixed-dots", UNRESTRICTED})
 
 _SUBGROUP_OPERATIONS = (
     vk.SUBGROUP_FEATURE_BASIC_BIT
@@ -32,18 +36,20 @@ _ORDINARY_MEMORY = (
 )
 
 
-def choose_heap(types: dict[int, tuple[int, int]], sizes: list[int], kind: Kind) -> int:
-    """The heap for arrays: the largest, since a card also calls the host's window onto it local.
+def choose_heaps(types: dict[int, tuple[int, int]], sizes: list[int], kind: Kind) -> list[int]:
+    """The heaps for arrays, largest first.
 
-    An integrated GPU's local heap may be a small part set aside from the same memory as the rest.
+    A card has one, since it also calls the host's small window onto it local. All the heaps of an
+    integrated GPU are parts of one memory.
     """
     local = 0 if kind is Kind.INTEGRATED else vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-    ranked = [
+    ranked = sorted(
         (sizes[heap], flags & vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT, heap)
         for flags, heap in types.values()
         if flags & local == local
-    ]
-    return max(ranked)[-1]
+    )
+    heaps = list(dict.fromkeys(heap for _, _, heap in reversed(ranked)))
+    return heaps if kind is Kind.INTEGRATED else heaps[:1]
 
 
 class Plan:
@@ -53,6 +59,12 @@ class Plan:
         self.survey = survey
         self.extensions = {"VK_KHR_portability_subset"} if survey.is_subset else set()
         self.features: list[vk.Extensible] = []
+        self.profile = profile_of(survey.chip())
+        if UNRESTRICTED in options:
+            self.profile = replace(self.profile, without=(), untrusted=())
+        self.has_statistics = self._enable(
+            vk.PhysicalDevicePipelineExecutablePropertiesFeaturesKHR, "pipelineExecutableInfo"
+        )
         limits = survey.limits
 
         offered = vk.PhysicalDeviceFeatures()
@@ -66,6 +78,7 @@ class Plan:
             and self._enable(vk.PhysicalDeviceBufferDeviceAddressFeatures, "bufferDeviceAddress")
         )
         float_modes = self._float_modes()
+        dots = survey.query_properties(vk.PhysicalDeviceShaderIntegerDotProductProperties)
         self.dialect = Dialect(
             addresses=addresses,
             push_bytes=128 if "small-push" in options else min(limits.maxPushConstantsSize, 256),
@@ -85,6 +98,11 @@ class Plan:
             ),
             # Metal may write a whole vector to change one component, racing with its neighbours.
             vector_shared=not survey.is_subset,
+            mixed_dots="mixed-dots" in options
+            or bool(
+                dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated
+                and not dots.integerDotProduct4x8BitPackedSignedAccelerated
+            ),
         )
 
         control = survey.query_properties(vk.PhysicalDeviceSubgroupSizeControlProperties)
@@ -100,7 +118,7 @@ class Plan:
             narrow=self._narrow_types(),
             int64=bool(offered.shaderInt64),
             float64=bool(offered.shaderFloat64),
-            int8_dot=self._int8_dot(),
+            int8_dot=self._int8_dot(dots),
             matrix=self._matrix_shape(subgroup_size) if subgroup_size else None,
             binding_alignment=1 if addresses else 256,
         )
@@ -109,7 +127,7 @@ class Plan:
         max_allocation = self._max_allocation()
         max_binding = max_allocation if addresses else limits.maxStorageBufferRange & ~255
         groups = limits.maxComputeWorkGroupCount
-        self.capabilities = Capabilities(
+        capabilities = Capabilities(
             target=target,
             memory_bytes=memory_bytes,
             max_allocation=max_allocation,
@@ -117,7 +135,9 @@ class Plan:
             # A group's index is an I32.
             max_groups=(min(groups[0], 2**31 - 1), min(groups[1], 65535), min(groups[2], 65535)),
             compute_units=self._compute_units(),
+            profile=self.profile,
         )
+        self.capabilities = masked(capabilities, *self.profile.without)
 
     def _enable(self, structure: type[vk.Extensible], *names: str) -> bool:
         """Turn on these features if the device has them all."""
@@ -167,7 +187,11 @@ class Plan:
                 "computeFullSubgroups",
             )
         )
-        return int(min(max(32, control.minSubgroupSize), control.maxSubgroupSize)) if usable else 0
+        # Under MoltenVK, subgroup arithmetic on AMD's GPUs is not to be trusted.
+        if not usable or (self.survey.is_subset and self.survey.properties.vendorID == AMD):
+            return 0
+        wanted = max(self.profile.subgroup_size, control.minSubgroupSize)
+        return int(min(wanted, control.maxSubgroupSize))
 
     def _narrow_types(self) -> frozenset[Type]:
         narrow = set()
@@ -177,11 +201,10 @@ class Plan:
             narrow |= {Type.U16, Type.F16}
         return frozenset(narrow)
 
-    def _int8_dot(self) -> bool:
-        products = self.survey.query_properties(vk.PhysicalDeviceShaderIntegerDotProductProperties)
-        accelerated = products.integerDotProduct4x8BitPackedSignedAccelerated
+    def _int8_dot(self, dots: vk.PhysicalDeviceShaderIntegerDotProductProperties) -> bool:
         # Software devices exist to test on, so they take the path that real ones do.
-        return bool(accelerated or self.survey.kind is Kind.SOFTWARE) and self._enable(
+        wanted = dots.integerDotProduct4x8BitPackedSignedAccelerated or self.dialect.mixed_dots
+        return bool(wanted or self.survey.kind is Kind.SOFTWARE) and self._enable(
             vk.PhysicalDeviceShaderIntegerDotProductFeatures, "shaderIntegerDotProduct"
         )
 
@@ -209,7 +232,7 @@ class Plan:
         return min(shapes, key=lambda shape: sum(abs(side - 16) for side in shape))
 
     def _survey_memory(self) -> int:
-        """Lists the memory types, picks the heap for arrays, and returns what is free in it."""
+        """Lists the memory types, picks the heaps for arrays, and returns what is free in them."""
         survey = self.survey
         budget = vk.PhysicalDeviceMemoryBudgetPropertiesEXT()
         has_budget = survey.has(type(budget))
@@ -222,11 +245,13 @@ class Plan:
             if not kind.propertyFlags & ~_ORDINARY_MEMORY
         }
         sizes = [int(heap.size) for heap in memory.memoryHeaps]
-        self.heap = choose_heap(self.memory_types, sizes, survey.kind)
-        self.heap_bytes = sizes[self.heap]
-        if not has_budget:
-            return self.heap_bytes
-        return max(0, int(budget.heapBudget[self.heap] - budget.heapUsage[self.heap]))
+        self.heaps = choose_heaps(self.memory_types, sizes, survey.kind)
+        self.heap_bytes = sizes[self.heaps[0]]
+        if has_budget:
+            sizes = [
+                max(0, a - b) for a, b in zip(budget.heapBudget, budget.heapUsage, strict=True)
+            ]
+        return sum(sizes[heap] for heap in self.heaps)
 
     def _max_allocation(self) -> int:
         query = self.survey.query_properties
@@ -243,5 +268,6 @@ class Plan:
         return int(
             query(vk.PhysicalDeviceShaderSMBuiltinsPropertiesNV).shaderSMCount
             or query(vk.PhysicalDeviceShaderCoreProperties2AMD).activeComputeUnitCount
+            or self.profile.compute_units
             or estimates.get(self.survey.kind, 8)
         )

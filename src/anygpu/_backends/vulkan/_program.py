@@ -1,6 +1,8 @@
 """Turns a launch into the values that a command buffer needs."""
 
 import ctypes
+import functools
+import json
 import os
 import struct
 import threading
@@ -17,8 +19,10 @@ from anygpu._backends.vulkan._device import Allocation, Device, Purpose
 from anygpu._backends.vulkan._interface import place_parameters
 from anygpu._backends.vulkan._loader import create
 from anygpu._backends.vulkan._pipelines import Layout, Pipelines
+from anygpu._backends.vulkan._statistics import read_statistics
 from anygpu._errors import DeviceError
-from anygpu._runtime.backend import Bytes, Launch, Span
+from anygpu._runtime import cache
+from anygpu._runtime.backend import Bytes, Launch, Span, Statistics
 from anygpu.lang import _ir as ir
 from anygpu.lang._target import MAX_BUFFERS
 
@@ -96,6 +100,7 @@ class Program:
     """A kernel's code, with a pipeline for each way in which its buffers have overlapped."""
 
     def __init__(self, device: Device, pipelines: Pipelines, kernel: ir.Kernel, code: bytes):
+        self._device = device
         self._pipelines = pipelines
         self._code = code
         self._name = kernel.name
@@ -163,10 +168,22 @@ class Program:
         ]
         return arena.descriptor_set(self._layout, self._pack_descriptors(*fields))
 
-    def _build(self, overlapping: int) -> c_uint64:
+    @functools.cached_property
+    def statistics(self) -> Statistics:
+        """Kept on disk, so that a later process need not wait for the pipeline to ask."""
+        described = self._device.plan.has_statistics
+        entry = (*self._pipelines.cache_key, f"{described} {self._subgroup_size}", self._code.hex())
+        if (known := cache.load(*entry)) is not None:
+            return Statistics(*json.loads(known))
+        pipeline = self._build(0, described).value
+        found = read_statistics(self._device, pipeline) if described else Statistics()
+        cache.store(json.dumps(found).encode(), *entry)
+        return found
+
+    def _build(self, overlapping: int, described: bool = False) -> c_uint64:
         code = allow_overlap(self._code, overlapping) if overlapping else self._code
         try:
-            pipeline = self._pipelines.build(code, self._layout, self._subgroup_size)
+            pipeline = self._pipelines.build(code, self._layout, self._subgroup_size, described)
         except DeviceError as error:
             raise type(error)(f"kernel {self._name}: {error}") from None
         self._variants[overlapping] = pipeline

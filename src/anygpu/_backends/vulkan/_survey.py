@@ -13,6 +13,7 @@ from anygpu._backends.vulkan._loader import (
     instance,
 )
 from anygpu._runtime.backend import Kind
+from anygpu._runtime.profiles import Chip
 from anygpu.lang._target import MAX_BUFFERS
 
 _Structure = TypeVar("_Structure", bound=vk.Extensible)
@@ -29,6 +30,10 @@ _ORIGINS: dict[type, tuple[str, int]] = {
     vk.PhysicalDeviceMaintenance3Properties: ("VK_KHR_maintenance3", VULKAN_1_1),
     vk.PhysicalDeviceMaintenance4Properties: ("VK_KHR_maintenance4", VULKAN_1_3),
     vk.PhysicalDeviceMemoryBudgetPropertiesEXT: ("VK_EXT_memory_budget", _NEVER),
+    vk.PhysicalDevicePipelineExecutablePropertiesFeaturesKHR: (
+        "VK_KHR_pipeline_executable_properties",
+        _NEVER,
+    ),
     vk.PhysicalDeviceShaderCoreProperties2AMD: ("VK_AMD_shader_core_properties2", _NEVER),
     vk.PhysicalDeviceShaderFloat16Int8Features: ("VK_KHR_shader_float16_int8", VULKAN_1_2),
     vk.PhysicalDeviceShaderIntegerDotProductFeatures: (
@@ -76,6 +81,7 @@ class Survey:
         name = (driver.driverName + b" " + driver.driverInfo).decode(errors="replace").strip()
         self.driver: str = name or f"driver {self.properties.driverVersion:#x}"
         self.layered = driver.driverID in (vk.DRIVER_ID_MESA_DOZEN, vk.DRIVER_ID_MOLTENVK)
+        self._open_driver = b"Mesa" in driver.driverInfo
         self.is_subset = "VK_KHR_portability_subset" in self.offered
         if not use_extensions:
             self.version, self.offered = VULKAN_1_1, set()
@@ -105,6 +111,22 @@ class Survey:
         if buffers < MAX_BUFFERS:
             return f"binds {buffers} storage buffers, and {MAX_BUFFERS} are needed"
         return None
+
+    def chip(self) -> Chip:
+        query = self.query_properties
+        dots = query(vk.PhysicalDeviceShaderIntegerDotProductProperties)
+        return Chip(
+            self.properties.vendorID,
+            self.name,
+            self.properties.deviceID,
+            query(vk.PhysicalDeviceSubgroupSizeControlProperties).minSubgroupSize,
+            software=self.kind is Kind.SOFTWARE,
+            open_driver=self._open_driver,
+            mixed_dots=bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
+            subgroups_per_unit=query(
+                vk.PhysicalDeviceShaderSMBuiltinsPropertiesNV
+            ).shaderWarpsPerSM,
+        )
 
     def has(self, structure: type) -> bool:
         extension, core = _ORIGINS[structure]

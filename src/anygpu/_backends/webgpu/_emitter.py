@@ -5,16 +5,18 @@ its accesses allow. Every binding is writable: WebGPU refuses a buffer that one 
 ways, and which arrays share a buffer changes from launch to launch.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from anygpu._backends._source import entry_name, scalar_type
 from anygpu._backends.webgpu._expressions import Dialect, Expressions
+from anygpu._backends.webgpu._uniformity import unproven_guards
 from anygpu.lang import _ir as ir
 from anygpu.lang._ir import AtomicOp, Space, Type
 
 Sharing = tuple[int, ...]  # the binding of each buffer, numbered from 0 in order of first use
 
 _Access = ir.Load | ir.Store | ir.Atomic
+_FIRST_OWN_VALUE = 1 << 30  # beyond the numbers of a kernel's values
 _EXTREMES = (AtomicOp.MIN, AtomicOp.MAX)
 
 
@@ -87,6 +89,17 @@ class _Emitter(Expressions):
                 self._arrays[statement.memory].accesses.append(statement)
         for array in (*self._bindings, *self._shared.values()):
             array.choose_type(dialect)
+        self._unproven = unproven_guards(kernel) if dialect.proves_uniformity else set()
+
+    def block(self, block: ir.Block) -> None:
+        for statement in block:
+            if isinstance(statement, ir.If) and id(statement) in self._unproven:
+                # One invocation's condition stands for all, through a load that is known uniform.
+                agreed = ir.Value(_FIRST_OWN_VALUE + len(self.lines), Type.BOOL)
+                self.line(f"if (local_index == 0u) {{ agreed = u32({statement.condition}); }}")
+                self.define(agreed, "workgroupUniformLoad(&agreed) != 0u")
+                statement = replace(statement, condition=agreed)
+            super().block([statement])
 
     def source(self) -> str:
         kernel = self.kernel
@@ -127,7 +140,7 @@ class _Emitter(Expressions):
         for memory, array in self._shared.items():
             length = memory.length * memory.element.size // 4 // array.width
             lines.append(f"var<workgroup> {array.name}: array<{array.item}, {length}>;")
-        return lines
+        return lines + ["var<workgroup> agreed: u32;"] * bool(self._unproven)
 
     def access(self, statement: ir.Statement) -> None:
         match statement:

@@ -64,6 +64,9 @@ class Dialect:
     immediate_bytes: int = 0
     int64: bool = False
     component_stores: bool = False  # writing one component of a vector leaves the others alone
+    proves_uniformity: bool = (
+        False  # the compiler must see that barriers are in uniform control flow
+    )
 
 
 class Expressions(SourceWriter, abc.ABC):

@@ -10,11 +10,13 @@ from anygpu._backends.webgpu._expressions import Dialect
 from anygpu._backends.webgpu._native import ffi, lib, text_of
 from anygpu._errors import DeviceError
 from anygpu._runtime.backend import Capabilities, Kind
+from anygpu._runtime.profiles import Chip, profile_of
 from anygpu.lang._ir import Type
 from anygpu.lang._target import MAX_BUFFERS, Target
 
-# "whole-vectors" writes vectors as Metal and Direct3D need them written.
-OPTIONS = frozenset({"no-f16", "no-immediates", "no-int64", "whole-vectors"})
+# "whole-vectors" writes vectors as Metal and Direct3D need them written, and
+# "uniform-barriers" branches around barriers as Direct3D needs.
+OPTIONS = frozenset({"no-f16", "no-immediates", "no-int64", "whole-vectors", "uniform-barriers"})
 
 _FEATURES = {
     "f16": lib.WGPUFeatureName_ShaderF16,
@@ -96,14 +98,16 @@ class Survey:
             immediate_bytes=self.limits.maxImmediateSize if "immediates" in features else 0,
             int64="int64" in features,
             component_stores=self.api == "Vulkan" and "whole-vectors" not in options,
+            proves_uniformity=self.api == "Direct3D 12" or "uniform-barriers" in options,
         )
 
     def capabilities(self, options: frozenset[str]) -> Capabilities:
         """All but the subgroup width, which is measured on the open device."""
         features, limits = self.features(options), self.limits
+        reserved = 16 * self.dialect(options).proves_uniformity  # for the emitter's own word
         target = Target(
             max_workgroup=self.max_workgroup,
-            shared_bytes=limits.maxComputeWorkgroupStorageSize,
+            shared_bytes=limits.maxComputeWorkgroupStorageSize - reserved,
             narrow=frozenset({Type.F16} if "f16" in features else ()),
             int64="int64" in features,
             float64={"int64", "float64"} <= features.keys(),  # memory holds words
@@ -128,5 +132,12 @@ class Survey:
             memory = 8 << 30  # a guess; an allocation that does not fit still fails cleanly
         else:
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3
-        units = {Kind.DISCRETE: 32, Kind.SOFTWARE: os.cpu_count() or 1}.get(self.kind, 8)
-        return Capabilities(memory_bytes=memory, max_allocation=memory, compute_units=units)
+        vendor, product = self.product
+        profile = profile_of(Chip(vendor, self.name, product, software=self.kind is Kind.SOFTWARE))
+        guess = {Kind.DISCRETE: 32, Kind.SOFTWARE: os.cpu_count() or 1}.get(self.kind, 8)
+        return Capabilities(
+            memory_bytes=memory,
+            max_allocation=memory,
+            compute_units=profile.compute_units or guess,
+            profile=profile,
+        )

@@ -7,7 +7,8 @@ import operator
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from anygpu._autodiff.adjoints import summed_to
 from anygpu._autodiff.elementwise import conjugate
@@ -49,6 +50,7 @@ from anygpu._ops.map.elementwise import write
 from anygpu._ops.map.fusion import Fusable, inline_operand
 from anygpu._ops.reduce.reducing import Reduction, fold_of
 from anygpu._ops.reduce.reduction import reduce_into
+from anygpu._ops.tilings import first_that_fits
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import MAX_ELEMENTS, Command, Kernel, binding_limit, device_of
 from anygpu._runtime.storage import Storage
@@ -64,6 +66,13 @@ _CHEAP_TERM = 4  # nodes; a factor is loaded again for each tile
 def _is_transposed(term: Term) -> bool:
     strides = [leaf.array._layout.strides for leaf in terms.inputs(term)]
     return any(0 < abs(own[-2]) < abs(own[-1]) for own in strides[:1])
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel
+    tile: Tile
+    workgroup: int
+    splits: int  # of K
 
 
 @dataclass(eq=False)
@@ -125,10 +134,8 @@ class Matmul(Fusable):
     def _most_splits(self, device: Device, dtype: DType) -> int:
         return binding_limit(device) // (self.rows * self.n * dtype.itemsize)
 
-    def _plan(
-        self, device: Device, dtype: DType, in_float16: bool
-    ) -> tuple[Kernel, Tile, int, int]:
-        """The kernel, its tile and workgroup, and the split-K count."""
+    def _plans(self, device: Device, dtype: DType, on_matrix: bool) -> list[_Plan]:
+        """The cheapest, and then ones that need fewer registers."""
         sizes = Sizes(math.prod(self.batch), self.m, self.n, self.k)
         fewest, most = (
             fewest_splits(device, dtype, self.k, self.n),
@@ -144,33 +151,37 @@ class Matmul(Fusable):
             wanted = min(
                 2 * device.capabilities.compute_units // groups, self.k // _SHALLOWEST_PANEL
             )
+            splits = max(fewest, min(wanted, most))
             return (
-                multiply_panels,
-                tile,
-                device.target.subgroup_size,
-                max(fewest, min(wanted, most)),
+                []
+                if on_matrix
+                else [_Plan(multiply_panels, tile, device.target.subgroup_size, splits)]
             )
-        on_matrix = matrix_offers(device) if in_float16 else []
-        offers = on_matrix or register_offers(device, dtype)
-        offer, splits = cheapest(device, offers, sizes, fewest, most)
-        return (
-            multiply_on_matrix_units if on_matrix else multiply_tiles,
-            offer.tile,
-            offer.workgroup,
-            splits,
-        )
+        offers = matrix_offers(device) if on_matrix else register_offers(device, dtype)
+        kernel, plans = multiply_on_matrix_units if on_matrix else multiply_tiles, []
+        while offers:
+            best, splits = cheapest(device, offers, sizes, fewest, most)
+            plans.append(_Plan(kernel, best.tile, best.workgroup, splits))
+            lighter = device.capabilities.profile.checks_spills
+            offers = [offer for offer in offers if lighter and offer.pressure < best.pressure]
+        return plans
 
     def _commands(self, device: Device, in_float16: bool) -> list[Command]:
         """`in_float16` allows both factors to be rounded to float16."""
         dtype = dtypes.widened(terms.dtype_of(self.left))
-        kernel, tile, workgroup, splits = self._plan(device, dtype, in_float16)
+        on_matrix = self._plans(device, dtype, True) if in_float16 else []
+        in_registers = self._plans(device, dtype, False)
+        return first_that_fits(on_matrix, partial(self._tiled, device, dtype), in_registers)
+
+    def _tiled(self, device: Device, dtype: DType, plan: _Plan) -> list[Command]:
+        kernel, tile, workgroup, splits = plan
         on_simd = kernel is multiply_panels
         span = ceil_div(self.k, splits)
         span += -span % (RUN if on_simd else tile.depth)
         splits, batches = ceil_div(self.k, span), math.prod(self.batch)
-        partial = allocate((splits, self.rows, self.n), dtype, device) if splits > 1 else None
+        partials = allocate((splits, self.rows, self.n), dtype, device) if splits > 1 else None
         job = Product(
-            self._destination(partial),
+            self._destination(partials),
             *self._factors(device, dtype),
             batches,
             self.k,
@@ -188,7 +199,7 @@ class Matmul(Fusable):
             workgroup=workgroup,
             work=work,
         )
-        return [command] if partial is None else [command, *self._total(partial).commands()]
+        return [command] if partials is None else [command, *self._total(partials).commands()]
 
     # Other operators replace some of these, and share the rest.
     def _adapted(self, job: Product) -> Product:
@@ -200,12 +211,12 @@ class Matmul(Fusable):
             self._factor(terms.converted(self.right, dtype), self.n, False, device),
         )
 
-    def _destination(self, partial: Array | None) -> fused_io.Writer:
-        return self.writer() if partial is None else fused_io.writer(Output.plain(partial), 2)
+    def _destination(self, partials: Array | None) -> fused_io.Writer:
+        return self.writer() if partials is None else fused_io.writer(Output.plain(partials), 2)
 
-    def _total(self, partial: Array) -> Reduction:
-        fold = fold_of("sum", partial.dtype)
-        return Reduction(self.output, fold, Input(partial), partial.shape, (0,), columns=self.n)
+    def _total(self, partials: Array) -> Reduction:
+        fold = fold_of("sum", partials.dtype)
+        return Reduction(self.output, fold, Input(partials), partials.shape, (0,), columns=self.n)
 
 
 @fast_path("float16 matmul")

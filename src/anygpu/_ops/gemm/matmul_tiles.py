@@ -17,11 +17,13 @@ from anygpu.lang import (
     i32,
     local_id,
     struct,
+    target,
     u32,
     unroll,
     workgroup_size,
 )
 from anygpu.lang._packed import matrix_range
+from anygpu.lang._target import Target
 
 RUN = 4  # results that an invocation stores at once
 PADDING = 4  # words after each row of a shared tile, to spread its columns over the banks
@@ -186,6 +188,13 @@ class Product:
                     self.out.store(place, column + i, Vector(values[i : i + step]))
 
 
+def in_software(limits: Target, element: Any) -> bool:
+    """Whether arithmetic on this type is emulated, and so is too long to unroll."""
+    return element.stored.size == 8 and not (
+        limits.float64 if element.stored.is_float else limits.int64
+    )
+
+
 def outer_add(
     multiply_add: Callable[..., Any], left: Sequence[Any], right: Sequence[Any], totals: Any
 ) -> list[Any]:
@@ -218,6 +227,8 @@ def multiply_through_shared(job: Product, tile: Tile, method: Method, totals: li
                 if run.inside:
                     method.stage(side, at, run)
 
+    count: Any = range if in_software(target(), job.element) else unroll
+    count = matrix_range() if method.slice > 1 else count
     first, end = job.depths()
     odd = (end - 1 - first) % tile.depth + 1  # the short step is first, so the loop needs no bounds
     last, at = max(end - tile.depth, 0), 0
@@ -225,7 +236,7 @@ def multiply_through_shared(job: Product, tile: Tile, method: Method, totals: li
     for start in range(first + odd, end + 1, tile.depth):
         barrier()
         fetched = fetch(min(start, last), None)  # in the last turn too: a branch would delay it
-        for step in (matrix_range() if method.slice > 1 else unroll)(0, tile.depth, method.slice):
+        for step in count(0, tile.depth, method.slice):
             left, right = (method.operands(side, at + step) for side in range(2))
             totals = outer_add(method.multiply_add, left, right, totals)
         if tile.stages == 2:

@@ -7,16 +7,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from anygpu._core import dtypes
 from anygpu._core.dtypes import DType
 from anygpu._integers import ceil_div
 from anygpu._ops.gemm.matmul_kernels import matrix_words
-from anygpu._ops.gemm.matmul_tiles import PADDING, Tile
+from anygpu._ops.gemm.matmul_tiles import PADDING, Tile, in_software
+from anygpu._ops.sizing import shared_budget
 from anygpu._runtime.devices import Device
 from anygpu.lang._packed import is_emulated
 
 _DEEPEST_SPLIT = 16384  # keeps an invocation's loops within every driver's limit
 _SHALLOWEST_SPLIT = 128
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
+_BOOKKEEPING = 48  # registers for operands, addresses and counters
 _LAUNCH = 3500.0  # that adds up the splits
 _PARTIAL_SUM = 0.003  # written, and read again
 _PANEL_BYTES = 512 << 10  # stays in a core's second-level cache
@@ -36,6 +39,7 @@ class Offer(NamedTuple):
     busy: float
     alone: float
     ends: float  # to start, and to store the results
+    pressure: float = 0  # registers for the sums, and for the next K step
 
 
 def panel(device: Device, dtype: DType, columns: int) -> Tile:
@@ -57,13 +61,15 @@ def matrix_offers(device: Device) -> list[Offer]:
 
     Larger tiles would fetch less, but leave no second workgroup to run while one waits.
     """
-    target = device.target
+    target, profile = device.target, device.capabilities.profile
     if target.matrix is None:
         return []
     (m, n, k), lanes = target.matrix, target.subgroup_size
 
-    def offer(down: int, across: int, deep: int, *costs: float) -> Offer:
-        return Offer(Tile(down * m, across * n, deep * k, 2, 2), 4 * lanes, *costs)
+    def offer(tall: int, wide: int, deep: int, *costs: float, across: int = 2) -> Offer:
+        tile, threads = Tile(tall * m, wide * n, deep * k, 2, across), 2 * across * lanes
+        held = tile.rows * tile.columns + (tile.rows + tile.columns) * tile.depth // 2
+        return Offer(tile, threads, *costs)._replace(pressure=held / threads)
 
     if is_emulated(target):
         offers = [offer(4, 4, 2, 1, 1, 0)]
@@ -71,15 +77,22 @@ def matrix_offers(device: Device) -> list[Offer]:
         offers = [
             offer(8, 8, 4, 12.4, 13.4, 3500),
             offer(6, 8, 4, 10.3, 11.5, 2500),
+            offer(8, 8, 2, 13.4, 14.4, 3500),
+            offer(8, 8, 2, 14.4, 15.4, 3500, across=8),
             offer(4, 4, 4, 5.7, 6.1, 900),
+            offer(4, 4, 2, 6.2, 6.6, 900),
             offer(2, 4, 4, 4.3, 4.4, 300),
+            offer(2, 2, 2, 4.4, 4.5, 300),
         ]
     return [
         offer
         for offer in offers
         if offer.workgroup <= target.max_workgroup
-        and 4 * matrix_words(offer.tile, m, (True, True)) <= target.shared_bytes
-        and 4 * matrix_words(offer.tile, m, (False, False)) <= target.shared_bytes
+        and offer.pressure + _BOOKKEEPING <= profile.registers
+        and offer.tile.rows * offer.tile.columns <= offer.workgroup * profile.matrix_sums
+        and 4 * matrix_words(offer.tile, m, (True, True)) <= shared_budget(device, offer.workgroup)
+        and 4 * matrix_words(offer.tile, m, (False, False))
+        <= shared_budget(device, offer.workgroup)
     ]
 
 
@@ -91,16 +104,21 @@ def register_offers(device: Device, dtype: DType) -> list[Offer]:
         Offer(Tile(32, 128, 16, 4, 32, 2), 128, 25, 35, 1500),
         Offer(Tile(32, 32, 32, 16, 8, 2), 128, 11, 12.5, 300),
     ]
-    fitting = []
-    for offer in offers[dtype.itemsize > 4 :]:
+    fitting, words = [], dtype.itemsize // 4
+    for offer in offers[-1 if in_software(device.target, dtypes.ELEMENT[dtype]) else words - 1 :]:
         for tile in (
             offer.tile,
             offer.tile._replace(stages=1),
             offer.tile._replace(stages=1, depth=16),
         ):
             line = tile.rows + tile.columns + 2 * PADDING
-            if tile.stages * tile.depth * line * dtype.itemsize <= device.target.shared_bytes:
-                fitting.append(offer._replace(tile=tile))
+            pressure = words * (tile.rows * tile.columns + line * tile.depth) / offer.workgroup
+            spare = device.capabilities.profile.registers - _BOOKKEEPING - pressure
+            size = tile.stages * tile.depth * line * dtype.itemsize
+            if size <= shared_budget(device, offer.workgroup) and (
+                spare >= 0 or offer is offers[-1]
+            ):
+                fitting.append(offer._replace(tile=tile, pressure=pressure))
                 break
     return fitting
 

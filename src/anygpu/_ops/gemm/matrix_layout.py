@@ -6,6 +6,7 @@ are, and feed them to the next product, without a trip through shared memory.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,7 +17,9 @@ from anygpu._core import dtypes
 from anygpu._core.array import allocate, upload
 from anygpu._core.kernel import launch
 from anygpu._core.operator import tracing
+from anygpu._runtime import cache
 from anygpu._runtime.devices import Device
+from anygpu._runtime.dry_run import is_dry
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
@@ -130,13 +133,26 @@ def fit_layout(held: list[list[int]], rows: int, columns: int) -> TileLayout | N
     return layout if expected == places else None
 
 
-def _measure(device: Device) -> tuple[TileLayout | None, TileLayout | None]:
+def _measure(device: Device) -> list[list[int]]:
     (m, n, k), lanes = device.target.matrix or (0, 0, 0), device.target.subgroup_size
     floats = upload(np.arange(m * n, dtype=np.float32), device)
     halves = upload(np.arange(m * k, dtype=np.float16), device)
     out = allocate((lanes, m * (n + k) // lanes), dtypes.float32, device)
     launch(_read_items(out, floats, halves, groups=1, workgroup=lanes))
-    results, lefts = np.split(np.asarray(out).astype(int), [m * n // lanes], axis=1)
+    return np.asarray(out).astype(int).tolist()  # type: ignore[no-any-return]
+
+
+def _layouts(device: Device) -> tuple[TileLayout | None, TileLayout | None]:
+    """Of accumulators and of left factors. A dry run knows them only from an earlier real one."""
+    (m, n, k), lanes = device.target.matrix or (0, 0, 0), device.target.subgroup_size
+    with device._locked as driver:
+        place = device.adapter.description, device.adapter.driver, driver.identity
+    entry = ("tile layout", *place, f"{m} {n} {k} {lanes}")
+    if (known := cache.load(*entry)) is None:
+        if is_dry(device):
+            return None, None
+        cache.store(known := json.dumps(_measure(device)).encode(), *entry)
+    results, lefts = np.split(np.array(json.loads(known)), [m * n // lanes], axis=1)
     return fit_layout(results.tolist(), m, n), fit_layout(lefts.tolist(), m, k)
 
 
@@ -149,6 +165,6 @@ def common_layout(device: Device) -> TileLayout | None:
         return None
     if device not in _known:
         with tracing(None):
-            results, lefts = _measure(device)
+            results, lefts = _layouts(device)
         _known[device] = results if results == lefts else None
     return _known[device]

@@ -20,10 +20,11 @@ from anygpu._ops.fast_paths import drawn, fast_path
 from anygpu._ops.index.views import moveaxis
 from anygpu._ops.launch_cache import launch_cached
 from anygpu._ops.map.creation import zeros
+from anygpu._ops.tilings import first_that_fits
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
-from anygpu.nn._attention import flash, masks, plain, register_tiling, staged
+from anygpu.nn._attention import flash, masks, plain, register_tiling, staged, tiled
 from anygpu.nn._attention.cache import PAGE_MULTIPLE, Pages, key_run
 from anygpu.nn._attention.dense_batch import DenseBatch, Rows, pages_for, repack
 from anygpu.nn._attention.options import (
@@ -36,7 +37,13 @@ from anygpu.nn._attention.options import (
     unpacked,
 )
 from anygpu.nn._attention.packed import PackedHeads, readable
-from anygpu.nn._attention.schedule import FEW_TOKENS, Attention, Tiling, matrix_tiling
+from anygpu.nn._attention.schedule import (
+    FEW_TOKENS,
+    Attention,
+    Tiling,
+    matrix_tilings,
+    plain_tilings,
+)
 from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._plain import has_float64
 from anygpu.quant import PackedArray
@@ -82,16 +89,34 @@ class DenseAttention(Attention):
         return 1
 
     def commands(self) -> Iterable[Command]:
-        (sequences, heads, count, key_size), length = self.q.shape, self.k.shape[2]
-        device, kv_heads, sharing = self.q.device, self.k.shape[1], heads // self.k.shape[1]
-        rows = Rows(key_size, self.v.shape[3], _lines(self.k), _lines(self.v))
-        batch = self._batch()
+        device, kv_heads, sharing = self.q.device, self.k.shape[1], self._sharing
         if self.method == "staged":
             sinks = None if self.sinks is None else fused_io.strided(self.sinks)
-            yield from staged.commands(device, self.writer(), rows, batch, sinks, kv_heads, sharing)
-            return
-        many = count > FEW_TOKENS and self.method == "flash"
-        tiling = self._tiling(many)
+            inputs = self._rows(), self._batch(), sinks
+            return staged.commands(device, self.writer(), *inputs, kv_heads, sharing)
+        sizes, on_matrix = (self.k.shape[3], self.v.shape[3]), []
+        if self._many and self.rounds:
+            queries = math.prod(self.q.shape[:3])
+            on_matrix = matrix_tilings(device, sharing, sizes, self.k.shape[2], queries)
+        if self.method == "sparse" and self.mask is not None and masks.differs_by_head(self.mask):
+            sharing = 1  # the heads of a tile read one list
+        slower = plain_tilings(device, self._many, sharing, sizes)
+        return first_that_fits(on_matrix, self._tiled, slower)
+
+    @property
+    def _sharing(self) -> int:
+        return self.q.shape[1] // self.k.shape[1]
+
+    @property
+    def _many(self) -> bool:
+        return self.q.shape[2] > FEW_TOKENS and self.method == "flash"
+
+    def _rows(self) -> Rows:
+        return Rows(self.k.shape[3], self.v.shape[3], _lines(self.k), _lines(self.v))
+
+    def _tiled(self, tiling: Tiling) -> Iterator[Command]:
+        (sequences, heads, count, key_size), (_, kv_heads, length, _) = self.q.shape, self.k.shape
+        rows, batch = self._rows(), self._batch()
         outer = sequences, heads
         padded = ceil_div(count, tiling.tokens) * tiling.tokens
         batch = replace(
@@ -106,13 +131,13 @@ class DenseAttention(Attention):
         source: Rows | Pages = rows
         if isinstance(tiling, register_tiling.Tiling) and self._is_read_in_place(rows):
             tiling = tiling._replace(by_channel=False, screens=bool(self.causal))
-        elif many:
-            source = self._pages(not isinstance(tiling, flash.Tiling))
+        elif self._many:
+            source = self._pages(not isinstance(tiling, flash.Tiling | tiled.Tiling))
             batch = replace(batch, paged=True)
             grid = (key_size // 8, length, sequences * kv_heads)
             yield repack(source, rows, sequences, length, threads=grid)
         longest = min(length, 2 * (self.window or length))
-        yield from self.flash(source, batch, tiling, heads, sharing, longest)
+        yield from self.flash(source, batch, tiling, heads, self._sharing, longest)
 
     def _batch(self) -> DenseBatch:
         (_, heads, count, _), length = self.q.shape, self.k.shape[2]
@@ -140,17 +165,6 @@ class DenseAttention(Attention):
             return False
         in_float16 = self.k.dtype == self.v.dtype == dtypes.float16
         return in_float16 and rows.keys.aligned == rows.values.aligned == 8
-
-    def _tiling(self, many: bool) -> Tiling:
-        device, sharing = self.q.device, self.q.shape[1] // self.k.shape[1]
-        sizes = self.k.shape[3], self.v.shape[3]
-        if many and self.rounds:
-            queries = math.prod(self.q.shape[:3])
-            if big := matrix_tiling(device, sharing, sizes, self.k.shape[2], queries):
-                return big
-        if self.method == "sparse" and self.mask is not None and masks.differs_by_head(self.mask):
-            sharing = 1  # the heads of a tile read one list
-        return flash.choose_tiling(device, many, sharing, max(sizes))
 
     def _pages(self, in_float16: bool) -> Pages:
         device, (sequences, heads, length, _) = self.k.device, self.k.shape

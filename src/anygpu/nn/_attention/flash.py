@@ -62,20 +62,25 @@ class Tiling(NamedTuple):
         return self.threads // self.keys
 
 
-def choose_tiling(device: Device, many_tokens: bool, sharing: int, head_size: int) -> Tiling:
+def tilings(device: Device, many_tokens: bool, sharing: int, head_size: int) -> list[Tiling]:
+    """The best, and then ones with fewer rows."""
     registers = device.capabilities.simd_registers
     if registers:
         most = 12 if registers > 8 else 4
     else:
         most = min(16, device.target.shared_bytes // 3 // (4 * max(head_size, 160)))
-    # For one token, twice the workgroups with half the code each are over sooner.
-    most_heads = 8 if many_tokens or registers else 4
-    heads = max(n for n in range(1, max(1, min(most, most_heads)) + 1) if sharing % n == 0)
-    together = max(1, most // heads) if many_tokens else 1
-    if registers:
-        lanes = device.target.subgroup_size or 16
-        return Tiling(lanes, lanes, heads, together, 1)
-    return Tiling(128, 32, heads, together, 4)
+
+    def tiling(rows: int) -> Tiling:
+        # For one token, twice the workgroups with half the code each are over sooner.
+        most_heads = 8 if many_tokens or registers else 4
+        heads = max(n for n in range(1, max(1, min(rows, most_heads)) + 1) if sharing % n == 0)
+        together = max(1, rows // heads) if many_tokens else 1
+        if registers:
+            lanes = device.target.subgroup_size or 16
+            return Tiling(lanes, lanes, heads, together, 1)
+        return Tiling(128, 32, heads, together, 4)
+
+    return list(dict.fromkeys(tiling(min(rows, most)) for rows in (most, 4, 2, 1)))
 
 
 class _Work(NamedTuple):

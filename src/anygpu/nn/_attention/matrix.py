@@ -6,8 +6,11 @@ this works however a driver spreads a tile over the lanes. Where it can run, `he
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from anygpu._ops.sizing import shared_budget
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
@@ -41,6 +44,7 @@ from anygpu.nn._attention.batch import HIDDEN, LOWEST, NO_SEQUENCE, Batch, KeyLo
 from anygpu.nn._attention.results import Results
 
 _PADDING = 4  # words after each shared row, which spread the rows over the memory banks
+_BOOKKEEPING = 32  # registers
 SUBGROUPS = 4
 MOST_EMULATED_KEYS = 1024  # more could pass the 65535 turns after which llvmpipe ends all loops
 
@@ -98,30 +102,36 @@ def heads_together(sharing: int) -> int:
     return max(count for count in range(1, 9) if sharing % count == 0)
 
 
-def choose_tiling(
+def tilings(
     device: Device, sharing: int, key_size: int, value_size: int, longest: int
-) -> Tiling | None:
-    """None where this kernel does not fit the device or the heads."""
+) -> Iterator[Tiling]:
+    """Those that fit the device and the heads, best first."""
     target = device.target
     if target.matrix is None:
-        return None
-    m, n, k = target.matrix
-    threads, rows = SUBGROUPS * target.subgroup_size, SUBGROUPS * m
-    heads = heads_together(sharing)
-    if target.subgroup_size % m or not 32 <= threads <= target.max_workgroup:
-        return None
-    if key_size % k or value_size % n:
-        return None
-    emulated = is_emulated(target)
-    if emulated and longest > MOST_EMULATED_KEYS:
-        return None
-    for keys in (4 * n, 2 * n):
-        tiling = Tiling(threads, rows, keys, heads, key_size, value_size, emulated)
-        in_registers = keys * (key_size + value_size) <= 16384
-        even = keys % k == 0 and keys * rows // threads >= 4
-        if even and in_registers and tiling.shared_bytes + 512 <= target.shared_bytes:
-            return tiling
-    return None
+        return
+    (m, n, k), lanes, emulated = target.matrix, target.subgroup_size, is_emulated(target)
+    if lanes % m or key_size % k or value_size % n or (emulated and longest > MOST_EMULATED_KEYS):
+        return
+    for subgroups, keys, rolled in itertools.product(
+        (SUBGROUPS, 2 * SUBGROUPS), (4 * n, 2 * n, n), (False, True)[emulated:]
+    ):
+        threads, rows = subgroups * lanes, subgroups * m
+        tiling = Tiling(threads, rows, keys, heads_together(sharing), key_size, value_size, rolled)
+        # Sums, queries, and the keys and values on their way.
+        held = (
+            rows * (value_size + (not rolled) * key_size // 2) + keys * (key_size + value_size) // 2
+        )
+        profile = device.capabilities.profile
+        budget = profile.registers - _BOOKKEEPING
+        if (
+            32 <= threads <= target.max_workgroup
+            and keys % k == 0
+            and keys * rows // threads >= 4
+            and (emulated or held // threads <= budget)
+            and (emulated or 2 * rows * value_size // threads <= profile.matrix_sums)
+            and tiling.shared_bytes + 512 <= shared_budget(device, threads)
+        ):
+            yield tiling
 
 
 def _floats(words: Buffer[u32], index: int, count: int) -> Vector[float]:

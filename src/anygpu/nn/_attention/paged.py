@@ -17,6 +17,7 @@ from anygpu._core.operator import apply
 from anygpu._numpy.ranges import arange
 from anygpu._ops.fast_paths import drawn, fast_path
 from anygpu._ops.index.indexing import check_indices
+from anygpu._ops.tilings import first_that_fits
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, device_of
 from anygpu._runtime.storage import Storage
@@ -31,11 +32,17 @@ from anygpu.lang import (
     workgroup_max,
     workgroup_min,
 )
-from anygpu.nn._attention import flash, plain
+from anygpu.nn._attention import plain
 from anygpu.nn._attention.batch import NO_SEQUENCE, Batch, KeyLoop, Reach, Tile
 from anygpu.nn._attention.cache import PAGE_MULTIPLE, KVCache
 from anygpu.nn._attention.options import check_options
-from anygpu.nn._attention.schedule import FEW_TOKENS, Attention, Tiling, matrix_tiling
+from anygpu.nn._attention.schedule import (
+    FEW_TOKENS,
+    Attention,
+    Tiling,
+    matrix_tilings,
+    plain_tilings,
+)
 from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._plain import has_float64
 
@@ -127,14 +134,15 @@ class PagedAttention(Attention):
             cache.pages,
             cache.page_size,
         )
-        tiling: Tiling | None = None
+        sizes, on_matrix = (size, cache.latent or size), []
         gives_float16 = cache._quantized or cache.dtype == dtypes.float16
         if many and self.fast and gives_float16 and cache._run == 8:
-            tiling = matrix_tiling(
-                device, sharing, (size, cache.latent or size), longest, tokens * heads
-            )
-        tiling = tiling or flash.choose_tiling(device, many, sharing, size)
-        return self.flash(cache._view(), batch, tiling, heads, sharing, longest)
+            on_matrix = matrix_tilings(device, sharing, sizes, longest, tokens * heads)
+
+        def prepare(tiling: Tiling) -> Iterable[Command]:
+            return self.flash(cache._view(), batch, tiling, heads, sharing, longest)
+
+        return first_that_fits(on_matrix, prepare, plain_tilings(device, many, sharing, sizes))
 
 
 @fast_path("paged_attention", limit=1e-4)  # the plain kernels do not round to float16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from anygpu._ops.gemm.matmul_tiles import PADDING
@@ -10,7 +11,7 @@ from anygpu._runtime.devices import Device
 from anygpu.lang._packed import is_emulated
 from anygpu.nn._attention.matrix import MOST_EMULATED_KEYS, SUBGROUPS, heads_together
 
-_MOST_REGISTERS = 192  # for tiles, of an invocation's 255
+_BOOKKEEPING = 63  # registers that are left for all but the tiles
 _WIDEST_EMULATED = 16  # head; emulated tiles take minutes to compile, and nothing here is rolled
 _SPARE_BYTES = 512  # of shared memory, for reductions
 
@@ -74,5 +75,6 @@ def choose_tiling(
         for parked in (parkings[::-1] if tiles == 2 else parkings)
     )
     room = (target.shared_bytes - _SPARE_BYTES) // 4
-    fitting = (t for t in tilings if t.registers <= _MOST_REGISTERS and sum(t.words) <= room)
+    registers = math.inf if emulated else device.capabilities.profile.registers - _BOOKKEEPING
+    fitting = (t for t in tilings if t.registers <= registers and sum(t.words) <= room)
     return next((tiling for tiling in fitting if tiling.rows <= threads), None)

@@ -13,22 +13,28 @@ from anygpu._integers import ceil_div
 from anygpu._ops.map.fusion import Fusable
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command
-from anygpu.nn._attention import flash, in_registers, matrix, register_tiling
+from anygpu.nn._attention import flash, in_registers, matrix, register_tiling, tiled
 from anygpu.nn._attention.batch import LOG2_E, Batch, Source
 from anygpu.nn._attention.results import MOST_SPLITS, STATE, Results, channel_lanes, join_splits
 
 FEW_TOKENS = 8  # up to here at least, a workgroup takes one token, and keys are cut into splits
 _GROUPS_PER_UNIT = 4  # what keeps a device busy while some workgroups wait for memory
 
-Tiling = flash.Tiling | matrix.Tiling | register_tiling.Tiling
+Tiling = flash.Tiling | matrix.Tiling | register_tiling.Tiling | tiled.Tiling
 
 
-def matrix_tiling(
+def matrix_tilings(
     device: Device, sharing: int, sizes: tuple[int, int], longest: int, queries: int
-) -> Tiling | None:
-    """For the faster kernel on matrix units that suits. `queries` counts those of all heads."""
+) -> list[Tiling]:
+    """For the kernels on matrix units, best first. `queries` counts those of all heads."""
     faster = register_tiling.choose_tiling(device, sharing, sizes, longest, queries)
-    return faster or matrix.choose_tiling(device, sharing, *sizes, longest)
+    return [*filter(None, [faster]), *matrix.tilings(device, sharing, *sizes, longest)]
+
+
+def plain_tilings(device: Device, many: bool, sharing: int, sizes: tuple[int, int]) -> list[Tiling]:
+    """Without matrix units, best first."""
+    tiles = list(tiled.tilings(device, sharing, *sizes)) if many else []
+    return [*(tiles or flash.tilings(device, many, sharing, max(sizes)))]
 
 
 @dataclass(eq=False)
@@ -56,6 +62,8 @@ class Attention(Fusable):
             kernel, work = in_registers.register_flash, work / 4
         elif isinstance(tiling, matrix.Tiling):
             kernel, work = matrix.matrix_flash, work / 4
+        elif isinstance(tiling, tiled.Tiling):
+            kernel = tiled.tiled_flash
         elif tiling.tokens == 1:
             wanted = _GROUPS_PER_UNIT * device.capabilities.compute_units // math.prod(grid)
             splits = 1 << max(1, min(wanted, MOST_SPLITS, longest // tiling.keys)).bit_length() - 1

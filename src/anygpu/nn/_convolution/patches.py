@@ -268,17 +268,17 @@ class _Product(Matmul):
         shape = (len(partial), self.convolution.rows, self.convolution.columns)
         return partial.reshape(-1)[: math.prod(shape)].reshape(shape)
 
-    def _destination(self, partial: Array | None) -> Any:
+    def _destination(self, partials: Array | None) -> Any:
         own = self.convolution
-        if partial is None:
+        if partials is None:
             out = own.writer()
         else:
-            out = fused_io.writer(Output.plain(self._in_output_order(partial)), 2)
+            out = fused_io.writer(Output.plain(self._in_output_order(partials)), 2)
         bias = None if own.bias is None else fused_io.strided(own.bias)
         channels, plane = len(own.weight), math.prod(own.extents)
         sizes = (len(own.x), channels, channels // own.groups, plane)
         return Results(out, self.layer, bias, *sizes, own.channels_last)
 
-    def _total(self, partial: Array) -> Reduction:
-        parts, fold = self._in_output_order(partial), fold_of("sum", dtypes.float32)
+    def _total(self, partials: Array) -> Reduction:
+        parts, fold = self._in_output_order(partials), fold_of("sum", dtypes.float32)
         return Reduction(self.output, fold, Input(parts), parts.shape, (0,), columns=parts.shape[2])

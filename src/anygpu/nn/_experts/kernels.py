@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from anygpu._compiler.fused_io import Reader, Strided, Writer
+from anygpu._ops.gemm.inner_products import InnerProduct
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
-    Buffer,
     Const,
     Vector,
     barrier,
-    f16,
     f32,
     group_id,
     helper,
@@ -28,9 +27,9 @@ from anygpu.lang import (
 )
 from anygpu.nn._experts.grouping import NO_EXPERT, Batches, Choices, divided
 from anygpu.nn._experts.router import Router
-from anygpu.nn._linear.matmul import Tiling, multiply_tile
-from anygpu.nn._linear.matvec import KLoop, Staged, Sums, finish
-from anygpu.nn._linear.staging import HEADER, Source, staged_words
+from anygpu.nn._linear.matmul import multiply_tile
+from anygpu.nn._linear.matvec import KLoop, Sums, finish
+from anygpu.nn._linear.staging import HEADER, Source, Staged, staged_words
 from anygpu.quant._tiles import TILE_ROWS, Runs, Tiles
 
 
@@ -178,10 +177,10 @@ def expert_matvec(
         row = min(tile * TILE_ROWS + lane, stack.rows - 1)
         out, term = out.preloaded(group_id(1), row), Reader(term.formula.preloaded(pair, row))
     if source is not None:
-        x = Staged(shared(u32, room), room, source.rounded, source.eps is not None)
+        x = Staged(shared(u32, room), room, source.form, source.eps is not None)
         source.stage(own_row, x.words, 0, fetched)
         barrier()
-        start = slot * (staged_words(k_loop.chunks * k_loop.format.chunk, source.rounded) - HEADER)
+        start = slot * (staged_words(k_loop.chunks * k_loop.format.chunk, source.form) - HEADER)
     else:
         assert staged is not None
         x, start = staged, pairs.x_row(pair) * staged.stride
@@ -198,7 +197,7 @@ def expert_matvec(
 def batched_matvec(
     out: Writer, stack: Stack, pairs: Pairs, batches: Batches, x: Staged, together: Const[int]
 ) -> None:
-    """A workgroup takes 16 rows for a batch of pairs, without matrix units."""
+    """A workgroup takes 16 rows for a small batch of pairs."""
     tile = group_id(0)
     expert, first, end = batches.batch(group_id(1))
     if first == end or not stack.answers_for(expert):
@@ -219,17 +218,17 @@ def expert_matmul(
     stack: Stack,
     pairs: Pairs,
     batches: Batches,
-    x: Buffer[f16],
-    tiling: Const[Tiling],
+    x: Staged,
+    inner: Const[InnerProduct],
     width: Const[int],
 ) -> None:
-    """A workgroup takes a tile of rows for a batch of pairs, on the matrix units."""
+    """A workgroup takes a tile of rows for a batch of pairs."""
     expert, first, end = batches.batch(group_id(0))
     if first == end or not stack.answers_for(expert):
         return
     scatter: Any = _Scatter(out, stack, expert, batches.pair)
     multiply_tile(
-        *((scatter,), stack.matrices(expert), x, 0, end, tiling, width, False),
+        *((scatter,), stack.matrices(expert), x, 0, end, inner, width, False),
         first_token=first,
         x_row=lambda position: pairs.x_row(batches.pair(position)),
     )

@@ -20,10 +20,16 @@ from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._experts import plain
 from anygpu.nn._experts.bias import ExpertBias
 from anygpu.nn._experts.dense import DenseStack
-from anygpu.nn._experts.products import BatchedMatVec, ExpertMatMul, ExpertMatVec
+from anygpu.nn._experts.products import (
+    BatchedMatVec,
+    ExpertMatMul,
+    ExpertMatVec,
+    ExpertRegisterMatMul,
+)
 from anygpu.nn._experts.router import MOST_EXPERTS
+from anygpu.nn._linear.matmul_tiling import takes_matrix_units
 from anygpu.nn._linear.matvec import FEW_TOKENS
-from anygpu.nn._linear.operator import as_float16
+from anygpu.nn._linear.operator import as_float16, is_tiled, staged_form
 from anygpu.nn._plain import has_float64
 from anygpu.quant._format import Format
 from anygpu.quant._loading import from_bytes
@@ -40,18 +46,18 @@ def _product(x: Array, weight: PackedArray, ids: Array, result: Array, fast: boo
     many = many and experts <= MOST_EXPERTS
     output, choice = Output.plain(result), dict[str, Any](ids=ids, inputs=x.shape[1])
     with _probe.verified(x.device, format, "many" if many else "few", "fast" if fast else "exact"):
-        target = x.device.target
         stored = weight._shards[0].data.dtype
         narrow = format.name != "F32" or stored.itemsize < 4
-        if fast and target.matrix and many and narrow:
+        if fast and many and narrow and takes_matrix_units(x.device, format):
             padded = weight._chunks * format.chunk
             key = ("halves", flat._identity(), padded)
             halves = derive_once(key, [flat._storage], lambda: as_float16(flat, padded))
             apply(ExpertMatMul(output, (weight,), halves, **choice))
         else:
-            kind = BatchedMatVec if many else ExpertMatVec
-            rounded = fast and target.int8_dot and not format.dense
-            apply(kind(output, (weight,), flat, rounded=rounded, **choice))
+            tiled = many and is_tiled(x.device, 2 * ids.size // experts)
+            kind = ExpertRegisterMatMul if tiled else BatchedMatVec if many else ExpertMatVec
+            form = staged_form(x.device, format, fast, tiled)
+            apply(kind(output, (weight,), flat, form, **choice))
 
 
 @fast_path("matmul_id", limit=5e-4)  # the plain kernels do not round the activations

@@ -14,16 +14,28 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu._core.operator import derive_once
 from anygpu._integers import ceil_div
+from anygpu._ops.gemm.inner_products import InnerProduct
 from anygpu._ops.map.fusion import Fusable
 from anygpu._ops.reduce.reducing import Reduction
+from anygpu._ops.sizing import roomy_workgroup
+from anygpu._ops.tilings import first_that_fits, retreat
 from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
 from anygpu.lang._target import MAX_BUFFERS
 from anygpu.nn._experts import kernels
 from anygpu.nn._experts.grouping import Batches, Choices, count_experts
 from anygpu.nn._experts.router import Routing
-from anygpu.nn._linear import matmul, matvec, staging
-from anygpu.nn._linear.operator import MOST_TURNS, OWN_STAGING_TILES, STAGING_WORDS, MatVec, Product
+from anygpu.nn._linear import matvec, staging
+from anygpu.nn._linear.matmul_tiling import matrix_plans, register_plans
+from anygpu.nn._linear.operator import (
+    MOST_TURNS,
+    OWN_STAGING_TILES,
+    STAGING_WORDS,
+    MatVec,
+    Product,
+    staged_float16,
+)
+from anygpu.nn._linear.staging import Staged
 from anygpu.quant._tiles import TILE_ROWS
 
 
@@ -90,31 +102,33 @@ class ExpertProduct(Product):
         key = ("batches", self.ids._identity(), experts, size)
         return derive_once(key, [self.ids._storage], sort)
 
+    def _gemm_sizes(self) -> tuple[int, int, int]:
+        """The tokens, rows and chunks of a plain product with as many tiles as this one."""
+        experts, rows, _ = self.weights[0].shape
+        return self._pairs_per_expert, experts * rows * len(self.weights), self.weights[0]._chunks
 
-@dataclass(eq=False)
-class ExpertMatMul(ExpertProduct):
-    """`x` is float16, contiguous and padded to whole chunks."""
-
-    def commands(self) -> Iterable[Command]:
-        weight, count, commands = self.weights[0], len(self.weights), list[Command]()
-        experts, rows, _ = weight.shape
-        tiling, _ = matmul.choose_tiling(
-            self.x.device,
-            weight._format,
-            self._pairs_per_expert,
-            experts * rows * count,
-            weight._chunks,
-        )
-        batches, width = self._batches(tiling.tokens, commands), math.gcd(rows, fused_io.WIDEST)
+    def _gemm(self, x: Staged, inner: InnerProduct, commands: list[Command]) -> list[Command]:
+        rows, batches = self.weights[0].shape[1], self._batches(inner.tile.rows, commands)
+        width = math.gcd(rows, fused_io.WIDEST)
         return commands + [
             kernels.expert_matmul(
-                *(self.writer(), stack, self._pairs, batches, self.x, tiling, width),
-                groups=(batches.count, -(-rows * count // tiling.rows)),
-                workgroup=tiling.rows,
+                *(self.writer(), stack, self._pairs, batches, x, inner, width),
+                groups=(batches.count, ceil_div(rows * len(self.weights), inner.tile.columns)),
+                workgroup=inner.threads,
                 work=work,
             )
             for stack, work in self._stacks()
         ]
+
+
+@dataclass(eq=False)
+class ExpertMatMul(ExpertProduct):
+    """On matrix units. `x` is float16, contiguous and padded to whole chunks."""
+
+    def commands(self) -> Iterable[Command]:
+        plans = matrix_plans(self.x.device, self.weights[0]._format, *self._gemm_sizes())
+        x = staged_float16(self.x)
+        return first_that_fits(retreat(plans[0], plans), lambda plan: self._gemm(x, plan.inner, []))
 
 
 @dataclass(eq=False)
@@ -137,6 +151,21 @@ class BatchedMatVec(ExpertProduct, MatVec):
             )
             for stack, work in self._stacks()
         ]
+
+
+@dataclass(eq=False)
+class ExpertRegisterMatMul(BatchedMatVec):
+    """For so many pairs without matrix units that it pays to decode weights to shared memory."""
+
+    def commands(self) -> Iterable[Command]:
+        format, commands = self.weights[0]._format, list[Command]()
+        plans = register_plans(self.x.device, format, self.form, *self._gemm_sizes(), False)
+        if not plans:
+            return super().commands()
+        x = self._in_memory(self._source(), commands)
+        return commands + first_that_fits(
+            retreat(plans[0], plans), lambda plan: self._gemm(x, plan.inner, [])
+        )
 
 
 @dataclass(eq=False)
@@ -166,7 +195,7 @@ class ExpertMatVec(ExpertProduct, MatVec):
         if slots == 1:
             sizes = 1, self._row_tiles * self.rows, chunks, len(self.weights)
             return matvec.choose_tiling(device, format, *sizes)._replace(tiles=1)
-        limit = device.target.max_workgroup // slots
+        limit = roomy_workgroup(device) // slots
         most = min(matvec.MOST_THREADS // slots, limit) // TILE_ROWS
         slices = ceil_div(chunks, ceil_div(chunks, most))
         pieces = matvec.pieces_within(format, slices * TILE_ROWS, limit) if slices > 1 else 1
@@ -184,15 +213,24 @@ class ExpertMatVec(ExpertProduct, MatVec):
         return replace(source, x=x, columns=columns, padded=columns)
 
     def commands(self) -> Iterable[Command]:
+        if self.summed is not None:
+            slots, limit = self.ids.shape[1], roomy_workgroup(self.x.device)
+            pieces = matvec.pieces_within(self.weights[0]._format, 2 * TILE_ROWS * slots, limit)
+            usual, halved = self._tiling(slots), matvec.Tiling(1, 2, pieces=pieces)
+            return first_that_fits(retreat(usual, [halved]), self._tiled)
+        usual = self._tiling(1)
+        tilings = matvec.other_tilings(self.x.device, self.weights[0]._format, usual)
+        return first_that_fits(retreat(usual, tilings), self._tiled)
+
+    def _tiled(self, tiling: matvec.Tiling) -> Iterable[Command]:
         device, commands = self.x.device, list[Command]()
         slots, term = 1, None
         if self.summed is not None:
             slots, term = self.ids.shape[1], fused_io.reader(self.summed.term, self.summed.shape, 2)
         router = None if self.routing is None else self.routing.router()
         choices = None if router else Choices.of(self.ids, self.weights[0].shape[0])
-        tiling, source = self._tiling(slots), self._own_source(slots)
-        threads = slots * tiling.threads
-        words = 0 if source is None else staging.staged_words(source.padded, self.rounded)
+        source, threads = self._own_source(slots), slots * tiling.threads
+        words = 0 if source is None else staging.staged_words(source.padded, self.form)
         room = words + -words % STAGING_WORDS
         shared = room + 6 * threads + (router.shared_words if router else 0)
         shared += matvec.shared_codebook_words(self.weights[0]._format, device.target)
@@ -269,7 +307,7 @@ def _sum_over_slots(graph: Graph, total: Reduction) -> bool:
         or terms.has_swaps(made.term)
         or fused_io.row_axes(output.shape, tokens) is None
         or device.capabilities.simd_registers
-        or slots * TILE_ROWS > min(matvec.MOST_THREADS, device.target.max_workgroup)
+        or slots * TILE_ROWS > min(matvec.MOST_THREADS, roomy_workgroup(device))
         or len(product.weights[0]._shards) > 1
         or not fits(fused)
     ):

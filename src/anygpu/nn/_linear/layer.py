@@ -14,7 +14,15 @@ from anygpu._runtime.launcher import binding_limit, device_of
 from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._experts.operator import batched_linear
 from anygpu.nn._linear import matvec
-from anygpu.nn._linear.operator import MatMul, MatVec, as_float16
+from anygpu.nn._linear.matmul_tiling import takes_matrix_units
+from anygpu.nn._linear.operator import (
+    MatMul,
+    MatVec,
+    RegisterMatMul,
+    as_float16,
+    is_tiled,
+    staged_form,
+)
 from anygpu.nn._norm import rms_norm
 from anygpu.nn._plain import has_float64, wide
 from anygpu.quant._format import Format
@@ -26,15 +34,15 @@ from anygpu.quant._samples import random_blocks
 def _packed_product(x: Array, weight: PackedArray, result: Array, fast: bool) -> None:
     format, output, many = weight._format, Output.plain(result), x.shape[0] > matvec.FEW_TOKENS
     with _probe.verified(x.device, format, "many" if many else "few", "fast" if fast else "exact"):
-        target = x.device.target
-        if fast and target.matrix and many and format.name != "F32":
+        if fast and many and format.name != "F32" and takes_matrix_units(x.device, format):
             padded = weight._chunks * format.chunk
             key = ("halves", x._identity(), padded)
             halves = derive_once(key, [x._storage], lambda: as_float16(x, padded))
             apply(MatMul(output, (weight,), halves))
         else:
-            rounded = fast and target.int8_dot and not format.dense
-            apply(MatVec(output, (weight,), x, rounded=rounded))
+            tiled = is_tiled(x.device, len(x))
+            form = staged_form(x.device, format, fast, tiled)
+            apply((RegisterMatMul if tiled else MatVec)(output, (weight,), x, form))
 
 
 @fast_path("linear", limit=5e-4)  # the plain kernels do not round the activations

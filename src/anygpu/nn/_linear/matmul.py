@@ -1,25 +1,24 @@
-"""Packed weights times many tokens, on the matrix units.
+"""Packed weights times many tokens: one tiled GEMM, for any format and inner product.
 
-Each invocation decodes one row of weights to f16 in shared memory, beside a tile of activations.
-The next step's data is fetched into registers while the matrix units work on this one's.
+Tokens are the rows of the product, and the rows of weights its columns. In each K step, the loaders
+decode weights and copy staged activations to shared memory, and the inner product sums them. The
+next step is prefetched into registers meanwhile.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from anygpu._compiler.fused_io import Writer
-from anygpu._integers import ceil_div
-from anygpu._runtime.devices import Device
+from anygpu._ops.gemm.inner_products import FloatFma, InnerProduct, InRegisters, Int8Dots, Sums
+from anygpu._ops.gemm.matmul_tiles import own_cells
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
     Buffer,
     Const,
-    Matrix,
     barrier,
     bitcast,
-    f16,
     f32,
     global_id,
     group_count,
@@ -27,213 +26,173 @@ from anygpu.lang import (
     helper,
     i32,
     local_id,
-    matrix_fill,
-    matrix_load,
-    matrix_multiply_add,
-    matrix_store,
     shared,
-    target,
     u32,
     unroll,
-    workgroup_size,
 )
-from anygpu.lang._packed import matrix_range
+from anygpu.nn._linear.staging import HEADER, Staged
 from anygpu.nn._linear.steps import Steps
-from anygpu.quant._format import GROUP, Format
 from anygpu.quant._tiles import TILE_ROWS, Tiles
 
-_PADDING = 4  # words after each shared row, which spread the rows over the memory banks
+RowMap = Callable[[int], int]  # from a row of the product to its row of activations
 
 
-class Tiling(NamedTuple):
-    rows: int  # also the invocations of a workgroup
-    tokens: int
-    depth: int  # columns in one step
-    token_subgroups: int  # how many subgroups lie side by side along the tokens
-    stages: int = 1  # copies of the shared tiles; with two, a step needs one barrier, not two
-
-    @property
-    def stride(self) -> int:
-        return self.depth // 2 + _PADDING
-
-    @property
-    def stage_words(self) -> int:
-        return (self.rows + self.tokens) * self.stride
-
-
-def choose_tiling(
-    device: Device, format: Format, tokens: int, rows: int, chunks: int
-) -> tuple[Tiling, int]:
-    """The tile, and the split-K count that fills the device."""
-    target, units = device.target, device.capabilities.compute_units
-    assert target.matrix is not None
-    side = max(4 * target.subgroup_size, 32) if target.subgroup_size <= 32 else 128
-    tiling = Tiling(side, side, min(64, format.chunk), 2)
-    if 4 * tiling.stage_words > target.shared_bytes:
-        tiling = tiling._replace(depth=GROUP)
-
-    def groups() -> int:
-        return ceil_div(rows, tiling.rows) * ceil_div(tokens, tiling.tokens)
-
-    wanted = units + 1
-    if tokens <= 64 or 4 * groups() < units or 4 * tiling.stage_words > target.shared_bytes:
-        # With few tokens the weights' bandwidth is the limit, and it takes many loads in flight.
-        fewest = max(16, side * 8 // tiling.depth)
-        tiling = Tiling(side, fewest if tokens <= fewest else 32, tiling.depth, 1)
-        wanted = 3 * units if tokens <= 64 else wanted
-    splits = 1
-    while splits < 16 and groups() * splits < wanted:
-        if chunks * format.chunk < (1024 if tokens <= 64 else 2048) * splits:
-            break
-        splits *= 2
-    return tiling, splits
-
-
-def other_tilings(
-    device: Device, usual: Tiling, splits: int, tokens: int, chunks: int
-) -> list[tuple[Tiling, int]]:
-    """The usual choice, and its neighbours for the search."""
-    tilings = [usual]
-    if tokens > 32:
-        tilings += [usual._replace(tokens=usual.rows // n, token_subgroups=2 // n) for n in (1, 2)]
-        tilings.append(usual._replace(depth=GROUP, stages=2))
-    counts = [count for count in (splits, splits // 2, splits * 2) if 1 <= count <= min(16, chunks)]
-    fitting = [t for t in tilings if 4 * t.stages * t.stage_words <= device.target.shared_bytes]
-    return list(dict.fromkeys([(usual, splits), *((t, n) for t in fitting for n in counts)]))
-
-
-@helper
-def _fetch_weights(weights: tuple[Tiles, ...], steps: Steps, step: int) -> list[int]:
-    """With two matrices, each half of the workgroup takes the same rows of one."""
-    share = workgroup_size() // len(weights)
-    row = group_id(1) * share + local_id() % share
-    tile, lane = min(row, weights[0].rows - 1) // TILE_ROWS, local_id() % TILE_ROWS
-    place = tile, lane, step // steps.count, step % steps.count
-    if local_id() < share:
-        return steps.load(weights[0], *place)
-    return steps.load(weights[-1], *place)
-
-
-def _activation_places(tiling: Tiling) -> list[tuple[int, int]]:
-    """The token and word of each 16 bytes that this invocation moves."""
-    per_token = tiling.depth // 8
-    token, word = local_id() // per_token, local_id() % per_token * 4
-    return [(token + t, word) for t in range(0, tiling.tokens, tiling.rows // per_token)]
-
-
-@helper
-def _multiply(
-    sums: list[list[Matrix]], tiles: Buffer[u32], x_at: int, w_at: int, tiling: Tiling
-) -> list[list[Matrix]]:
-    m, n, k = target().matrix or (0, 0, 0)
-    stride = tiling.stride
-    for word in matrix_range()(0, tiling.depth // 2, k // 2):
-        rights = [
-            matrix_load("right", tiles, w_at + j * n * stride + word, stride, column_major=True)
-            for j in range(len(sums[0]))
-        ]
-        lefts = (
-            matrix_load("left", tiles, x_at + i * m * stride + word, stride)
-            for i in range(len(sums))
+def _line(inner: InnerProduct, segments: Any) -> list[int]:
+    """One decoded group of weights, as the inner product wants it."""
+    if isinstance(inner, Int8Dots):
+        return inner.column_words(
+            [word for codes in segments for word in codes.signed()],
+            [codes.scale for codes in segments],
+            [codes.offset for codes in segments if codes.offset is not None],
         )
-        sums = [
-            [
-                matrix_multiply_add(left, right, total)
-                for right, total in zip(rights, row, strict=True)
-            ]
-            for left, row in zip(lefts, sums, strict=True)
+    if isinstance(inner, FloatFma):
+        return [bitcast(x, u32) for each in segments for quad in each.quads() for x in quad]
+    return [pair for segment in segments for pair in segment.halves()]
+
+
+class _WeightLoader:
+    """An invocation decodes one row. With two matrices, each half of the tile has one of them."""
+
+    def __init__(self, weights: tuple[Tiles, ...], inner: InnerProduct) -> None:
+        self.weights, self.inner = weights, inner
+        self.steps = Steps(weights[0], inner.tile.depth)
+
+    @helper
+    def fetch(self, step: int) -> list[int]:
+        weights, steps, columns = self.weights, self.steps, self.inner.tile.columns
+        share = columns // len(weights)
+        row = group_id(1) * share + local_id() % share
+        tile, lane = min(row, weights[0].rows - 1) // TILE_ROWS, local_id() % TILE_ROWS
+        place = tile, lane, step // steps.count, step % steps.count
+        if len(weights) == 1 or local_id() % columns < share:
+            return steps.load(weights[0], *place)
+        return steps.load(weights[1], *place)
+
+    @helper
+    def store(self, fetched: list[int], step: int, words: Buffer[u32], stage: int) -> None:
+        inner, steps = self.inner, self.steps
+        if inner.threads == inner.tile.columns or local_id() < inner.tile.columns:
+            for within in unroll(steps.count):
+                if step % steps.count == within:
+                    groups = steps.decoded(self.weights[0].format, fetched, within)
+                    line = [word for segments in groups for word in _line(inner, segments)]
+                    for i in unroll(0, len(line), 4):
+                        words.store(stage + inner.right_line(local_id()) + i, line[i : i + 4])
+
+
+class _ActivationLoader:
+    """The workgroup copies staged rows, 16 bytes at a time."""
+
+    def __init__(self, x: Staged, inner: InnerProduct, x_row: RowMap) -> None:
+        self.words, self.inner = x.words.view(u32), inner
+        self.cells = own_cells(inner.tile.rows, inner.line_words // 4)
+        self.starts = [
+            x_row(row) * x.stride + HEADER * x.header + 4 * i for row, i, _ in self.cells
         ]
+
+    def fetch(self, step: int) -> list[Any]:
+        return [self.words.load(start + step * self.inner.line_words, 4) for start in self.starts]
+
+    @helper
+    def store(self, fetched: list[Any], words: Buffer[u32], stage: int) -> None:
+        for (row, i, inside), values in zip(self.cells, fetched):  # noqa: B905
+            if inside:
+                words.store(stage + self.inner.left_line(row) + 4 * i, values)
+
+
+@helper
+def _k_loop(
+    inner: InnerProduct,
+    weights: _WeightLoader,
+    x: _ActivationLoader,
+    words: Buffer[u32],
+    split: bool,
+) -> Sums:
+    chunks, per_chunk = weights.weights[0].chunks, weights.steps.count
+    per_split = (chunks + group_count(2) - 1) // group_count(2) if split else chunks
+    begin = group_id(2) * per_split if split else 0
+    end = min(begin + per_split, chunks)
+
+    def fetch(step: int) -> tuple[list[int], list[Any]]:
+        step = min(step, chunks * per_chunk - 1)
+        return weights.fetch(step), x.fetch(step)
+
+    sums, stage = inner.zeros(), 0
+    ahead: Any = fetch(begin * per_chunk) if inner.prefetches else ()
+    for step in range(begin * per_chunk, end * per_chunk):
+        packed, activations = ahead or fetch(step)
+        if inner.tile.stages == 1:
+            barrier()
+        weights.store(packed, step, words, stage)
+        x.store(activations, words, stage)
+        barrier()
+        if inner.prefetches:
+            ahead = fetch(step + 1)  # after the barrier, which would wait for the loads
+        sums = inner.add(sums, words, stage)
+        if inner.tile.stages == 2:
+            stage = inner.stage_words - stage
     return sums
-
-
-@Kernel
-def matmul(
-    outs: tuple[Writer, ...],
-    weights: tuple[Tiles, ...],
-    x: Buffer[f16],
-    first_row: i32,
-    tokens: i32,
-    tiling: Const[Tiling],
-    width: Const[int],
-    split: Const[bool],
-) -> None:
-    """With `split`, each weight has a writer of its own, whose rows are (split, token)."""
-    first_token = group_id(0) * tiling.tokens
-    multiply_tile(outs, weights, x, first_row, tokens, tiling, width, split, first_token)
 
 
 @helper
 def multiply_tile(
     outs: tuple[Writer, ...],
     weights: tuple[Tiles, ...],
-    x: Buffer[f16],
+    x: Staged,
     first_row: int,
     tokens: int,
-    tiling: Tiling,
+    inner: InnerProduct,
     width: int,
     split: bool,
     first_token: int,
-    x_row: Callable[[int], int] = lambda token: token,
+    x_row: RowMap = lambda token: token,
 ) -> None:
     """One workgroup's tile. Expert products use it too, and gather their tokens with `x_row`."""
-    m, n, _ = target().matrix or (0, 0, 0)
-    format, chunks, stride = weights[0].format, weights[0].chunks, tiling.stride
-    steps, subgroup = Steps(weights[0], tiling.depth), local_id() // target().subgroup_size
-    own_tokens = tiling.tokens // tiling.token_subgroups
-    own_rows = target().subgroup_size * tiling.token_subgroups
-    token_part, row_part = subgroup % tiling.token_subgroups, subgroup // tiling.token_subgroups
-    strip = tiling.rows + _PADDING  # the stride of results on their way out
-    tiles = shared(u32, max(tiling.stages * tiling.stage_words, tiling.token_subgroups * m * strip))
-    places = _activation_places(tiling)
-    row_words = chunks * (format.chunk // 2)
-    sources = [x_row(min(first_token + t, tokens - 1)) * row_words + word for t, word in places]
-    per_part = (chunks + group_count(2) - 1) // group_count(2) if split else chunks
-    begin = group_id(2) * per_part if split else 0
-    end = min(begin + per_part, chunks)
+    words = shared(u32, inner.shared_words)
+    activations = _ActivationLoader(x, inner, lambda t: x_row(min(first_token + t, tokens - 1)))
+    sums = _k_loop(inner, _WeightLoader(weights, inner), activations, words, split)
 
-    def fetch(step: int) -> tuple[list[int], list[Any]]:
-        step = min(step, chunks * steps.count - 1)
-        starts = [source + step * (tiling.depth // 2) for source in sources]
-        return _fetch_weights(weights, steps, step), [x.view(u32).load(at, 4) for at in starts]
-
-    sums = [[matrix_fill(0.0)] * (own_rows // n) for _ in range(own_tokens // m)]
-    words, activations = fetch(begin * steps.count)
-    stage = 0
-    for step in range(begin * steps.count, end * steps.count):
-        if tiling.stages == 1:
-            barrier()
-        for within in unroll(steps.count):
-            if step % steps.count == within:
-                tiles.store(stage + local_id() * stride, steps.halves(format, words, within))
-        for (token, word), values in zip(places, activations):  # noqa: B905
-            tiles.store(stage + (tiling.rows + token) * stride + word, values)
+    # The sums reach the epilogue through shared memory. Those in registers take many turns, and
+    # so a real loop, for which the epilogue is compiled once.
+    share = inner.tile.columns // len(weights)
+    for turn in (range if isinstance(inner, InRegisters) else unroll)(len(sums)):
         barrier()
-        words, activations = fetch(step + 1)  # after the barrier, which would wait for the loads
-        x_at = stage + (tiling.rows + token_part * own_tokens) * stride
-        sums = _multiply(sums, tiles, x_at, stage + row_part * own_rows * stride, tiling)
-        if tiling.stages == 2:
-            stage = tiling.stage_words - stage
-
-    share = tiling.rows // len(weights)
-    for i, row_of_tiles in enumerate(sums):
+        for number, row_of_sums in enumerate(sums):
+            if turn == number:
+                inner.hand_over(row_of_sums, words)
         barrier()
-        for j, total in enumerate(row_of_tiles):
-            matrix_store(total, tiles, token_part * m * strip + row_part * own_rows + j * n, strip)
-        barrier()
-        for item in range(local_id(), tiling.token_subgroups * m * share // width, tiling.rows):
+        for item in range(local_id(), inner.turn_rows * share // width, inner.threads):
             line, column = i32(u32(item) // (share // width)), item % (share // width) * width
-            token = first_token + line // m * own_tokens + i * m + line % m
-            row = group_id(1) * share + column
+            token, row = first_token + inner.result_row(turn, line), group_id(1) * share + column
             if token < tokens and row < weights[0].rows:
-                at = line * strip + column
-                results = [
-                    bitcast(tiles.load(at + w * share, width), f32) for w in range(len(weights))
+                at = line * inner.result_stride + column
+                results: Any = [
+                    bitcast(words.load(at + w * share, width), f32) for w in range(len(weights))
                 ]
+                if x.normed:
+                    factor = x.norm_factor(x_row(token) * x.stride)
+                    results = [result * factor for result in results]
                 if split:
                     for out, result in zip(outs, results):  # noqa: B905
-                        out.store(group_id(2) * tokens + token, first_row + row, result)  # type: ignore[arg-type]
+                        out.store(group_id(2) * tokens + token, first_row + row, result)
                 else:
-                    outs[0].store(token, first_row + row, *results)  # type: ignore[arg-type]
+                    outs[0].store(token, first_row + row, *results)
+
+
+@Kernel
+def matmul(
+    outs: tuple[Writer, ...],
+    weights: tuple[Tiles, ...],
+    x: Staged,
+    first_row: i32,
+    tokens: i32,
+    inner: Const[InnerProduct],
+    width: Const[int],
+    split: Const[bool],
+) -> None:
+    """With `split`, each weight has a writer of its own, whose rows are (split, token)."""
+    first_token = group_id(0) * inner.tile.rows
+    multiply_tile(outs, weights, x, first_row, tokens, inner, width, split, first_token)
 
 
 @Kernel

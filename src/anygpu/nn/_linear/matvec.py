@@ -6,16 +6,19 @@ read neighbouring weights and the same activations. On a CPU the 16 rows are the
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 from anygpu._compiler.fused_io import Writer
 from anygpu._integers import ceil_div
+from anygpu._ops.sizing import roomy_workgroup
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Kernel
 from anygpu.lang import (
-    Buffer,
     Const,
     Vector,
     barrier,
@@ -29,7 +32,6 @@ from anygpu.lang import (
     i32,
     local_id,
     shared,
-    struct,
     subgroup_shuffle_xor,
     target,
     u32,
@@ -37,7 +39,7 @@ from anygpu.lang import (
     workgroup_size,
 )
 from anygpu.lang._target import Target
-from anygpu.nn._linear.staging import HEADER, Rounded, Source, rounded_group
+from anygpu.nn._linear.staging import HEADER, Form, Rounded, Source, Staged, rounded_group
 from anygpu.nn._linear.steps import Steps
 from anygpu.quant._format import GROUP, Codes, Format
 from anygpu.quant._tiles import TILE_ROWS, Tiles
@@ -60,6 +62,11 @@ class Tiling(NamedTuple):
     def threads(self) -> int:
         return self.slices * self.pieces * TILE_ROWS
 
+    @property
+    def pressure(self) -> float:
+        """On the registers, as a rank."""
+        return self.tiles * (self.tokens + 8 / self.pieces)
+
 
 def pieces_within(format: Format, threads: int, most_threads: int) -> int:
     """A short launch is over sooner if each invocation runs half as many instructions."""
@@ -69,7 +76,7 @@ def pieces_within(format: Format, threads: int, most_threads: int) -> int:
 def _most_threads(device: Device, tokens: int) -> int:
     """The sums of two strips pass through shared memory, of which a codebook may take a quarter."""
     room = device.target.shared_bytes * 3 // 4 // (8 * tokens)
-    return min(MOST_THREADS, device.target.max_workgroup, 1 << room.bit_length() - 1)
+    return min(MOST_THREADS, roomy_workgroup(device), 1 << room.bit_length() - 1)
 
 
 def _halves_pay(format: Format) -> bool:
@@ -118,19 +125,12 @@ def other_tilings(device: Device, format: Format, usual: Tiling) -> list[Tiling]
         limit = _most_threads(device, usual.tokens)
         others = [usual._replace(slices=slices, pieces=1) for slices in (8, 16, 32)]
         others += [t._replace(pieces=pieces_within(format, t.threads, limit)) for t in others]
+        light = usual._replace(slices=min(usual.slices, 8), tiles=1, pieces=1)
+        light = light._replace(pieces=pieces_within(format, light.threads, limit))
+        others += [light, light._replace(tokens=min(usual.tokens, 4))]
+        others += [light._replace(slices=light.slices // 2, pieces=4)] * (format.chunk >= 8 * GROUP)
         others = [tiling for tiling in others if tiling.threads <= limit]
     return list(dict.fromkeys([usual, *others]))
-
-
-@struct
-class Staged:
-    """Activations in memory: staged rows, or plain float32 rows with no `header`."""
-
-    words: Buffer[Any]
-    stride: i32
-    rounded: Const[bool]
-    normed: Const[bool]
-    header: Const[bool] = True
 
 
 def _add_rounded(total: float, segments: Sequence[Codes], x: Rounded) -> float:
@@ -146,6 +146,34 @@ def _add_rounded(total: float, segments: Sequence[Codes], x: Rounded) -> float:
     return fma(scaled, x.scale, total)
 
 
+def _add_summed(sums: Sums, decoded: list[list[Codes]], x: Staged, firsts: list[int]) -> Sums:
+    """One multiply-add for each weight: the scale and the offset are applied to whole segments."""
+
+    def floats(at: int) -> list[list[float]]:
+        return [[bitcast(word, f32) for word in x.words.load(first + at, 4)] for first in firsts]
+
+    sums, quarters, length = [list(row) for row in sums], floats(GROUP), GROUP // len(decoded[0])
+    for s, segments in enumerate(zip(*decoded, strict=True)):
+        raised = [codes.raised() for codes in segments]
+        if os.environ.get("PLAINCVT"):
+            raised = [
+                (c._replace(scale=1.0, offset=None, zero=0).quads(), float(c.zero))
+                for c in segments
+            ]
+        dots = [[0.0] * len(firsts) for _ in segments]
+        for i, quads in enumerate(zip(*(quads for quads, _ in raised), strict=True)):
+            for t, values in enumerate(floats(s * length + 4 * i)):
+                for row, quad in zip(dots, quads, strict=True):
+                    row[t] = _add_products(row[t], quad, values, True)
+        for t, own in enumerate(quarters):
+            total = reduce(add, own[s * length // 8 : (s + 1) * length // 8])
+            for row, dot, codes, (_, excess) in zip(sums, dots, segments, raised, strict=True):
+                row[t] = fma(fma(total, -excess, dot[t]), codes.scale, row[t])
+                if codes.offset is not None:
+                    row[t] = fma(codes.offset, total, row[t])
+    return sums
+
+
 def add_chunk(
     sums: Sums,
     format: Format,
@@ -159,7 +187,11 @@ def add_chunk(
     for within in groups or range(format.chunk // GROUP):
         group = chunk * (format.chunk // GROUP) + within
         decoded: Any = [format.group(reader, within) for reader in readers]
-        if x.rounded:
+        if x.form is Form.SUMMED:
+            firsts = [start + HEADER + group * Form.SUMMED.value for start in starts]
+            sums = _add_summed(sums, decoded, x, firsts)
+            continue
+        if x.form is Form.INT8:
             for t, start in enumerate(starts):
                 codes = rounded_group(x.words, start, group)
                 for row, segments in zip(sums, decoded, strict=True):
@@ -186,7 +218,7 @@ def _add_products(total: float, a: list[float], b: list[float], in_one_chain: bo
 def normed(sums: Sums, x: Staged, starts: Sequence[int]) -> Sums:
     if not x.normed:
         return sums
-    factors = [bitcast(x.words[start], f32) for start in starts]
+    factors = [x.norm_factor(start) for start in starts]
     return [[total * factor for total, factor in zip(row, factors, strict=True)] for row in sums]
 
 
@@ -322,7 +354,7 @@ def matvec(
     if slices > 1 and together == tiles == 1:
         out = out.preloaded(0, top + min(lane, rows - 1))
     if source is not None:
-        x = Staged(shared(u32, room * together), room, source.rounded, source.eps is not None)
+        x = Staged(shared(u32, room * together), room, source.form, source.eps is not None)
         starts = [t * room for t in unroll(together)]
         for t in unroll(together):
             source.stage(own[t], x.words, starts[t], fetched[t])

@@ -20,18 +20,24 @@ from anygpu._ops.fast_paths import drawn
 from anygpu._ops.map import elementwise
 from anygpu._ops.map.creation import zeros
 from anygpu._ops.map.fusion import Fusable
-from anygpu._runtime.launcher import Command
+from anygpu._ops.tilings import first_that_fits, retreat
+from anygpu._runtime.devices import Device
+from anygpu._runtime.launcher import Command, binding_limit
 from anygpu._runtime.storage import Storage
 from anygpu._runtime.tuning import tuned
 from anygpu.lang import clamp, isnan, select
 from anygpu.lang._target import MAX_BUFFERS
 from anygpu.nn._linear import matmul, matvec, staging
+from anygpu.nn._linear.matmul_tiling import MOST_SPLITS, Plan, matrix_plans, register_plans
+from anygpu.nn._linear.staging import Form, Staged
 from anygpu.nn._linear.trials import time_tilings
 from anygpu.nn._norm import RmsNorm
+from anygpu.quant._format import Format
 from anygpu.quant._packed_array import PackedArray
 from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 _LARGEST_HALF = 65504.0
+MOST_FOR_GEMV = 16  # tokens, without matrix units
 STAGING_WORDS = 512  # words; shared arrays come in multiples, to bound the variants
 MOST_TURNS = 4  # of `Source`; with more, the registers no longer hold two workgroups
 OWN_STAGING_TILES = 16  # for each compute unit; past this, a launch that stages once is cheaper
@@ -94,13 +100,14 @@ class Product(Fusable):
         problem = (
             f"{type(self).__name__} of {self.rows} x {columns} to {count} x {rows} {weight.type}"
         )
-        trial = partial(time_tilings, self._alone)
-        return self._tiled(tuned(self.x.device, problem, self._tilings(), trial))
+        tilings = self._tilings()
+        best = tuned(self.x.device, problem, tilings, partial(time_tilings, self._alone))
+        return first_that_fits(retreat(best, tilings), self._tiled)
 
 
 @dataclass(eq=False)
 class MatVec(Product):
-    rounded: bool
+    form: Form
     norm_weight: Array | None = None
     eps: float | None = None
 
@@ -109,18 +116,18 @@ class MatVec(Product):
         return super().operands() + own
 
     def _kind(self) -> Any:
-        return super()._kind(), self.rounded
+        return super()._kind(), self.form
 
     def _source(self) -> staging.Source:
         weight, columns = self.weights[0], self.x.shape[1]
-        run = 4 if self.x.device.capabilities.simd_registers or not self.rounded else 8
+        run = 4 if self.x.device.capabilities.simd_registers or self.form is Form.FLOAT32 else 8
         return staging.Source(
             fused_io.strided(self.x),
             columns,
             weight._chunks * weight._format.chunk,
             None if self.norm_weight is None else fused_io.strided(self.norm_weight),
             self.eps,
-            self.rounded,
+            self.form,
             run,
             columns % run == 0,
         )
@@ -137,7 +144,7 @@ class MatVec(Product):
         tiles = ceil_div(self.weights[0].shape[0], TILE_ROWS)
         threads = tiling.threads
         codebook = matvec.shared_codebook_words(self.weights[0]._format, device.target)
-        words = staging.staged_words(source.padded, self.rounded)
+        words = staging.staged_words(source.padded, self.form)
         room = words + -words % STAGING_WORDS
         own_staging = (
             tokens == 1
@@ -168,24 +175,24 @@ class MatVec(Product):
                 work=work,
             )
 
-    def _as_staged(self, source: staging.Source) -> matvec.Staged | None:
+    def _as_staged(self, source: staging.Source) -> Staged | None:
         """`x` itself, if the kernel can read it as it is."""
         x: Any = self.x
-        plain = not self.rounded and self.eps is None and source.padded == source.columns
+        plain = self.form is Form.FLOAT32 and self.eps is None and source.padded == source.columns
         if plain and x.dtype == dtypes.float32 and source.x.aligned == 4 and not source.x.origin:
-            return matvec.Staged(x, x._layout.strides[0], False, False, header=False)
+            return Staged(x, x._layout.strides[0], self.form, False, header=False)
         return None
 
-    def _in_memory(self, source: staging.Source, commands: list[Command]) -> matvec.Staged:
+    def _in_memory(self, source: staging.Source, commands: list[Command]) -> Staged:
         """`x` as the kernel reads it. Products that share their activations stage them once."""
         norm = self.norm_weight is not None and self.norm_weight._identity(), self.eps
-        key = ("staged", self.x._identity(), source.padded, self.rounded, norm)
+        key = ("staged", self.x._identity(), source.padded, self.form, norm)
         sources = [a._storage for a in (self.x, self.norm_weight) if a is not None]
-        words = staging.staged_words(source.padded, self.rounded)
+        words = staging.staged_words(source.padded, self.form)
         staged = self._as_staged(source)
         return staged or derive_once(key, sources, lambda: self._stage(source, words, commands))
 
-    def _stage(self, source: staging.Source, words: int, commands: list[Command]) -> matvec.Staged:
+    def _stage(self, source: staging.Source, words: int, commands: list[Command]) -> Staged:
         device = self.x.device
         rows: Any = allocate((len(self.x), words), dtypes.uint32, device)
         threads = min(512 if source.padded > 256 * source.run else 256, device.target.max_workgroup)
@@ -194,7 +201,7 @@ class MatVec(Product):
         commands.append(
             staging.stage_tokens(rows, source, words, groups=len(self.x), workgroup=threads)
         )
-        return matvec.Staged(rows, words, self.rounded, self.eps is not None)
+        return Staged(rows, words, self.form, self.eps is not None)
 
 
 @rule(MatVec, Stage.LOAD)
@@ -222,40 +229,78 @@ def _normalise_while_staging(graph: Graph, product: MatVec) -> bool:
     return True
 
 
+def _gemm(product: Product, x: Staged, plan: Plan) -> Iterator[Command]:
+    (inner, splits), device, tokens = plan, product.x.device, product.rows
+    rows, count = product.weights[0].shape[0], len(product.weights)
+    writers, partials = (product.writer(),), []
+    if splits > 1:
+        partials = [allocate((splits, tokens, rows), dtypes.float32, device) for _ in range(count)]
+        writers = tuple(fused_io.writer(Output.plain(shard), 2) for shard in partials)  # type: ignore[assignment]
+    width = math.gcd(rows, fused_io.WIDEST)
+    for first_row, shards, work in product._shards():
+        yield matmul.matmul(
+            *(writers, shards, x, first_row, tokens, inner, width, splits > 1),
+            groups=(
+                ceil_div(tokens, inner.tile.rows),
+                ceil_div(shards[0].rows * count, inner.tile.columns),
+                splits,
+            ),
+            workgroup=inner.threads,
+            work=work,
+        )
+    if partials:
+        arguments = (product.writer(), tuple(partials), tokens, rows, splits, width)
+        yield matmul.add_splits(*arguments, threads=(rows // width, tokens))
+
+
+@dataclass(eq=False)
+class RegisterMatMul(MatVec):
+    """For many tokens without matrix units. The search tries the GEMV's tilings too."""
+
+    def _tilings(self) -> list[Any]:
+        weight, device = self.weights[0], self.x.device
+        sizes = self.rows, weight.shape[0] * len(self.weights), weight._chunks
+        split = 4 * MOST_SPLITS * self.rows * weight.shape[0] <= binding_limit(device)
+        plans = register_plans(device, weight._format, self.form, *sizes, split)
+        return plans + super()._tilings()[:1]
+
+    def _tiled(self, tiling: Any) -> Iterable[Command]:
+        if not isinstance(tiling, Plan):
+            return super()._tiled(tiling)
+        commands: list[Command] = []
+        x = self._in_memory(self._source(), commands)
+        return [*commands, *_gemm(self, x, tiling)]
+
+
 @dataclass(eq=False)
 class MatMul(Product):
-    """`x` is float16, contiguous and padded to whole chunks."""
+    """On matrix units. `x` is float16, contiguous and padded to whole chunks."""
 
     def _tilings(self) -> list[Any]:
         weight, device = self.weights[0], self.x.device
         rows = weight.shape[0] * len(self.weights)
-        usual = matmul.choose_tiling(device, weight._format, self.rows, rows, weight._chunks)
-        return matmul.other_tilings(device, *usual, self.rows, weight._chunks)
+        return matrix_plans(device, weight._format, self.rows, rows, weight._chunks)
 
-    def _tiled(self, choice: tuple[matmul.Tiling, int]) -> Iterable[Command]:
-        (tiling, splits), device, tokens = choice, self.x.device, self.rows
-        rows, count = self.weights[0].shape[0], len(self.weights)
-        writers, partials = (self.writer(),), []
-        if splits > 1:
-            partials = [
-                allocate((splits, tokens, rows), dtypes.float32, device) for _ in self.weights
-            ]
-            writers = tuple(fused_io.writer(Output.plain(shard), 2) for shard in partials)  # type: ignore[assignment]
-        width = math.gcd(rows, fused_io.WIDEST)
-        for first_row, shards, work in self._shards():
-            yield matmul.matmul(
-                *(writers, shards, self.x, first_row, tokens, tiling, width, splits > 1),
-                groups=(
-                    ceil_div(tokens, tiling.tokens),
-                    -(-shards[0].rows * count // tiling.rows),
-                    splits,
-                ),
-                workgroup=tiling.rows,
-                work=work,
-            )
-        if partials:
-            arguments = (self.writer(), tuple(partials), tokens, rows, splits, width)
-            yield matmul.add_splits(*arguments, threads=(rows // width, tokens))
+    def _tiled(self, tiling: Plan) -> Iterable[Command]:
+        return _gemm(self, staged_float16(self.x), tiling)
+
+
+def staged_float16(x: Array) -> Staged:
+    return Staged(fused_io.as_buffer(x), x.shape[1] // 2, Form.FLOAT16, False, header=False)
+
+
+def staged_form(device: Device, format: Format, fast: bool, tiled: bool) -> Form:
+    """The form of activations for a GEMV, or for a `tiled` GEMM without matrix units."""
+    if not fast or format.dense:
+        return Form.FLOAT32
+    if device.target.int8_dot:
+        return Form.INT8
+    return Form.FLOAT32 if tiled or device.capabilities.simd_registers else Form.SUMMED
+
+
+def is_tiled(device: Device, tokens: int) -> bool:
+    """Whether a GEMM in registers beats a GEMV. A CPU's GEMV is its GEMM."""
+    return tokens > MOST_FOR_GEMV and not device.capabilities.simd_registers
 
 
 def _saturated(x: float) -> float:

@@ -1,12 +1,12 @@
-"""Prepares activations for the mat-vec kernel: normalised, padded and perhaps rounded to int8.
+"""Prepares activations for products with packed weights: normalised, padded, perhaps rounded.
 
 A staged token is a row of words. It opens with a header that holds the norm's factor, which is
-applied to the finished sums. Floats follow as they are. Codes follow in groups of 32: eight words
-of codes, then their scale, the scale times their sum, and the sums of each half.
+applied to the finished sums. Groups of 32 values follow, in one of the forms of `Form`.
 """
 
 from __future__ import annotations
 
+import enum
 from typing import Any, NamedTuple
 
 from anygpu._compiler.fused_io import Strided
@@ -35,12 +35,34 @@ from anygpu.lang import (
 from anygpu.quant._format import GROUP
 
 HEADER = 4
-_GROUP_WORDS = 12
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
-def staged_words(padded: int, rounded: bool) -> int:
-    return HEADER + (padded // GROUP * _GROUP_WORDS if rounded else padded)
+class Form(enum.IntEnum):
+    """How a group is staged. The value is its length in words."""
+
+    INT8 = 12  # eight words of codes; their scale, the scale times their sum, each half's sum
+    FLOAT16 = 16
+    FLOAT32 = 32
+    SUMMED = 36  # float32, and then the sum of each quarter
+
+
+def staged_words(padded: int, form: Form) -> int:
+    return HEADER + padded // GROUP * form.value
+
+
+@struct
+class Staged:
+    """Activations in memory: staged rows, or plain rows of floats with no `header`."""
+
+    words: Buffer[Any]
+    stride: i32  # in words
+    form: Const[Form]
+    normed: Const[bool]
+    header: Const[bool] = True
+
+    def norm_factor(self, start: int) -> float:
+        return bitcast(self.words[start], f32)
 
 
 Fetched = tuple[list[Vector[Any]], list[Vector[Any]]]  # runs of x, and of the norm's weight
@@ -54,7 +76,7 @@ class Rounded(NamedTuple):
 
 
 def rounded_group(staged: Buffer[u32], start: int, group: int) -> Rounded:
-    at = start + HEADER + group * _GROUP_WORDS
+    at = start + HEADER + group * Form.INT8.value
     scale, total, low, high = staged.load(at + 8, 4)
     sums = bitcast(low, i32), bitcast(high, i32)
     return Rounded(list(staged.load(at, 8)), bitcast(scale, f32), bitcast(total, f32), sums)
@@ -69,7 +91,7 @@ class Source:
     padded: i32
     weight: Strided | None
     eps: f32 | None
-    rounded: Const[bool]
+    form: Const[Form]
     run: Const[int]  # neighbours that one invocation takes: 4 or 8
     whole: Const[bool]  # whether `columns` is a multiple of `run`
     turns: Const[int] = 1  # runs that are loaded before any is used, so that their waits overlap
@@ -109,10 +131,14 @@ class Source:
                 squares += sum(values * values)
                 if factors:
                     values *= factors[turn]
-                if self.rounded:
+                if self.form is Form.INT8:
                     self._round(values, staged, start + HEADER, column)
                 elif column < self.padded:
-                    staged.store(start + HEADER + column, bitcast(values, u32))  # type: ignore[arg-type]
+                    group, within = divmod(column, GROUP)
+                    at = start + HEADER + group * self.form.value
+                    staged.store(at + within, bitcast(values, u32))  # type: ignore[arg-type]
+                    if self.form is Form.SUMMED:
+                        staged[at + GROUP + within // self.run] = bitcast(sum(values), u32)
             first += workgroup_size() * self.run * self.turns
             if first >= self.padded:
                 break
@@ -140,7 +166,7 @@ class Source:
         low = both << 16 >> 16
         high = (both - low) >> 16
         if column < self.padded:
-            at = start + column // GROUP * _GROUP_WORDS
+            at = start + column // GROUP * Form.INT8.value
             staged.store(at + column % GROUP // 4, words)
             if local_id() % sharers == 0:
                 scale = largest * (1 / 127)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from anygpu.lang import select
-from anygpu.quant._format import GROUP, Format
+from anygpu.quant._format import GROUP, Format, Segment
 from anygpu.quant._tiles import Tiles
 
 
@@ -39,10 +39,9 @@ class Steps:
         order = [firsts[within] + i for length, firsts in self._loads for i in range(length)]
         return dict(zip(order, words, strict=True)).__getitem__
 
-    def halves(self, format: Format, words: list[int], within: int) -> list[int]:
-        """Decode what `load` gave for one step."""
-        groups = [format.group(self.reader(words, within), group) for group in self.groups[within]]
-        return [pair for group in groups for segment in group for pair in segment.halves()]
+    def decoded(self, format: Format, words: list[int], within: int) -> list[list[Segment]]:
+        """The groups in what `load` gave for one step."""
+        return [format.group(self.reader(words, within), group) for group in self.groups[within]]
 
 
 def _pick(choices: list[int], index: int) -> int:

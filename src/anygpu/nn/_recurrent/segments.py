@@ -235,7 +235,8 @@ def recur_over_runs(rule: Rule, states: Array, tokens: int, segments: Segments) 
     tiling, lanes = choose_tiling(device, (1, heads, values, keys), False), simd_lanes(device)
     y, workgroup = allocate((tokens, heads, values), dtypes.float32, device), lanes or 64
     # Sums without subgroups take barriers, which some compilers are slow to place in a branch.
-    ahead = _TOKENS_AHEAD if tiling.team <= (device.target.subgroup_size or 0) else 1
+    roomy = device.capabilities.profile.registers > 128
+    ahead = _TOKENS_AHEAD if roomy and tiling.team <= (device.target.subgroup_size or 0) else 1
     if lanes or segments.one_token_each:
         ahead = 0
     launch(

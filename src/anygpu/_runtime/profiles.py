@@ -1,0 +1,134 @@
+"""What differs between families of GPUs and no API reports, as one table.
+
+Drivers describe their chip, and get a `Profile`. Operators read only the profile, never the chip.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+AMD, APPLE, INTEL, NVIDIA, QUALCOMM = 0x1002, 0x106B, 0x8086, 0x10DE, 0x5143  # PCI vendor ids
+UNRESTRICTED = "unrestricted"  # the option that keeps what a profile turns off
+
+
+class Chip(NamedTuple):
+    """What a driver knows of its device. Zeros are unknown."""
+
+    vendor: int
+    name: str
+    product: int = 0
+    narrowest_subgroup: int = 0
+    software: bool = False
+    open_driver: bool = False  # Mesa's
+    mixed_dots: bool = False  # whether dots of signed with unsigned bytes are accelerated
+    subgroups_per_unit: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """The defaults are for a GPU of no known family: modest tiles, and short submissions."""
+
+    family: str = "unknown"
+    subgroup_size: int = 32  # the width to ask for, where a device has several
+    registers: int = 128  # of 32 bits, that an invocation can use without spilling
+    matrix_sums: int = 32  # of those, how many can be in matrix tiles
+    roomy_workgroup: int = 512  # in a larger one, an invocation gets fewer registers
+    shared_per_invocation: int = 192  # bytes; with more, too few subgroups stay resident
+    compute_units: int = 0  # where the API does not count them
+    work_per_unit: float = 1e9  # operations in one submission, to stay under the watchdog
+    checks_spills: bool = True  # whether to compile each tiling at once, and retreat if it spills
+    without: tuple[str, ...] = ()  # options such as "no-matrix", for the whole device
+    untrusted: tuple[tuple[str, str], ...] = ()  # the name of a fast path, and an option for it
+
+
+_NVIDIA = Profile(
+    family="NVIDIA",
+    registers=255,
+    matrix_sums=128,
+    roomy_workgroup=1024,
+    shared_per_invocation=512,
+    work_per_unit=4e9,
+    # The tiles were measured here, and its slow compiler must be left to work in parallel.
+    checks_spills=False,
+)
+# Its compiler gets attention on matrix tiles wrong.
+_TURING = replace(
+    _NVIDIA,
+    family="NVIDIA Turing",
+    untrusted=(("attention", "no-matrix"), ("paged_attention", "no-matrix")),
+)
+# A SIMD holds two waves only if each takes half of its 256 registers, and a unit's four SIMDs
+# share 64 KiB. The small chips are so slow that their watchdog needs short submissions.
+_GCN = Profile(
+    family="AMD GCN",
+    subgroup_size=64,
+    shared_per_invocation=128,
+    work_per_unit=5e8,
+    without=("no-matrix",),  # AMD's own drivers claim matrix units on every GPU
+)
+# With 32 lanes a SIMD holds four waves of 256 registers, and four SIMDs share 128 KiB.
+_RDNA3 = Profile(
+    family="AMD RDNA 3 and 4",
+    registers=232,
+    matrix_sums=128,
+    shared_per_invocation=256,
+    work_per_unit=2e9,
+)
+_RDNA = replace(_RDNA3, family="AMD RDNA 1 and 2", without=("no-matrix",))
+# A thread has 128 vectors of its narrowest width, so a wider subgroup divides a lane's share.
+_XE2 = Profile(family="Intel Xe2", subgroup_size=16, compute_units=8)
+# llama.cpp found the A770 slower with its matrix units than without.
+_XE = replace(
+    _XE2, family="Intel Gen9 to Xe", subgroup_size=8, compute_units=6, without=("no-matrix",)
+)
+_APPLE = Profile(family="Apple", compute_units=8, work_per_unit=2e9)
+_ADRENO = Profile(family="Qualcomm Adreno", subgroup_size=64, roomy_workgroup=256, compute_units=6)
+# Its subgroup sums are wrong after divergent code.
+_ADRENO_PROPRIETARY = replace(_ADRENO, without=("no-subgroups",))
+# Small tiles compile sooner, and a software driver is for tests.
+_SOFTWARE = Profile(
+    family="software",
+    registers=112,
+    roomy_workgroup=1024,
+    shared_per_invocation=512,
+    checks_spills=False,
+)
+
+# Xe-cores, by PCI id.
+_INTEL_CORES = {
+    6: (0x56A6,),
+    8: (0x5693, 0x56A5, 0x56B1),
+    12: (0x5697, 0xB080),
+    16: (0x5692, 0x56B3, 0xE212),
+    18: (0xE20C,),
+    20: (0xE20B, 0xE211, 0xE222),
+    24: (0x56A2,),
+    28: (0x5691, 0x56A1),
+    32: (0x5690, 0x56A0, 0xE223),
+}
+_APPLE_CORES = {"Pro": 16, "Max": 32, "Ultra": 64}  # typical of each tier
+_TURING_SUBGROUPS = 32  # resident on a multiprocessor; every other generation has more
+
+
+def profile_of(chip: Chip) -> Profile:
+    """By family, so that a chip that is listed nowhere is served too."""
+    if chip.software:
+        return _SOFTWARE
+    if chip.vendor == APPLE or chip.name.startswith("Apple "):
+        tier = re.search("|".join(_APPLE_CORES), chip.name)
+        return replace(_APPLE, compute_units=_APPLE_CORES[tier[0]]) if tier else _APPLE
+    if chip.vendor == NVIDIA:
+        return _TURING if chip.subgroups_per_unit == _TURING_SUBGROUPS else _NVIDIA
+    if chip.vendor == AMD:
+        if chip.narrowest_subgroup != 32:
+            return _GCN
+        return _RDNA3 if chip.mixed_dots else _RDNA
+    if chip.vendor == INTEL:
+        family = _XE2 if chip.narrowest_subgroup >= 16 else _XE
+        cores = (count for count, products in _INTEL_CORES.items() if chip.product in products)
+        return replace(family, compute_units=next(cores, family.compute_units))
+    if chip.vendor == QUALCOMM or "Adreno" in chip.name:
+        return _ADRENO if chip.open_driver else _ADRENO_PROPRIETARY
+    return Profile()

@@ -1,0 +1,109 @@
+"""`anygpu kernels`: what the driver's compiler makes of our kernels. Nothing runs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument
+
+from anygpu.cli import _options as options
+from anygpu.cli._terminal import show
+
+if TYPE_CHECKING:
+    from anygpu._runtime.devices import Device
+    from anygpu._runtime.dry_run import CompiledKernel, DryDriver
+    from anygpu.llm import Model
+
+Workload = tuple[str, Callable[[], Any]]  # a phase, and what launches its kernels
+_COLUMNS = ("workgroup", "registers", "spills", "shared_bytes", "occupancy", "instructions")
+
+
+def model_workloads(model: Model, prompts: Iterable[int] = (32, 512)) -> Iterator[Workload]:
+    def step(tokens: int) -> None:
+        with model._requests.alone() as engine:
+            engine.step(engine.bucket(min(tokens, engine.sizes[-1], model.context), 1)).run()
+
+    yield "decode", partial(step, 1)
+    yield from (("prefill", partial(step, tokens)) for tokens in prompts)
+
+
+def launched(driver: DryDriver, workloads: Iterable[Workload]) -> list[tuple[str, CompiledKernel]]:
+    """Each phase's kernels, once each."""
+    found: dict[tuple[str, bytes], tuple[str, CompiledKernel]] = {}
+    for phase, launch in workloads:
+        driver.launched.clear()
+        launch()
+        found |= {(phase, kernel.code): (phase, kernel) for kernel in driver.launched}
+    return list(found.values())
+
+
+def described(driver: DryDriver, workloads: Iterable[Workload]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": compiled.kernel.name,
+            "phase": phase,
+            "workgroup": compiled.kernel.workgroup,
+            "subgroup_size": compiled.kernel.subgroup_size or None,
+            "shared_bytes": compiled.shared_bytes,
+            **driver.statistics(compiled)._asdict(),
+        }
+        for phase, compiled in launched(driver, workloads)
+    ]
+
+
+def kernels(
+    source: Annotated[
+        str | None,
+        Argument(metavar="[MODEL]", help="As for run. Without one, the large array operators."),
+    ] = None,
+    device: options.DeviceName = None,
+    context: options.Context = None,
+    quantize: options.Quantize = None,
+    precision: options.Precision = "fast",
+    cache_type: options.CacheType = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Compile a model's kernels without running them, and show their registers and spills."""
+    from anygpu import llm
+    from anygpu._checks.workloads import array_workloads
+    from anygpu._runtime.discovery import get_device
+    from anygpu._runtime.dry_run import dry_twin
+
+    twin, driver = dry_twin(get_device(device))
+    workloads: Iterable[Workload] = array_workloads(twin)
+    if source is not None:
+        workloads = model_workloads(
+            llm.load(source, twin, context, quantize, precision, cache_type)
+        )
+    rows = described(driver, workloads)
+    if as_json:
+        show(json.dumps(_identity(twin) | {"kernels": rows}, indent=2) + "\n")
+    else:
+        show("{device}: {description} ({driver}; family {family})\n".format(**_identity(twin)))
+        show(_table(rows))
+
+
+def _identity(device: Device) -> dict[str, Any]:
+    return {
+        "device": device.name,
+        "description": device.adapter.description,
+        "driver": device.adapter.driver,
+        "family": device.capabilities.profile.family,
+    }
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    keys = ("phase", "name", *_COLUMNS)
+    lines = [[key.replace("_", " ") for key in keys]]
+    lines += [["-" if row[key] is None else str(row[key]) for key in keys] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    template = "  ".join(f"{{:{'<' if i < 2 else '>'}{width}}}" for i, width in enumerate(widths))
+    if all(row["spills"] is None for row in rows):
+        verdict = "the driver does not say which spill"
+    else:
+        verdict = f"{sum(bool(row['spills']) for row in rows)} spill registers"
+    table = "".join(template.format(*line) + "\n" for line in lines)
+    return f"{table}{len(rows)} kernels compiled, none run; {verdict}\n"

@@ -1,0 +1,69 @@
+"""Chips get their family's profile, and operators follow it."""
+
+import numpy as np
+import pytest
+from fake_gpu import fake_gpu
+
+import anygpu as ag
+from anygpu._errors import KernelError
+from anygpu._ops.tilings import first_that_fits
+from anygpu._runtime.profiles import AMD, INTEL, NVIDIA, QUALCOMM, Chip, Profile, profile_of
+
+
+@pytest.mark.parametrize(
+    ("chip", "family", "lanes", "without"),
+    [
+        (Chip(AMD, "a Vega", narrowest_subgroup=64), "AMD GCN", 64, ("no-matrix",)),
+        (Chip(AMD, "RX 6600", narrowest_subgroup=32), "AMD RDNA 1 and 2", 32, ("no-matrix",)),
+        (Chip(AMD, "unreleased", 0, 32, mixed_dots=True), "AMD RDNA 3 and 4", 32, ()),
+        (Chip(INTEL, "Arc A750", 0x56A1, 8), "Intel Gen9 to Xe", 8, ("no-matrix",)),
+        (Chip(INTEL, "unreleased", 0xFFFF, 16), "Intel Xe2", 16, ()),
+        (Chip(0x10005, "Apple M2 Max (G14C B1)"), "Apple", 32, ()),
+        (Chip(QUALCOMM, "Adreno (TM) 750"), "Qualcomm Adreno", 64, ("no-subgroups",)),
+        (Chip(QUALCOMM, "Turnip Adreno (TM) 750", open_driver=True), "Qualcomm Adreno", 64, ()),
+        (Chip(NVIDIA, "RTX 2060", subgroups_per_unit=32), "NVIDIA Turing", 32, ()),
+        (Chip(NVIDIA, "RTX 4060", subgroups_per_unit=48), "NVIDIA", 32, ()),
+        (Chip(INTEL, "a processor", software=True), "software", 32, ()),
+        (Chip(0x13B5, "Mali-G715"), "unknown", 32, ()),
+    ],
+)
+def test_families(chip, family, lanes, without):
+    profile = profile_of(chip)
+    assert (profile.family, profile.subgroup_size, profile.without) == (family, lanes, without)
+
+
+def test_cores_are_counted_where_no_api_tells():
+    assert profile_of(Chip(INTEL, "Arc A750", 0x56A1, 8)).compute_units == 28
+    assert profile_of(Chip(0, "Apple M3 Max")).compute_units == 32
+
+
+def test_an_untrusted_fast_path_is_never_compiled():
+    profile = Profile(untrusted=(("reduction to", "no-subgroups"),))
+    device, driver = fake_gpu(profile=profile)
+    x = ag.asarray(np.ones((3, 2000), np.float32), device=device)
+    assert x.sum(1).tolist() == [2000] * 3
+    assert not any(kernel.subgroup_size for kernel in driver.arguments_of("load"))
+
+
+def test_a_slow_family_gets_short_submissions():
+    def submissions(work_per_unit):
+        device, driver = fake_gpu(profile=Profile(work_per_unit=work_per_unit), compute_units=8)
+        x = ag.asarray(np.ones((256, 256), np.float32), device=device)
+        assert np.all(np.asarray(x @ x) == 256)
+        return sum(call[0] == "flush" for call in driver.calls)
+
+    assert submissions(2 * 256**3 / 32) >= submissions(1e9) + 3
+
+
+def test_a_tiling_that_fails_to_trace_gives_way_and_the_last_failure_is_raised():
+    def prepare(tiling):
+        tried.append(tiling)
+        if tiling != "plain":
+            raise KernelError(f"{tiling} does not fit")
+        return []
+
+    tried = []
+    assert first_that_fits(["large", "small"], prepare, ["plain", "plainer"]) == []
+    assert tried == ["large", "small", "plain"]
+    with pytest.raises(KernelError, match="small does not fit"):
+        first_that_fits(["large"], prepare, ["small"])
