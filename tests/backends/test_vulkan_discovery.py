@@ -18,6 +18,7 @@ from anygpu._backends.vulkan._plan import Plan, choose_heaps
 from anygpu._backends.vulkan._spirv import Mode
 from anygpu._backends.vulkan._survey import Survey
 from anygpu._runtime.backend import Kind
+from anygpu._runtime.profiles import AMD, INTEL, QUALCOMM, Chip, profile_of
 
 LOCAL, MAPPABLE, CACHED = 1, 2 | 4, 8
 # A card (heap 0), system memory (1), and the host's small window onto the card (2).
@@ -82,22 +83,24 @@ def test_float_modes_are_alike_for_widths_that_must_agree(independence, offered,
 
 
 @pytest.mark.parametrize(
-    ("narrowest", "widest", "pins", "width"),
+    ("vendor", "narrowest", "widest", "pins", "width"),
     [
-        (32, 64, True, 32),  # AMD's RDNA
-        (64, 64, False, 64),  # and its GCN
-        (8, 32, True, 32),  # Intel
-        (64, 128, True, 64),  # Adreno
-        (16, 16, True, 16),  # Mali
-        (4, 32, False, 0),  # a width that varies and cannot be pinned is of no use
+        (AMD, 32, 64, True, 32),  # RDNA
+        (AMD, 64, 64, False, 64),  # GCN
+        (INTEL, 8, 32, True, 8),
+        (INTEL, 16, 32, True, 16),
+        (QUALCOMM, 64, 128, True, 64),
+        (0, 16, 16, True, 16),  # Mali
+        (0, 4, 32, False, 0),  # a width that varies and cannot be pinned is of no use
     ],
 )
-def test_subgroups_have_one_known_width_or_are_not_used(narrowest, widest, pins, width):
+def test_subgroups_have_one_known_width_or_are_not_used(vendor, narrowest, widest, pins, width):
     offered = vk.PhysicalDeviceSubgroupProperties(
         supportedStages=vk.SHADER_STAGE_COMPUTE_BIT, supportedOperations=0xFF
     )
-    survey = SimpleNamespace(query_properties=lambda _: offered)
+    survey = SimpleNamespace(query_properties=lambda _: offered, is_subset=False)
     plan = SimpleNamespace(survey=survey, pins_subgroups=pins, _enable=lambda *_: True)
+    plan.profile = profile_of(Chip(vendor, "", narrowest_subgroup=narrowest))
     control = SimpleNamespace(minSubgroupSize=narrowest, maxSubgroupSize=widest)
     assert Plan._subgroup_size(plan, control) == width
 
