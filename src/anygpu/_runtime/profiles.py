@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 AMD, APPLE, INTEL, NVIDIA, QUALCOMM = 0x1002, 0x106B, 0x8086, 0x10DE, 0x5143  # PCI vendor ids
+GOOGLE = 0x1AE0
 UNRESTRICTED = "unrestricted"  # the option that keeps what a profile turns off
 
 
@@ -96,6 +97,9 @@ _SOFTWARE = Profile(
     checks_spills=False,
 )
 
+# Its exp2 and log2 turn NaN into numbers.
+_SWIFTSHADER = replace(_SOFTWARE, without=("no-native-exp",))
+
 # Xe-cores, by PCI id.
 _INTEL_CORES = {
     6: (0x56A6,),
@@ -115,7 +119,7 @@ _TURING_SUBGROUPS = 32  # resident on a multiprocessor; every other generation h
 def profile_of(chip: Chip) -> Profile:
     """By family, so that a chip that is listed nowhere is served too."""
     if chip.software:
-        return _SOFTWARE
+        return _SWIFTSHADER if chip.vendor == GOOGLE else _SOFTWARE
     if chip.vendor == APPLE or chip.name.startswith("Apple "):
         tier = re.search("|".join(_APPLE_CORES), chip.name)
         return replace(_APPLE, compute_units=_APPLE_CORES[tier[0]]) if tier else _APPLE

@@ -35,7 +35,7 @@ from anygpu.nn._linear.operator import (
     Product,
     staged_float16,
 )
-from anygpu.nn._linear.staging import Staged
+from anygpu.nn._linear.staging import Form, Staged
 from anygpu.quant._tiles import TILE_ROWS
 
 
@@ -297,6 +297,9 @@ def _sum_over_slots(graph: Graph, total: Reduction) -> bool:
         return False
     (tokens, slots), made, device = product.ids.shape, product.output, array.device
     fused = replace(product, output=output, summed=made)
+    # In floats, a slot's team may have to halve its chunks to keep them in registers.
+    halves = product.form is not Form.INT8 and device.capabilities.profile.checks_spills
+    least_team = TILE_ROWS * (4 if halves and product.weights[0]._format.chunk > 64 else 1)
     if (
         (total.shape, total.axes) != ((tokens, slots, product.weights[0].shape[1]), (1,))
         or array._identity() != made.array._identity()
@@ -307,7 +310,7 @@ def _sum_over_slots(graph: Graph, total: Reduction) -> bool:
         or terms.has_swaps(made.term)
         or fused_io.row_axes(output.shape, tokens) is None
         or device.capabilities.simd_registers
-        or slots * TILE_ROWS > min(matvec.MOST_THREADS, roomy_workgroup(device))
+        or slots * least_team > min(matvec.MOST_THREADS, roomy_workgroup(device))
         or len(product.weights[0]._shards) > 1
         or not fits(fused)
     ):

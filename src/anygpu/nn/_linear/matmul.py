@@ -26,6 +26,7 @@ from anygpu.lang import (
     helper,
     i32,
     local_id,
+    select,
     shared,
     u32,
     unroll,
@@ -71,13 +72,17 @@ class _WeightLoader:
     @helper
     def store(self, fetched: list[int], step: int, words: Buffer[u32], stage: int) -> None:
         inner, steps = self.inner, self.steps
-        if inner.threads == inner.tile.columns or local_id() < inner.tile.columns:
-            for within in unroll(steps.count):
-                if step % steps.count == within:
-                    groups = steps.decoded(self.weights[0].format, fetched, within)
-                    line = [word for segments in groups for word in _line(inner, segments)]
-                    for i in unroll(0, len(line), 4):
-                        words.store(stage + inner.right_line(local_id()) + i, line[i : i + 4])
+        own = step % steps.count
+        if (
+            inner.threads > inner.tile.columns
+        ):  # in one flat branch, since PoCL aborts on nested ones
+            own = select(local_id() < inner.tile.columns, own, -1)
+        for within in unroll(steps.count):
+            if own == within:
+                groups = steps.decoded(self.weights[0].format, fetched, within)
+                line = [word for segments in groups for word in _line(inner, segments)]
+                for i in unroll(0, len(line), 4):
+                    words.store(stage + inner.right_line(local_id()) + i, line[i : i + 4])
 
 
 class _ActivationLoader:
