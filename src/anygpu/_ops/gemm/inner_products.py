@@ -229,7 +229,6 @@ class InRegisters(InnerProduct):
 class FloatFma(InRegisters):
     """Lines hold float32."""
 
-    unrolled: int = 1
     group_words = GROUP
 
     @property
@@ -240,13 +239,13 @@ class FloatFma(InRegisters):
     @helper
     def add(self, sums: Sums, words: Buffer[u32], stage: int) -> Sums:
         lefts, rights = self._lines(stage)
-        for first in range(0, self.line_words, RUN * self.unrolled):
-            for word in [first + i * RUN for i in range(self.unrolled)]:
-                columns: Any = [bitcast(words.load(at + word, RUN), f32) for at in rights]
-                sums = [
-                    self._add_row(totals, bitcast(words.load(at + word, RUN), f32), columns)
-                    for at, totals in zip(lefts, sums, strict=True)
-                ]
+        # Unrolled, the loads move ahead of the sums, which takes registers as a prefetch does.
+        for word in (unroll if self.prefetches else range)(0, self.line_words, RUN):
+            columns: Any = [bitcast(words.load(at + word, RUN), f32) for at in rights]
+            sums = [
+                self._add_row(totals, bitcast(words.load(at + word, RUN), f32), columns)
+                for at, totals in zip(lefts, sums, strict=True)
+            ]
         return sums
 
     @staticmethod
@@ -266,7 +265,6 @@ class Int8Dots(InRegisters):
 
     segments: int = 1
     offsets: bool = False
-    unrolled: int = 1
     group_words = 12
 
     @property
@@ -283,7 +281,7 @@ class Int8Dots(InRegisters):
     @helper
     def add(self, sums: Sums, words: Buffer[u32], stage: int) -> Sums:
         lefts, rights = self._lines(stage)
-        for word in (unroll if self.unrolled > 1 else range)(0, self.line_words, self.group_words):
+        for word in range(0, self.line_words, self.group_words):
             columns = [self._group(words, at + word) for at in rights]
             sums = [
                 self._add_row(totals, self._group(words, at + word), columns)

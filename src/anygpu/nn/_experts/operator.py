@@ -54,7 +54,7 @@ def _product(x: Array, weight: PackedArray, ids: Array, result: Array, fast: boo
             halves = derive_once(key, [flat._storage], lambda: as_float16(flat, padded))
             apply(ExpertMatMul(output, (weight,), halves, **choice))
         else:
-            tiled = many and is_tiled(x.device, 2 * ids.size // experts)
+            tiled = many and is_tiled(x.device, ids.size // experts)
             kind = ExpertRegisterMatMul if tiled else BatchedMatVec if many else ExpertMatVec
             form = staged_form(x.device, format, fast, tiled)
             apply(kind(output, (weight,), flat, form, **choice))

@@ -31,6 +31,7 @@ _NARROW_MATRIX_TILES = ((128, 128), (64, 128), (32, 128), (32, 64))
 # Tokens, rows of weights, and the invocations along each.
 _REGISTER_TILES = (
     (64, 128, 8, 16),
+    (64, 128, 4, 32),
     (64, 128, 8, 32),
     (32, 128, 4, 32),
     (64, 64, 8, 16),
@@ -140,11 +141,12 @@ def matrix_plans(device: Device, format: Format, tokens: int, rows: int, chunks:
 
 
 def _offer(inner: InRegisters) -> Offer:
-    """Costs in the units of the dense product's, from a count of instructions for each group."""
+    """Costs in the units of the dense product's, fitted to an H200's times."""
     (tokens, rows), tile = inner.block, inner.tile
-    each, loads, decoding = (16, 6, 60) if isinstance(inner, Int8Dots) else (32, 24, 200)
-    instructions = inner.threads * (tokens * rows * each + (tokens + rows) * loads)
-    busy = (instructions + tile.columns * decoding) / 7500
+    # For each group: a sum, the loads for a token and for a row of weights, and a row's decoding.
+    costs = (18, 6, 16, 60) if isinstance(inner, Int8Dots) else (32, 24, 40, 200)
+    each = costs[0] * tokens * rows + costs[1] * tokens + costs[2] * rows
+    busy = (inner.threads * each + tile.columns * costs[3]) / 7500
     return Offer(tile, inner.threads, busy, 1.5 * busy, tile.rows * tile.columns / 3)
 
 

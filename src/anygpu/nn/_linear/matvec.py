@@ -6,7 +6,6 @@ read neighbouring weights and the same activations. On a CPU the 16 rows are the
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -155,11 +154,6 @@ def _add_summed(sums: Sums, decoded: list[list[Codes]], x: Staged, firsts: list[
     sums, quarters, length = [list(row) for row in sums], floats(GROUP), GROUP // len(decoded[0])
     for s, segments in enumerate(zip(*decoded, strict=True)):
         raised = [codes.raised() for codes in segments]
-        if os.environ.get("PLAINCVT"):
-            raised = [
-                (c._replace(scale=1.0, offset=None, zero=0).quads(), float(c.zero))
-                for c in segments
-            ]
         dots = [[0.0] * len(firsts) for _ in segments]
         for i, quads in enumerate(zip(*(quads for quads, _ in raised), strict=True)):
             for t, values in enumerate(floats(s * length + 4 * i)):

@@ -37,7 +37,6 @@ from anygpu.quant._packed_array import PackedArray
 from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 _LARGEST_HALF = 65504.0
-MOST_FOR_GEMV = 16  # tokens, without matrix units
 STAGING_WORDS = 512  # words; shared arrays come in multiples, to bound the variants
 MOST_TURNS = 4  # of `Source`; with more, the registers no longer hold two workgroups
 OWN_STAGING_TILES = 16  # for each compute unit; past this, a launch that stages once is cheaper
@@ -300,7 +299,7 @@ def staged_form(device: Device, format: Format, fast: bool, tiled: bool) -> Form
 
 def is_tiled(device: Device, tokens: int) -> bool:
     """Whether a GEMM in registers beats a GEMV. A CPU's GEMV is its GEMM."""
-    return tokens > MOST_FOR_GEMV and not device.capabilities.simd_registers
+    return tokens > matvec.FEW_TOKENS and not device.capabilities.simd_registers
 
 
 def _saturated(x: float) -> float:
