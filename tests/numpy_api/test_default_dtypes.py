@@ -70,6 +70,8 @@ def test_ufuncs_of_every_pair_of_dtypes(name):
     calls = [(x,) for x in arrays]
     if getattr(np, name).nin == 2:
         calls = [*itertools.product(arrays, arrays + others), *itertools.product(NUMBERS, arrays)]
+    if name == "ldexp":  # NumPy's `ldexp(3, x)` is float16, and so overflows from x = 15 on
+        calls = [pair for pair in calls if type(pair[0]) is not int]
     for operands in calls:
         may_refuse = name in REAL_ONLY and has_complex(operands)
         found = difference(lambda xp, *a: getattr(xp, name)(*a), operands, "cpu", may_refuse)

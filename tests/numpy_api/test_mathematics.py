@@ -181,7 +181,7 @@ def test_rounding_to_decimals(device):
 def test_dtypes_of_results(device):
     small = ag.asarray([-128, 5, 127], dtype=dtypes.int8, device=device)
     assert ag.clip(small, -1000, 6).tolist() == [-128, 5, 6]
-    assert ag.clip(small, small.astype(dtypes.int32) * 0).dtype == dtypes.int8
+    assert ag.clip(small, small.astype(dtypes.int32) * 0 + 200).tolist() == [200] * 3
     assert ag.clip(small, 5.5).tolist() == [5.5, 5.5, 127]
     assert ag.sqrt(small).dtype == dtypes.float16
     assert ag.isfinite(small).tolist() == [True] * 3

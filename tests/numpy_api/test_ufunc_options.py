@@ -39,6 +39,7 @@ OPTIONS = {
     "dtype": lambda xp, x, m: xp.multiply(x, 0.1, dtype=np.float32),
     "dtype of bools": lambda xp, x, m: xp.add(m, m, dtype=np.int8),
     "out of a sum": lambda xp, x, m: xp.sum(x[1:], 0, None, x[0]),
+    "a wider out": lambda xp, x, m: xp.sum(xp.full((9, 5), 6e4, np.float16), 0, out=x[0]),
     "out of a method": lambda xp, x, m: x[1:].mean(axis=0, out=x[0]),
     "out of a running sum": lambda xp, x, m: xp.cumsum(x, 1, out=x),
     "out of matmul": lambda xp, x, m: xp.matmul(x[:, :3], x, out=x),

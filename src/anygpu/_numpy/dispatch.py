@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from anygpu._core import dtypes
 from anygpu._core.array import Array, function_named
 from anygpu._ops.map.creation import asarray, assign
 from anygpu._runtime.devices import Device
@@ -30,6 +31,8 @@ _RENAMED = {
     "reps": "repetitions",
     "rcond": "rtol",
 }
+# With a wider `out`, NumPy computes these in its dtype.
+_ACCUMULATING = frozenset({"sum", "prod", "cumsum", "cumprod", "cumulative_sum", "cumulative_prod"})
 # Values that ask for what we do anyway.
 _HARMLESS = {
     "order": ("C", "K"),
@@ -122,6 +125,14 @@ def _call(
                 continue
             further.append(name)
         options[ours] = _moved(value, device)
+    if out is not None and function.__name__.removeprefix("nan") in _ACCUMULATING:
+        x = leading[0] if leading else None
+        if (
+            options.get("dtype") is None
+            and isinstance(x, Array | np.ndarray)
+            and x.dtype.kind in "fVc"
+        ):
+            options["dtype"] = dtypes.promote(x.dtype, out.dtype)
     if further:
         function = function_named("with_options")(function, further, label)
     if out is not None and "out" in own:

@@ -93,7 +93,7 @@ def _fraction(x: Any) -> Any:
 fabs = unary("fabs", abs, "F", "The absolute value, as a float.")
 fmax = binary("fmax", _skipping_nan(greater_of), "bif", "The greater; NaN only if both are.")
 fmin = binary("fmin", _skipping_nan(lesser_of), "bif", "The lesser; NaN only if both are.")
-fmod = binary("fmod", _fmod, "if", "The remainder, with the sign of `x1`.")
+fmod = binary("fmod", _fmod, "If", "The remainder, with the sign of `x1`.")
 logaddexp2 = binary("logaddexp2", _logaddexp2, "F", "`log2(2**x1 + 2**x2)`, without overflow.")
 
 

@@ -46,7 +46,7 @@ def _ones(x: Any) -> Any:
 
 gcd = binary("gcd", _gcd, "i", "The greatest common divisor.")
 lcm = binary("lcm", _lcm, "i", "The least common multiple.")
-bitwise_count = unary("bitwise_count", _ones, "i", "The ones in `abs(x)`.", dtypes.uint8)
+bitwise_count = unary("bitwise_count", _ones, "I", "The ones in `abs(x)`.", dtypes.uint8)
 bitwise_not = bitwise_invert
 
 
