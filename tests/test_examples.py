@@ -8,10 +8,12 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SIZES = {
+    "fit_oscillator": 300,
     "heat_stencil": 70,
     "k_means": 2000,
     "n_body": 100,
     "option_pricing": 4000,
+    "train_network": 32,
     "tutorial": 128,
 }
 # classify.py needs PyTorch, and runs with its tests.
