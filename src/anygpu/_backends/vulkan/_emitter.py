@@ -264,6 +264,7 @@ class _Emitter:
         return function
 
     def _dot(self, statement: ir.Dot) -> None:
+        # The accumulating instruction saturates, and is 4 to 18% slower on an H100.
         module = self._module
         module.capabilities |= {Capability.DOT_PRODUCT, Capability.DOT_PRODUCT_INPUT_4X8_BIT_PACKED}
         integer = module.type(Type.I32)

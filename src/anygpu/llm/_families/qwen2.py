@@ -22,6 +22,5 @@ class Qwen2(Decoder):
     def layer(self, builder: Builder, index: int) -> Layer:
         norm, window = builder.norm("attn_norm"), window_of(builder, index)
         attention = Attention(builder, self.heads, self.rotary, window, head_norms=self.head_norms)
-        return Layer(
-            self.rotary, norm, attention, builder.norm("ffn_norm"), self.feed_forward(builder)
-        )
+        ffn_norm = builder.norm("ffn_norm")
+        return Layer(self.rotary, norm, attention, ffn_norm, self.feed_forward(builder))

@@ -1,4 +1,9 @@
-"""The launches of flash attention, for paged and ordinary arrays alike."""
+"""The launches of flash attention, for paged and ordinary arrays alike.
+
+On an H100, fewer and wider workgroups decode 1 to 3% quicker in a short context, and up to 4%
+slower at 16,000 tokens. Without the launch that combines the splits a 1B model is 7% quicker over
+its first 128 tokens, but longer contexts would need a second recording of the step.
+"""
 
 from __future__ import annotations
 
