@@ -85,7 +85,7 @@ def main():
     parser.add_argument("--generate", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    model = llm.load(options.model, options.device)
+    model = llm.load(options.model, options.device, draft=None)  # random weights repeat themselves
     model.warm_up()
     sizes = options.prompt, options.generate, options.repeats
     differences = {count: check(model, count) for count in options.sequences}

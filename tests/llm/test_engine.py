@@ -220,7 +220,7 @@ def test_after_one_reply_a_new_length_compiles_nothing_on_a_gpu(tmp_path, monkey
 
 
 def test_warming_up_meanwhile_lets_a_reply_through(plain):
-    model = llm.load(plain, "cpu", precision="exact")
+    model = llm.load(plain, "cpu", precision="exact", draft=None)
     with model._requests.warming_up():
         Reference(plain).assert_greedy([1, 2], tokens_of(model.generate([1, 2], 3)))
         for thread in threading.enumerate():

@@ -8,6 +8,7 @@ import pytest
 from model_files import BYTE_TOKENS, CHATML, CONTROLS, write_vocabulary
 
 from anygpu import llm
+from anygpu.llm._chat import matchers
 from anygpu.llm._chat.grammar import Form
 from anygpu.llm._chat.reply import AnswerStream
 from anygpu.llm._chat.turns import Chat
@@ -394,3 +395,23 @@ def test_a_message_is_continued_where_its_text_ends(using, mentions):
     opening = chat.turn([USER]).ids
     assert turn.ids == opening + tokenizer.encode("<|im_end|> It ")
     assert parsed(turn.parser, "<think>is") == ("", "<think>is", [])
+
+
+def test_grammars_are_followed_where_there_is_no_fork(using, monkeypatch):
+    monkeypatch.setattr(matchers, "_CAN_FORK", False)
+    tokenizer, chat = using(CHATML)
+    with pytest.raises(llm.ModelError, match="the regex cannot be enforced"):
+        chat.turn([USER], form=Form("regex", "a?" * 100_000))
+    for text, allowed in (("aa", True), ("ab", False)):
+        constraint = chat.turn([USER], form=Form("regex", "a+")).constraint
+        assert permits(tokenizer, constraint, text) == allowed
+
+
+def test_grammars_work_again_after_the_process_that_forks_was_killed(using):
+    tokenizer, chat = using(CHATML)
+    first = chat.turn([USER], form=Form("regex", "a+"))
+    first.matcher.start()
+    chat._matchers._server.process.kill()
+    chat._matchers._server.process.wait()
+    assert permits(tokenizer, chat.turn([USER], form=Form("regex", "b+")).constraint, "bb")
+    assert permits(tokenizer, first.constraint, "aa")

@@ -58,3 +58,4 @@ Profile = Annotated[
         "or JSON lines if it ends in .jsonl.",
     ),
 ]
+NoDraft = Annotated[bool, Option("--no-draft", help="Turn speculative decoding off.")]

@@ -42,4 +42,6 @@ def show_reply(pieces: Reply, texts: list[str], max_tokens: int | None) -> None:
                 f", then {(len(texts) - 1) / (last - first):.1f} a second" if last > first else ""
             )
             count = f"{len(texts)} token{'s' * (len(texts) > 1)}"
+            if pieces.drafted_tokens:
+                speed += f"; {pieces.accepted_tokens} of {pieces.drafted_tokens} drafted accepted"
             note(f"[{count}: the first in {first - started:.2f} s{speed}{ending}]")

@@ -48,6 +48,7 @@ def run(
     cache_type: options.CacheType = None,
     gpu_memory: options.GpuMemory = None,
     sequences: options.Sequences = None,
+    no_draft: options.NoDraft = False,
     profile: options.Profile = None,
 ) -> None:
     """Answer a prompt, or chat. The reply goes to stdout, and all else to stderr.
@@ -83,9 +84,9 @@ def run(
     elif prompt is not None:
         prompt = "\n\n".join(filter(None, (piped_text().rstrip(), prompt)))
 
-    model = llm.load(
-        source, device, context, quantize, precision, cache_type, gpu_memory, sequences=sequences
-    )
+    rest = quantize, precision, cache_type, gpu_memory
+    draft: Any = None if no_draft else "auto"
+    model = llm.load(source, device, context, *rest, sequences=sequences, draft=draft)
     usual = {"temperature": 0.7, **(model.sampling_defaults or {"min_p": 0.05})}
     sampling: dict[str, Any] = usual | given | {"max_tokens": max_tokens}
     _ = model._requests  # an embedding model refuses here

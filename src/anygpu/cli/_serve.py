@@ -42,13 +42,13 @@ def serve(
     cache_type: options.CacheType = None,
     gpu_memory: options.GpuMemory = None,
     sequences: options.Sequences = None,
+    no_draft: options.NoDraft = False,
 ) -> None:
     """Serve models over HTTP to OpenAI and Anthropic clients."""
     if missing := [name for name in _NEEDED if find_spec(name) is None]:
         raise ValueError(f"serving needs {', '.join(missing)}: {install_command('serve')}")
 
-    from anygpu import llm
-    from anygpu._runtime.discovery import get_device
+    from anygpu import get_device, llm
     from anygpu.serve import _process
     from anygpu.serve._app import create_app
     from anygpu.serve._guard import Access
@@ -58,17 +58,18 @@ def serve(
     access = Access(keys, [host, *(allow_host or ())], allow_origin or ())
     recipe: dict[str, Any] = {"context": context, "quantize": quantize, "precision": precision}
     recipe |= {"cache_type": cache_type, "gpu_memory": gpu_memory, "sequences": sequences}
+    draft: Any = None if no_draft else "auto"
     with _process.bound(host, port) as listener:  # a port in use shows before a long download
         if not keys and not _process.is_loopback(listener):
             note(f"anygpu: warning: anyone who reaches {host} can use the model; set --api-key")
         if not keys and "*" in access.origins:
             note("anygpu: warning: any web page can use the model; set --api-key")
         if len(set(sources)) == 1:
-            model = llm.load(sources[0], device, **recipe)
+            model = llm.load(sources[0], device, **recipe, draft=draft)
             announce(model, with_context=True)
             models = Models.of_one(model)
         else:
-            models = Models.of_several(sources, get_device(device), **recipe)
+            models = Models.of_several(sources, get_device(device), draft, **recipe)
             for entry in models.entries:
                 note(f"{entry.name} on {models.device} when asked for, context {entry.context:,}")
         app = create_app(models, access, queue, client_timeout)

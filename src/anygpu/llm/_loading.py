@@ -7,16 +7,15 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import cast
+from typing import Literal, cast
 
-from anygpu import Device, DeviceError
-from anygpu._runtime.discovery import get_device
-from anygpu._runtime.pool import size_text
+from anygpu import Device, DeviceError, get_device
 from anygpu.llm._budget import Budget, Placement, free_memory
 from anygpu.llm._downloads import fetch
 from anygpu.llm._engine.encoding import Encoder, Encoding
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._engine.network import Precision
+from anygpu.llm._errors import size_text
 from anygpu.llm._files import Progress, Source
 from anygpu.llm._model import Model
 from anygpu.llm._outline import Outline, Recipe
@@ -42,6 +41,7 @@ def load(
     gpu_memory: int | str | None = None,
     *,
     sequences: int | None = None,
+    draft: Literal["auto"] | None = "auto",
     progress: Progress | bool = True,
 ) -> Model:
     """Load a GGUF file, a folder of safetensors files, or a model named on Hugging Face.
@@ -60,17 +60,24 @@ def load(
     Up to `sequences` replies run at once, and more wait. By default that is up to 32, and they
     share one context's worth of cache. If it is given, each gets its own as far as memory allows.
 
+    `draft="auto"` is speculative decoding: where a reply repeats earlier text, a step checks
+    several tokens. It changes no probability. None turns it off.
+
     `progress` is True for bars on stderr, False for none, or a function that gets a name, the
     bytes done and their total.
     """
+    if draft not in ("auto", None):
+        raise ValueError(f'draft must be "auto" or None, not {draft!r}')
     recipe = Recipe(context, quantize, precision, cache_type, gpu_memory, sequences)
     place = get_device(device)
     checkpoint = fetch(source, progress, lambda headers: Outline(headers, place, recipe))
     outline = Outline(checkpoint, place, recipe)
-    return (_load_encoder if outline.is_encoder else _load_decoder)(outline, progress)
+    if outline.is_encoder:
+        return _load_encoder(outline, progress)
+    return _load_decoder(outline, progress, speculates=draft is not None)
 
 
-def _load_decoder(outline: Outline, progress: Progress | bool) -> Model:
+def _load_decoder(outline: Outline, progress: Progress | bool, speculates: bool) -> Model:
     checkpoint, device = outline.checkpoint, outline.device
     recipe, needs = outline.recipe, outline.needs
     budget = Budget(checkpoint.name, needs, device, outline.limit)
@@ -78,7 +85,7 @@ def _load_decoder(outline: Outline, progress: Progress | bool) -> Model:
     host = None if budget.holds(kv_budget) else _host_of(device)
     placement = budget.placement(kv_budget, host)
     if placement is None:
-        return _load_decoder(_on_the_host(outline), progress)
+        return _load_decoder(_on_the_host(outline), progress, speculates)
     tensors, layers = {}, {}
     if host is not None:
         tensors = {name: host for name in needs.weights if placement.moves(name)}
@@ -86,7 +93,7 @@ def _load_decoder(outline: Outline, progress: Progress | bool) -> Model:
         _warn(outline, f"{_described(placement)} ({size_text(needs.moved(kv_budget, placement))})")
     tokenizer = _read(outline, tensors, progress)
     engine = Engine(outline.build(), device, kv_budget, recipe.cache_dtype, layers, bool(tensors))
-    return Model(checkpoint, engine, kv_budget.context, tokenizer)
+    return Model(checkpoint, engine, kv_budget.context, tokenizer, speculates)
 
 
 def _load_encoder(outline: Outline, progress: Progress | bool) -> Model:

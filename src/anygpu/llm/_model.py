@@ -20,8 +20,8 @@ from anygpu.llm._chat.schemas import has_sets
 from anygpu.llm._chat.turns import Chat, Turn
 from anygpu.llm._engine.encoding import Encoding
 from anygpu.llm._engine.engine import Engine
+from anygpu.llm._engine.request import Request
 from anygpu.llm._engine.requests import Requests
-from anygpu.llm._engine.scheduler import Request
 from anygpu.llm._errors import ContextError, ModelError
 from anygpu.llm._files import Checkpoint
 from anygpu.llm._options import ReplyOptions, Sampling
@@ -44,10 +44,11 @@ class Model:
         runner: Engine | Encoding,
         context: int,
         tokenizer: Future[Tokenizer | None],
+        speculates: bool = False,
     ) -> None:
         self._checkpoint = checkpoint
         self._runner = runner
-        self._shared = Requests(runner) if isinstance(runner, Engine) else None
+        self._shared = Requests(runner, speculates) if isinstance(runner, Engine) else None
         self._context = context
         self._tokenizer = tokenizer  # if it is unsupported, that matters only to those who use it
 
@@ -282,7 +283,9 @@ class Model:
         end_ids, suppressed = sampling.end_ids(own_ends, turn), self._checkpoint.suppressed_ids
         extras = sampling.extras(turn, end_ids, self.vocabulary_size, suppressed)
         scope = sampling.scope(own_ends)
-        request = Request(prompt, count, sampling.settings, end_ids, extras, loose_end, scope)
+        request = Request(
+            prompt, count, sampling.settings, end_ids, extras, loose_end, scope, requests.speculates
+        )
         stops, form = Stops(sampling.stops, sampling.min_tokens), sampling.form
         sets = form.value if form and form.kind == "schema" and has_sets(form.value) else None
         if tokenizer is not None and (turn.parser or sets):

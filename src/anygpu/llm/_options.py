@@ -141,5 +141,4 @@ class Sampling:
         constraint = self._constraint if turn.constraint is None else turn.constraint
         if count := sys.maxsize if self._ignore_eos and turn.matcher else self.min_tokens:
             constraint = Postponed(constraint, end_ids, count, vocabulary)
-        prepare = None if turn.matcher is None else turn.matcher.start
-        return Extras(adjustments, constraint, self._logprobs, prepare)
+        return Extras(adjustments, constraint, self._logprobs, turn.matcher)

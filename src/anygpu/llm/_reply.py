@@ -9,8 +9,8 @@ from typing import Literal
 
 from anygpu.llm._chat.calls import ToolCall
 from anygpu.llm._engine.choosing import Choice
+from anygpu.llm._engine.request import Request
 from anygpu.llm._engine.requests import Requests
-from anygpu.llm._engine.scheduler import Request
 from anygpu.llm._text.decoding import TextStream
 
 
@@ -99,6 +99,16 @@ class Reply(Iterator[Piece]):
     def generated_tokens(self) -> int:
         """The pieces read so far."""
         return self._count
+
+    @property
+    def drafted_tokens(self) -> int:
+        """How many tokens speculative decoding has proposed."""
+        return self._request.drafted
+
+    @property
+    def accepted_tokens(self) -> int:
+        """How many of the drafted tokens the model chose too. Each saved a step."""
+        return self._request.accepted
 
     @property
     def stop_string(self) -> str | None:

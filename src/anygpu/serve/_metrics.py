@@ -36,3 +36,5 @@ class Metrics:
         self.tokens.labels("prompt").inc(reply.prompt_tokens)
         self.tokens.labels("cached").inc(reply.cached_tokens)
         self.tokens.labels("generated").inc(reply.generated_tokens)
+        self.tokens.labels("drafted").inc(reply.drafted_tokens)
+        self.tokens.labels("accepted").inc(reply.accepted_tokens)

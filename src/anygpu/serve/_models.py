@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from anygpu import Device, llm
 from anygpu.llm import Model, ModelError
@@ -15,6 +15,7 @@ from anygpu.llm._files import open_checkpoint
 from anygpu.llm._outline import Outline, Recipe
 from anygpu.serve._errors import ApiError
 
+Draft = Literal["auto"] | None
 _LONGEST_WAIT = 0.25  # seconds between looks at whether the client is still there
 
 
@@ -38,7 +39,7 @@ def _ready(model: Model) -> Model:
     return model
 
 
-def _planned(source: str, device: Device, options: dict[str, Any]) -> Entry:
+def _planned(source: str, device: Device, draft: Draft, options: dict[str, Any]) -> Entry:
     """Its context is the one that it would get alone, whichever others are loaded beside it."""
     checkpoint = open_checkpoint(source, True)
     unsized: dict[str, Any] = {
@@ -53,7 +54,9 @@ def _planned(source: str, device: Device, options: dict[str, Any]) -> Entry:
         budget = Budget(checkpoint.name, needs, device, outline.limit)
         cache = budget.kv_budget(context, options["sequences"])
         context, sequences, size = cache.context, cache.sequences, needs.total(cache)
-    load = partial(llm.load, source, device, **{**options, "context": context}, progress=False)
+    load = partial(
+        llm.load, source, device, **{**options, "context": context}, draft=draft, progress=False
+    )
     return Entry(checkpoint.name, source, context, sequences, size, load)
 
 
@@ -75,9 +78,11 @@ class Models:
         return cls([entry], model.device, 0)
 
     @classmethod
-    def of_several(cls, sources: Sequence[str], device: Device, **options: Any) -> "Models":
+    def of_several(
+        cls, sources: Sequence[str], device: Device, draft: Draft = "auto", **options: Any
+    ) -> "Models":
         """Downloads and checks them all, and loads none."""
-        entries = [_planned(source, device, options) for source in dict.fromkeys(sources)]
+        entries = [_planned(source, device, draft, options) for source in dict.fromkeys(sources)]
         names = [entry.name for entry in entries]
         for entry in entries:
             entry.name = entry.name if names.count(entry.name) == 1 else entry.source

@@ -34,11 +34,11 @@ class Grammar(NamedTuple):
 
 
 class _Link:
-    """Messages to and from one process, which ends when this is dropped."""
+    """Messages to and from one process, which ends when this is closed or dropped."""
 
     def __init__(self, reader: Any, writer: Any, *endings: Callable[[], object]) -> None:
         self._reader, self._writer = reader, writer
-        weakref.finalize(self, _call_all, writer.close, reader.close, *endings)
+        self.close = weakref.finalize(self, _call_all, writer.close, reader.close, *endings)
 
     def send(self, message: object) -> None:
         with suppress(OSError):  # the next answer shows that it is gone
@@ -121,7 +121,7 @@ class Matchers:
         with self._lock:
             is_known = grammar in self._sound
         if not is_known:
-            Matcher(self._link, grammar).start(LONGEST_COMPILATION)
+            Matcher(self._link, grammar).start(LONGEST_COMPILATION).close()
             with self._lock:
                 self._sound.append(grammar)
         return Matcher(self._link, grammar)
@@ -158,6 +158,10 @@ class Matcher:
             link.send((self._grammar.lark, self._grammar.given, seconds))
             self._mask, self._link = self._received(link, "cannot be enforced"), link
         return self._link
+
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.close()
 
     def allowed(self) -> NDArray[np.uint32]:
         link = self.start()

@@ -7,8 +7,8 @@ from dataclasses import replace
 from anygpu.llm._chat.parsing import Builder, Parser
 from anygpu.llm._chat.schemas import Schema, without_repeats
 from anygpu.llm._engine.choosing import Choice
+from anygpu.llm._engine.request import Request
 from anygpu.llm._engine.requests import Requests
-from anygpu.llm._engine.scheduler import Request
 from anygpu.llm._reply import Piece, Reply, Stops
 from anygpu.llm._text import TextStream, Tokenizer
 

@@ -36,6 +36,15 @@ class Constraint(Protocol):
         """Note the token that was chosen."""
 
 
+class Helper(Protocol):
+    """What a constraint needs for as long as its request runs."""
+
+    def start(self) -> object:
+        """Called by the reply's reader, so that no other reply waits for it."""
+
+    def close(self) -> None: ...
+
+
 class Choice(NamedTuple):
     token: int
     logprob: float | None = None
@@ -80,7 +89,7 @@ class Extras(NamedTuple):
     adjustments: Adjustments | None = None
     constraint: Constraint | None = None
     alternatives: int | None = None  # None for no log-probabilities
-    prepare: Callable[[], object] | None = None  # slow work for the constraint, done by its reader
+    helper: Helper | None = None
 
 
 NO_EXTRAS = Extras()

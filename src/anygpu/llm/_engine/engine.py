@@ -9,6 +9,7 @@ from typing import Any
 import anygpu as ag
 from anygpu import Array, Device
 from anygpu.backend import Kind
+from anygpu.llm._engine.drafting import MOST_ROWS
 from anygpu.llm._engine.kv_budget import SIZES, KVBudget, States
 from anygpu.llm._engine.network import Network
 from anygpu.llm._engine.pages import Pages
@@ -55,7 +56,7 @@ class Engine:
         self.pages = Pages(kv_budget, self.states.copy_page)
         self.steps: dict[Bucket, Step] = {}
         self.sizes = step_sizes(network.widest_row, device)
-        self._last_logits = self._rows_of_logits(size_for(kv_budget.sequences))
+        self._last_logits = self._rows_of_logits(size_for(max(kv_budget.sequences, MOST_ROWS)))
         # If so, `sample` returns before the device has done the work.
         self.queues_work = not (device.capabilities.simd_registers or is_split)
 
@@ -100,13 +101,14 @@ class Engine:
             for other in self.buckets(1):
                 self.step(other)
 
-    def buckets(self, sequences: int) -> list[Bucket]:
+    def buckets(self, sequences: int, drafts: bool = False) -> list[Bucket]:
         """Those of every step that `sample` can take for up to so many sequences."""
         found = []
         for size in self.sizes:
             most = min(size, sequences)
             found += [self.bucket(most, most), self.bucket(min(size, self.kv_budget.context), 1)]
             found += [self.bucket(size, 2)] if most > 1 else []
+        found += [self.bucket(size, size) for size in self.sizes if drafts and size <= MOST_ROWS]
         return list(dict.fromkeys(found))
 
     def _prompt_size(self, tokens: int) -> int:
@@ -137,11 +139,11 @@ class Engine:
 
     def _run(self, bucket: Bucket, feeds: list[Feed], keep_ids: bool = False) -> Step:
         step = self.step(bucket)
-        for sequence, tokens, _ in feeds:
-            if not self.pages.reserve(sequence, len(sequence.tokens) + len(tokens)):
+        for sequence, tokens, _, offset in feeds:
+            if not self.pages.reserve(sequence, len(sequence.tokens) + offset + len(tokens)):
                 raise MemoryError("the sequences of a step do not fit in the cache together")
         step.inputs.upload(feeds, keep_ids)
         step.run()
-        for sequence, tokens, _ in feeds:
-            sequence.extend(tokens)
+        for feed in feeds:
+            feed.sequence.extend(feed.tokens)
         return step

@@ -17,10 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygpu import Array, Device, DeviceError
-from anygpu._interrupts import after_fork, bracket, fork_safe_lock
+from anygpu.backend import after_fork, bracket, fork_safe_lock
 from anygpu.llm._engine.choosing import Choice
 from anygpu.llm._engine.engine import Engine
-from anygpu.llm._engine.scheduler import Request, Scheduler
+from anygpu.llm._engine.request import Request
+from anygpu.llm._engine.scheduler import Scheduler
 from anygpu.llm._engine.sharing import Scope
 from anygpu.llm._engine.step import Feed
 
@@ -34,8 +35,10 @@ def _hold(device: Device) -> None:
 
 
 class Requests:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, speculates: bool) -> None:
         self.engine = engine
+        # A recurrent state cannot go back to before a rejected token.
+        self.speculates = speculates and not engine.kv_budget.slots
         self.scheduler = Scheduler(engine)
         self._lock = fork_safe_lock()
         # The thread that has the engine, if any. Ctrl-C cannot skip a set's `discard`.
@@ -45,8 +48,8 @@ class Requests:
         after_fork(self, Requests._forget_other_threads)
 
     def submit(self, request: Request) -> None:
-        if request.extras.prepare is not None and not request.done:
-            request.extras.prepare()
+        if request.extras.helper is not None and not request.done:
+            request.extras.helper.start()
         self.scheduler.arrivals.append(request)
 
     def next_choice(self, request: Request) -> Choice | None:
@@ -88,7 +91,7 @@ class Requests:
 
     def warm_up(self, sequences: int, stop: threading.Event | None = None) -> None:
         """Prepare the steps for up to so many replies at once."""
-        for bucket in self.engine.buckets(sequences):
+        for bucket in self.engine.buckets(sequences, self.speculates):
             if stop is None or not stop.is_set():
                 with self.alone() as engine:
                     engine.step(bucket)

@@ -6,66 +6,22 @@ has lost nothing but time, since it can be fed its tokens again.
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-import numpy as np
-from numpy.typing import NDArray
-
-from anygpu.llm._engine.choosing import NO_EXTRAS, Choice, Extras, checked_mask, choose
+from anygpu.llm._engine.choosing import NO_EXTRAS, Choice, choose
 from anygpu.llm._engine.engine import Engine, size_for
 from anygpu.llm._engine.network import PAGE_SIZE
 from anygpu.llm._engine.pages import UNKNOWN, Sequence
-from anygpu.llm._engine.sharing import OWN_SCOPE, Scope
+from anygpu.llm._engine.request import MOST_UNREAD, Request, masks_of
+from anygpu.llm._engine.speculation import Drafts, Speculation
 from anygpu.llm._engine.step import Feed, Step
 from anygpu.nn.sampling import NO_TOKEN
 
-MOST_UNREAD = 32  # tokens; then a request rests until its reader has caught up
 # The tokens of prompts that a step takes while other replies stream.
 _SHARED_CHUNK_ON_CPUS, _SHARED_CHUNK_ON_GPUS = 16, 192
-
-
-class Request:
-    """Up to `count` tokens that continue a prompt.
-
-    The next prompt of a conversation may differ in the last `loose_end` tokens of this one.
-    """
-
-    def __init__(
-        self,
-        prompt: list[int],
-        count: int,
-        settings: NDArray[np.int32],
-        end_ids: frozenset[int] = frozenset(),
-        extras: Extras = NO_EXTRAS,
-        loose_end: int = 0,
-        scope: Scope = OWN_SCOPE,
-    ) -> None:
-        self.tokens = list(prompt)
-        self.prompt_length, self.limit = len(prompt), len(prompt) + count
-        self.settings, self.end_ids, self.extras = settings, end_ids, extras
-        self.unread: deque[Choice] = deque()
-        self.done = not count  # anyone may set it, at any moment
-        self.error: Exception | None = None
-        self.reused: int | None = None  # tokens of the prompt that were in the cache
-        self.sequence: Sequence | None = None
-        self.resting = False
-        self.scope = scope
-        self.checkpoints = {len(prompt) - loose_end} if loose_end else set()
-        if scope.is_coarse:  # where a state is of use only at a boundary
-            last = scope.boundary(prompt, len(prompt) - 1)
-            if not last % PAGE_SIZE:  # no message ends nearer
-                last = scope.boundary(prompt, max(len(prompt) - max(loose_end, 1), 0))
-            self.checkpoints = {last} if scope.keeps else set()
-
-    def fail(self, error: Exception) -> None:
-        self.error, self.done = error, True
-
-    @property
-    def lacking(self) -> int:
-        """The tokens to feed before the next can be sampled; 0 while that one is on its way."""
-        return len(self.tokens) - (0 if self.sequence is None else len(self.sequence.tokens))
 
 
 class _Flight:
@@ -86,16 +42,9 @@ class _Flight:
         """Queue what had to wait for the step before. Calling the result waits for the tokens."""
         if self._wait is not None:
             return self._wait
-        extras = [r.extras if r in self.sampling and not r.done else NO_EXTRAS for r in self.plan]
-        masks = {}
-        for row, request in enumerate(self.plan):
-            if (constraint := extras[row].constraint) is not None:
-                try:
-                    if (allowed := constraint.allowed()) is not None:
-                        masks[row] = checked_mask(allowed, self.step.logits.shape[1])
-                except Exception as error:
-                    request.fail(error)
-        return choose(self.step, extras, masks)
+        rows = {row: r for row, r in enumerate(self.plan) if r in self.sampling and not r.done}
+        extras = [rows[row].extras if row in rows else NO_EXTRAS for row in range(len(self.plan))]
+        return choose(self.step, extras, masks_of(rows, self.step.logits.shape[1]))
 
 
 class Scheduler:
@@ -104,6 +53,7 @@ class Scheduler:
         self.arrivals: deque[Request] = deque()  # any thread may add to it
         self.live: list[Request] = []  # oldest first
         self._flight: _Flight | None = None
+        self.speculation = Speculation(engine)
         self._cut_short = False
 
     def advance(self) -> None:
@@ -111,12 +61,19 @@ class Scheduler:
         self.tidy()
         self._cut_short = True
         try:
+            started = time.perf_counter()
             if self._flight is None and (plan := self._plan()):
-                self._flight = self._launch(plan)
+                if drafts := self._drafts(plan):
+                    self.speculation.run(plan, drafts)
+                else:
+                    self._flight = self._launch(plan)
             if (flight := self._flight) is not None:
                 wait = flight.choices()
                 self._flight = self._launch_ahead(flight) if self.engine.queues_work else None
                 self._deliver(flight, wait())
+                if flight.step.bucket.one_token_each:
+                    seconds = time.perf_counter() - started
+                    self.speculation.costs.note(flight.step.bucket.tokens, seconds)
         except Exception as error:
             for request in self.live:
                 if not request.done:
@@ -136,7 +93,9 @@ class Scheduler:
         for request in [request for request in self.live if request.done]:
             self.evict(request)
             self.live.remove(request)
-            request.extras = NO_EXTRAS  # a constraint may hold much, and the request live long
+            if request.extras.helper is not None:
+                request.extras.helper.close()
+            request.extras, request.drafter = NO_EXTRAS, None  # a reply may be kept for long
 
     def evict(self, request: Request) -> None:
         sequence, request.sequence = request.sequence, None
@@ -153,11 +112,17 @@ class Scheduler:
         self.engine.pages.close_all()
         self._cut_short = False
 
+    def _drafts(self, plan: dict[Request, Feed]) -> Drafts:
+        decodes = all(request.lacking <= 1 for request in plan)
+        return self.speculation.drafts(plan) if decodes else {}
+
     def _launch(self, plan: dict[Request, Feed], follows: bool = False) -> _Flight:
         return _Flight(self.engine.sample(list(plan.values()), follows), plan)
 
     def _launch_ahead(self, flight: _Flight) -> _Flight | None:
         plan = self._plan()
+        if self._drafts(plan):  # which must follow the tokens that are on their way
+            return None
         awaited = sum(feed.tokens[0] == UNKNOWN for feed in plan.values())
         if not awaited:
             return self._launch(plan) if plan else None
@@ -173,7 +138,7 @@ class Scheduler:
                 feed.sequence.tokens[-1] = choice.token
             damaged |= choice.token == NO_TOKEN
             if not request.done:
-                _hand_over(request, choice)
+                request.take(choice)
         if damaged and self._flight is not None:  # which has looked up a token that is none
             with suppress(IndexError):
                 self._flight.choices()()
@@ -268,36 +233,3 @@ def _runs(request: Request) -> bool:
     if request.sequence is None or request.resting or request.done:
         return False
     return len(request.sequence.tokens) + 1 < request.limit  # or its last token is on its way
-
-
-def _hand_over(request: Request, choice: Choice) -> None:
-    token, (adjustments, constraint, *_) = choice.token, request.extras
-    if token == NO_TOKEN:
-        banned = ", or every token is banned" if adjustments else ""
-        request.fail(
-            FloatingPointError(
-                "the model's logits are NaN or infinite: its file is damaged, or it needs "
-                f'precision "exact"{banned}'
-            )
-        )
-        return
-    ends = token in request.end_ids
-    over = ends or len(request.tokens) + 1 == request.limit
-    try:
-        if adjustments is not None:
-            adjustments.note(token)
-        if constraint is not None and not ends:
-            constraint.accept(token)
-    except Exception as error:
-        request.fail(error)
-        return
-    except BaseException:
-        request.fail(
-            RuntimeError("the thread that was choosing this reply's token was interrupted")
-        )
-        raise
-    # With no call between these, Ctrl-C cannot part them.
-    request.tokens += (token,)
-    request.unread += (choice,)
-    if over:
-        request.done = True

@@ -34,6 +34,7 @@ class Feed(NamedTuple):
     sequence: Sequence
     tokens: list[int]
     settings: NDArray[np.int32] | None = None  # from `sampling_settings`
+    offset: int = 0  # tokens of the sequence in earlier feeds of the same step
 
 
 class Bucket(NamedTuple):
@@ -78,8 +79,8 @@ class Inputs:
 
     def upload(self, feeds: list[Feed], keep_ids: bool = False) -> None:
         host, start = self._host, 0
-        for row, (sequence, tokens, settings) in enumerate(feeds):
-            first, stop = len(sequence.tokens), start + len(tokens)
+        for row, (sequence, tokens, settings, offset) in enumerate(feeds):
+            first, stop = len(sequence.tokens) + offset, start + len(tokens)
             # Indexing by a number takes a tenth of the time of the array operations.
             where = start if len(tokens) == 1 else slice(start, stop)
             positions = first if len(tokens) == 1 else np.arange(first, first + len(tokens))
@@ -123,15 +124,16 @@ class Step:
     ) -> None:
         self.bucket, self.logits = bucket, logits
         self.inputs = inputs = Inputs(bucket, kv_budget, logits.device)
-        self.settings = inputs.arrays["settings"]
-        self.sampled = inputs.arrays["ids"][: bucket.sequences]
+        # The step must not refer to `self`, or a dropped model would keep its memory for a while.
+        self.settings = settings = inputs.arrays["settings"]
+        self.sampled = sampled = inputs.arrays["ids"][: bucket.sequences]
         batch = inputs.batch({s.window for s in network.states if isinstance(s, PagedState)})
 
         def step() -> None:
             with moving_once():
                 logits[...] = network(batch, states.of_layers)
             if bucket.samples:
-                sample(logits, self.settings, out=self.sampled)
+                sample(logits, settings, out=sampled)
 
         self.run = ag.jit(step)
         self.run.compile()

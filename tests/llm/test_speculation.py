@@ -1,0 +1,160 @@
+"""Drafts save steps, and change no token."""
+
+import functools
+import itertools
+import random
+
+import numpy as np
+import pytest
+from reference_llama import random_ids, tokens_of
+from small_models import assert_as_alone, watch_steps, write_kind
+
+from anygpu import llm
+from anygpu.llm._engine.drafting import COSTS_ON_CPUS, COSTS_ON_GPUS, Costs, Drafter
+
+SIZES = [1, 4, 8, 16, 32]
+# Two tokens that are nearly all that the model says, so that drafts are often right and often not.
+FEW = {"logit_bias": {7: 30, 8: 28.5}, "temperature": 1}
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    file_of = functools.cache(functools.partial(write_kind, tmp_path_factory.mktemp("drafts")))
+
+    def load(kind="paged", device="cpu", context=320, **options):
+        model = llm.load(file_of(kind), device, context, precision="exact", sequences=3, **options)
+        # Any draft pays, however busy this machine is.
+        costs = model._requests.scheduler.speculation.costs = Costs(
+            dict.fromkeys(SIZES[:3], 1), SIZES
+        )
+        costs.note = lambda rows, seconds: None
+        return model
+
+    return functools.cache(load)
+
+
+class Cycle:
+    """Allows 1, 2, 3 in turn, but 4 for every eleventh token. It cannot go back."""
+
+    def __init__(self):
+        self.count = 0
+
+    def allowed(self):
+        return np.uint32([1 << (4 if self.count % 11 == 10 else 1 + self.count % 3)])
+
+    def accept(self, token):
+        self.count += 1
+
+
+OPTIONS = {
+    "greedy": lambda: {"logit_bias": {7: 30, 8: 30, 9: 30}},
+    "sampled": lambda: {"temperature": 0.05, "seed": 3, "logprobs": 2},
+    "penalized": lambda: {**FEW, "seed": 1, "frequency_penalty": 0.1, "logprobs": 0},
+    "constrained": lambda: {"constraint": Cycle(), "logprobs": 0},
+}
+
+
+@pytest.mark.parametrize("queues_work", [False, True])
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("kind", ["paged", "windowed"])
+def test_replies_are_the_same_with_and_without_drafts(load, kind, options, queues_work):
+    drafting, plain, prompt = load(kind), load(kind, draft=None), random_ids(20) * 2
+    drafting._runner.queues_work = queues_work
+    replies = [model.generate(prompt, 150, **OPTIONS[options]()) for model in (drafting, plain)]
+    found, expected = map(list, replies)
+    assert tokens_of(found) == tokens_of(expected)
+    scores = [[piece.logprob or 0 for piece in pieces] for pieces in (found, expected)]
+    np.testing.assert_allclose(*scores, atol=1e-4)
+    assert 0 < replies[0].accepted_tokens < replies[0].drafted_tokens
+    assert replies[1].drafted_tokens == 0
+
+
+@pytest.mark.smoke
+def test_each_accepted_token_saves_a_step(device, load, monkeypatch):
+    model = load(device=device)
+    steps, reply = watch_steps(model, monkeypatch), model.generate([1, 2], 60, constraint=Cycle())
+    assert tokens_of(reply) == [4 if at % 11 == 10 else 1 + at % 3 for at in range(60)]
+    assert reply.accepted_tokens > 15 and len(steps) == 60 - reply.accepted_tokens
+    pieces = list(reply := model.generate([1, 2], 70, logprobs=0))
+    assert_as_alone(load(draft=None), [1, 2], pieces)
+
+
+@pytest.mark.parametrize("kind", ["paged", "windowed"])
+def test_several_replies_draft_at_once_in_a_full_cache(load, kind):
+    prompts, options = (
+        [random_ids(50, seed) for seed in range(3)],
+        {**FEW, "seed": 1, "logprobs": 0},
+    )
+    plain = load(kind, draft=None)
+    expected = [
+        [piece.logprob for piece in plain.generate(each, 75, **options)] for each in prompts
+    ]
+    for model in (load(kind), load(kind, context=128)):
+        replies = [model.generate(prompt, 75, **options) for prompt in prompts]
+        found = [[piece.logprob for piece in turn] for turn in zip(*replies, strict=True)]
+        np.testing.assert_allclose(np.transpose(found), expected, atol=1e-4)
+        assert all(reply.accepted_tokens for reply in replies)
+
+
+def test_a_reply_ends_inside_an_accepted_draft_and_leaves_a_sound_cache(load):
+    model, prompt = load(), [1, 2, 3] * 10 + [4] + [1, 2, 3] * 7
+    reply = model.generate(prompt, 50, constraint=Cycle(), stop_token_ids=[4])
+    tokens = tokens_of(reply)
+    assert len(tokens) == 11 and reply.accepted_tokens > 5
+    again = model.generate(prompt + tokens, 3, logprobs=0)
+    assert_as_alone(load(draft=None), prompt + tokens, list(again))
+    assert again.cached_tokens == len(prompt) + 10
+
+
+def test_a_recurrent_model_takes_no_drafts(load):
+    list(reply := load("recurrent").generate([1, 2, 3] * 9, 9, constraint=Cycle()))
+    assert (reply.generated_tokens, reply.drafted_tokens) == (9, 0)
+
+
+def test_a_draft_continues_an_earlier_match():
+    generator = random.Random(0)
+    for _ in range(50):
+        tokens = generator.choices(range(3), k=generator.randrange(1, 30))
+        drafter = Drafter(tokens, vocabulary=3)
+        for _ in range(20):
+            tokens += generator.choices(range(3), k=generator.randrange(1, 4))
+            drafter.update()
+            twins = [at for at in range(2, len(tokens)) if tokens[at - 2 : at] == tokens[-2:]]
+            assert bool(drafter.chances(5)) == bool(twins)
+            continuations = [[*itertools.islice(itertools.cycle(tokens[at:]), 5)] for at in twins]
+            assert not twins or drafter.draft(5) in continuations
+    assert Drafter([1, 2, 3, 99, 1, 2], vocabulary=50).draft(3) == [3]
+
+
+def test_matches_that_never_go_on_stop_being_drafted():
+    costs, tokens = Costs(COSTS_ON_GPUS, SIZES), [1, 2, 3, 4, 5, 100, 1, 2, 3, 4, 5]
+    drafter = Drafter(tokens, 1000)
+    assert costs.shares([drafter.chances(15)]) > [0]
+    for number in range(200, 400):
+        tokens += [number, *random.Random(number).sample(range(40), 3)]
+        drafter.update()
+    tokens += [500, 501, 502, 500, 501]
+    drafter.update()
+    assert drafter.chances(15) and costs.shares([drafter.chances(15)]) == [0]
+
+
+def test_drafts_stop_where_wide_steps_are_measured_to_be_slow_and_are_tried_again():
+    costs, sure = Costs(COSTS_ON_CPUS, SIZES), [[0.99] * 15]
+    assert costs.shares(sure) > [0]
+    for rows in SIZES[:4] * 10:
+        costs.note(rows, rows * 0.01)
+    assert costs.shares(sure) == [0]
+    for _ in range(2000):
+        costs.note(1, 0.01)
+    assert costs.shares(sure) > [0]
+
+
+def test_a_full_batch_takes_no_drafts_and_padding_is_used():
+    costs = Costs(COSTS_ON_GPUS, SIZES)
+    assert costs.shares([[0.9]] * 16) == [0] * 16
+    assert costs.shares([[0.2], [0.5, 0.3]]) == [0, 2]
+
+
+def test_an_unknown_draft_is_refused(load):
+    with pytest.raises(ValueError, match='"auto" or None'):
+        load(draft="other.gguf")
