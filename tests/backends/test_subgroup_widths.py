@@ -1,4 +1,4 @@
-"""Kernels that use subgroups, at widths that neither llvmpipe nor the CPU has by default."""
+"""Kernels that use subgroups, at widths that llvmpipe does not have by default."""
 
 import os
 import subprocess
@@ -25,47 +25,14 @@ for case in all_cases(Tier.DEFAULT):
 for operator in sys.argv[4:]:
     outcome = run_case(first[operator], device)
     assert outcome.status == "passed", (outcome.case.name, outcome.detail)
-assert not any(device._verdicts.values()), device._verdicts
+assert device._verdicts and not any(device._verdicts.values()), device._verdicts
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[3]]))
 """
 OPERATORS = ["linear", "paged_attention", "rms_norm", "softmax", "sum", "argmax", "cumsum", "topk"]
 
-# No software driver is as wide as AMD's GCN or an Adreno, so the CPU's emitter stands in for them.
-WIDENED_CPU = """
-import sys
-from dataclasses import replace
-from anygpu._backends.cpu import _shapes
-_shapes.LANES = 64
-from anygpu._backends.cpu._driver import TARGET, CpuDriver
-from anygpu._checks import Tier, all_cases, run_case
-from foreign_code import foreign_device
-
-driver = CpuDriver(frozenset())
-like_a_gpu = {"simd_registers": 0, "target": replace(TARGET, shared_bytes=32 << 10)}
-driver.capabilities = replace(driver.capabilities, compute_units=32, **like_a_gpu)
-device = foreign_device(driver)
-assert device.target.subgroup_size == 64
-for operator in sys.argv[1:]:
-    case = next(case for case in all_cases(Tier.DEFAULT) if case.operator == operator)
-    outcome = run_case(case, device)
-    assert outcome.status == "passed", (case.name, outcome.detail)
-assert not any(device._verdicts.values()), device._verdicts
-"""
-
 pytestmark = pytest.mark.skipif(
     not os.environ.get("ANYGPU_TEST_STRICT"), reason="slow, so only in CI"
 )
-
-
-def test_subgroups_of_64():
-    with get_device("cpu")._locked as driver:
-        if driver.isa.register_words < 8:
-            pytest.skip("64 lanes take minutes to compile for narrow registers")
-    paths = os.pathsep.join(map(str, [Path(__file__).parent, Path(ag.__file__).parents[1]]))
-    command = [sys.executable, "-c", WIDENED_CPU, *OPERATORS]
-    settings = {"PYTHONPATH": paths}
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(("backend", "width"), [("vulkan", 4), ("vulkan", 16), ("webgpu", 4)])

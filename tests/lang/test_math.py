@@ -64,6 +64,7 @@ def test_angles_of_any_size(device, name):
     assert_within(x, got, wanted, 2 * ULP * np.where(abs(x) < 0.5, abs(wanted), 1))
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(
     ("name", "corners"),
     [

@@ -14,6 +14,7 @@ from anygpu._runtime.devices import Device
 _PRIMES = (13, 11, 7, 5, 3, 2)  # that butterflies exist for
 _RADIX = 16
 _RADIX_IN_LANES = 8  # a CPU has fewer registers
+_EMULATED_RADIX = 4  # each operation is then over a hundred instructions
 _TILE_BYTES = 49152
 _LANE_BYTES = 8192  # of one transform on a CPU, so that a tile stays in the second cache
 _TILE_ELEMENTS = 1024  # that a workgroup takes at least, of short transforms
@@ -73,6 +74,12 @@ def _shared_elements(itemsize: int, device: Device) -> int:
     return min(_TILE_BYTES, device.target.shared_bytes) // itemsize
 
 
+def _largest_radix(itemsize: int, device: Device, light: bool) -> int:
+    if itemsize == 16 and not device.target.float64:
+        return _EMULATED_RADIX
+    return _RADIX_IN_LANES if light else _RADIX
+
+
 def halves_the_work(length: int, signals: int) -> bool:
     """Whether to transform real signals as pairs, with kernels of their own."""
     worthwhile = length >= 32 and signals * length > 2 * _LITTLE_WORK
@@ -85,7 +92,7 @@ def pass_sizes(
     lanes = simd_lanes(device)
     if outer * length * inner <= _LITTLE_WORK and length != power_of_two(length):
         # Compiling would take far longer than the work, so use the kernels of one stage.
-        return _balanced(length, _RADIX_IN_LANES if lanes else _RADIX)
+        return _balanced(length, _largest_radix(itemsize, device, light=lanes > 0))
     if lanes:
         idle_lanes = outer * inner < lanes // 2 and length > lanes * lanes
         return _balanced(length, _LANE_BYTES // itemsize, 2 if idle_lanes else 1)
@@ -117,7 +124,7 @@ def tile_for(
         pitch, *pitches = _pitches(radices, odd=False)
         return Tile(radices, tuple(pitches), pitch, lanes, lanes, True, True, True)
     # With one stage, neighbours would store far apart.
-    radix = _RADIX_IN_LANES if light else _RADIX
+    radix = _largest_radix(itemsize, device, light)
     radices = _balanced(size, radix, 1 if stores_across or size < 4 else 2)
     pitch, *pitches = _pitches(radices, odd=True)
     if len(radices) == 1:
