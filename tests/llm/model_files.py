@@ -1,5 +1,7 @@
 """Small model files for tests, written by the `gguf`, `safetensors` and `tokenizers` libraries."""
 
+import base64
+import io
 import json
 
 import gguf
@@ -91,6 +93,19 @@ def write_folder(folder, shards=1):
         index.update(dict.fromkeys(names, file))
     write_json(folder / "model.safetensors.index.json", {"weight_map": index})
     return tensors
+
+
+def url_of(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def part_of(image):
+    return {"type": "image_url", "image_url": {"url": url_of(saved(image))}}
 
 
 def damaged_copies(data, count, seed):

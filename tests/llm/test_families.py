@@ -1,6 +1,7 @@
 """Every family against transformers, from safetensors and from llama.cpp's conversion of them."""
 
 import copy
+import io
 import json
 import os
 import re
@@ -13,7 +14,8 @@ import gguf
 import numpy as np
 import pytest
 import tiny_families
-from model_files import write_gguf
+import tiny_pictures
+from model_files import BYTE_TOKENS, CONTROLS, part_of, write_gguf, write_vocabulary
 from reference_llama import nmse
 from safetensors.numpy import load_file, save_file
 from tiny_families import IDS, MODELS, SPLIT, TEXTS, write_pooling
@@ -21,12 +23,16 @@ from tiny_families import IDS, MODELS, SPLIT, TEXTS, write_pooling
 import anygpu as ag
 from anygpu import llm
 from anygpu._runtime.discovery import get_device
+from anygpu.cli import run_command
+from anygpu.cli._terminal import show
 from anygpu.llm._engine.encoding import Passage
+from anygpu.llm._engine.pictures import plain_ids
 from anygpu.llm._files import Settings, open_checkpoint
 from anygpu.llm._files.gguf_header import read_header
 from anygpu.llm._files.views import host_values
 from anygpu.llm._inspection import inspect_model
 from anygpu.llm._outline import check_loadable
+from anygpu.llm._pictures.decoding import Picture
 
 pytestmark = pytest.mark.oracle
 DECODERS = [name for name in MODELS if MODELS[name].task == "generate"]
@@ -419,3 +425,98 @@ def test_other_poolings_are_refused(models, tmp_path):
     write_pooling(folder, pooling_mode_cls_token=True, pooling_mode_mean_tokens=True)
     with pytest.raises(llm.ModelError, match="cls_token and mean_tokens"):
         load(folder, "bert")
+
+
+def with_tokenizer(models, name, tmp_path):
+    """The converted model and its mmproj file, with what the small conversions leave out."""
+    tokenizer = llm.load_tokenizer(models / name)
+    tokens = [*BYTE_TOKENS, *tiny_pictures.SPECIAL]
+    types = [3 if token in CONTROLS + tiny_pictures.SPECIAL else 1 for token in tokens]
+    template = tokenizer._template_source(False)
+    words = read_header(write_vocabulary(tmp_path / "v", template, tokens=tokens, token_type=types))
+    own = {key: value for key, value in words.metadata.items() if key.startswith("tokenizer")}
+    sizes = {"clip.vision.image_min_pixels": 256, "clip.vision.image_max_pixels": 1600}
+    rewritten(
+        models / name / "mmproj.gguf", tmp_path / "mmproj-F32.gguf", lambda v, _: v.update(sizes)
+    )
+    return rewritten(models / name / "model.gguf", tmp_path / "m.gguf", lambda v, _: v.update(own))
+
+
+def about_pictures(model, numbers=(0, 1, 2), **options):
+    messages = tiny_pictures.conversation(lambda n: part_of(tiny_pictures.picture(numbers[n])))
+    return model.chat(messages, tiny_pictures.REPLY, logprobs=0, ignore_eos=True, **options)
+
+
+def assert_replies_as_transformers(reply, folder):
+    expected, pieces = json.loads((folder / "pictures.json").read_text()), list(reply)
+    assert plain_ids(reply._request.tokens) == expected["ids"] + expected["tokens"]
+    np.testing.assert_allclose([p.logprob for p in pieces], expected["logprobs"], atol=1e-4)
+
+
+@pytest.mark.many_kernels
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3-vl", "qwen3.5", "gemma4"])
+def test_pictures_from_both_formats(models, name, device, tmp_path):
+    for source in (models / name, with_tokenizer(models, name, tmp_path)):
+        assert_replies_as_transformers(about_pictures(load(source, name, device)), models / name)
+
+
+def test_the_prefix_cache_tells_pictures_apart(models, monkeypatch):
+    model, folder = load(models / "qwen3-vl", "qwen3-vl", context=512), models / "qwen3-vl"
+    assert_replies_as_transformers(first := about_pictures(model), folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(Picture, "decoded", None)  # what was seen is remembered, for its owner alone
+        assert_replies_as_transformers(about_pictures(model), folder)
+        with pytest.raises(TypeError):
+            about_pictures(model, cache_salt="another")
+    ids, slot = plain_ids(first._request.tokens), tiny_pictures.IDS["<|image_pad|>"]
+    last = max(i for i in range(len(ids)) if ids[i] == slot != ids[i - 1])
+    pictures = [tiny_pictures.picture(number) for number in range(3)]
+    pictures[2] = pictures[2].rotate(180)
+    messages = tiny_pictures.conversation(lambda number: part_of(pictures[number]))
+    pieces = list(other := model.chat(messages, 3, logprobs=0, repetition_penalty=1.1))
+    assert (other.prompt_tokens, other.cached_tokens) == (first.prompt_tokens, last)
+    afresh = model.chat(messages, 3, logprobs=0, repetition_penalty=1.1, cache=False)
+    np.testing.assert_allclose([p.logprob for p in pieces], [p.logprob for p in afresh], atol=1e-4)
+
+
+def test_replies_about_pictures_share_steps(models):
+    model, folder = load(models / "qwen3-vl", "qwen3-vl", context=1024), models / "qwen3-vl"
+    others = [model.generate("a b", 30), about_pictures(model, (2, 0, 1), cache=False)]
+    for other in others:
+        next(other)
+    assert_replies_as_transformers(about_pictures(model, cache=False), folder)
+
+
+def test_pictures_with_layers_on_another_device(models):
+    options = {"context": 256, "sequences": 1, "precision": "exact"}
+    folder = models / "qwen3-vl"
+    needed = inspect_model(folder, "cpu+no-dot", gpu_memory="1kB", **options).needed_bytes
+    with pytest.warns(UserWarning, match="the CPU runs 1 layer"):
+        model = llm.load(folder, "cpu+no-dot", gpu_memory=needed - 1000, **options)
+    with pytest.warns(UserWarning, match="the CPU encodes pictures"):
+        assert_replies_as_transformers(about_pictures(model), folder)
+
+
+def test_what_stops_a_model_from_reading_pictures(models, tmp_path):
+    with pytest.raises(llm.ContextError, match="with its pictures the prompt has at least"):
+        about_pictures(load(models / "smolvlm", "smolvlm", context=100))
+    path = with_tokenizer(models, "qwen3-vl", tmp_path)
+    shutil.copy(models / "smolvlm/mmproj.gguf", tmp_path / "mmproj-F32.gguf")
+    with pytest.raises(llm.ModelError, match="parts of different models"):
+        about_pictures(load(path, "qwen3-vl"))
+    (tmp_path / "mmproj-F32.gguf").rename(tmp_path / "mmproj-other-F32.gguf")
+    with pytest.raises(llm.ModelError, match=r"reads no pictures.*mmproj"):
+        about_pictures(load(path, "qwen3-vl"))
+
+
+def test_run_takes_pictures(models, tmp_path, monkeypatch, capsys):
+    tiny_pictures.picture(0).save(path := tmp_path / "a picture.png")
+    content = [part_of(tiny_pictures.picture(0)), {"type": "text", "text": "What?"}]
+    reply = llm.load(models / "smolvlm", "cpu").chat([{"role": "user", "content": content}], 9)
+    show("".join(piece.text for piece in reply) + "\n")
+    expected = capsys.readouterr().out
+    flags = ["--image", str(path), "--temperature", "0", "--max-tokens", "9", "--device", "cpu"]
+    for prompt, piped in ((["What?"], b""), ([], b"What?\n")):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
+        assert run_command(["run", str(models / "smolvlm"), *prompt, *flags]) == 0
+        assert capsys.readouterr().out == expected

@@ -18,6 +18,7 @@ from model_files import write_folder, write_gguf, write_json
 import anygpu
 from anygpu import llm
 from anygpu.cli import run_command
+from anygpu.llm._downloads import fetch
 from anygpu.llm._errors import ModelError
 from anygpu.llm._files import hub, layout, open_checkpoint
 from anygpu.llm._inspection import inspect_model
@@ -329,3 +330,11 @@ def test_pull_list_and_remove(mock, capsys):
     assert run_command(["remove", NAME]) == 0
     assert listed() == [] and not list(Path(constants.HF_HUB_CACHE).glob("models--*"))
     assert run_command(["remove", NAME]) == 1
+
+
+@pytest.mark.parametrize(("architecture", "wanted"), [("llama", True), ("gpt-oss", False)])
+def test_the_mmproj_file_comes_only_with_a_model_that_can_use_it(mock, architecture, wanted):
+    write_gguf(mock.root / "m-Q8_0.gguf", architecture=architecture)
+    write_gguf(mock.root / "mmproj-m-F16.gguf", architecture="clip")
+    vision = fetch(NAME, False, lambda headers: None).vision
+    assert ("mmproj-m-F16.gguf" in fetched(mock)) == bool(vision and vision.exists()) == wanted

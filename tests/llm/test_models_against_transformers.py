@@ -1,15 +1,19 @@
 """Real weights, and models that transformers builds."""
 
+import json
 import os
 
 import numpy as np
 import pytest
 from converted_models import converted
+from model_files import part_of, write_json
 from reference_llama import Reference, log_softmax, nmse, tokens_of
 
 import anygpu as ag
 from anygpu import llm
 from anygpu._runtime.backend import Kind
+from anygpu.llm._engine.pictures import plain_ids
+from anygpu.llm._files import locate
 
 pytestmark = pytest.mark.oracle
 large = pytest.mark.skipif(not os.environ.get("ANYGPU_TEST_FULL"), reason="needs ANYGPU_TEST_FULL")
@@ -167,3 +171,33 @@ def test_real_reranker(sentence_transformers):
         assert ours.rerank(query, []).shape == (0,)
         with pytest.raises(llm.ContextError, match="document 3, with the query, has"):
             ours.rerank(query, documents)
+
+
+@pytest.mark.parametrize("side", [512, pytest.param(2048, marks=large)])
+def test_real_smolvlm_says_the_same_of_a_picture(torch, transformers, tmp_path, side):
+    """With a side of 2,048, as published, there are 13 tiles; with 512, one."""
+    from PIL import Image, ImageDraw
+
+    for file in locate("HuggingFaceTB/SmolVLM-256M-Instruct", False)[0].iterdir():
+        if file.name != "preprocessor_config.json":
+            (tmp_path / file.name).symlink_to(file)
+        else:
+            write_json(
+                tmp_path / file.name,
+                json.loads(file.read_text()) | {"size": {"longest_edge": side}},
+            )
+    picture, question = Image.new("RGB", (400, 300), "white"), "What shape and colour is this?"
+    ImageDraw.Draw(picture).ellipse((100, 50, 300, 250), "red")
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path)
+    theirs = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
+
+    def asking(part):
+        return [{"role": "user", "content": [part, {"type": "text", "text": question}]}]
+
+    text = processor.apply_chat_template(asking({"type": "image"}), add_generation_prompt=True)
+    inputs = processor(text=text, images=[picture], return_tensors="pt")
+    expected = theirs.generate(**inputs, max_new_tokens=16, do_sample=False)[0].tolist()
+    for device in hardware():
+        reply = llm.load(tmp_path, device, precision="exact").chat(asking(part_of(picture)), 16)
+        assert "red" in "".join(piece.text for piece in reply).lower()
+        assert plain_ids(reply._request.tokens) == expected

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import tiny_pictures
 
 VOCABULARY, LONG, WINDOW = 515, 1200, 20
 IDS = np.random.default_rng(0).integers(3, VOCABULARY, LONG).tolist()
@@ -191,6 +192,8 @@ MODELS = {
     ),
     "qwen3": Tiny("qwen3", yarn(attention_factor=1.4, beta_fast=16.0)),
     "qwen3-moe": Tiny("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-vl": Tiny("qwen3_vl_text", rope("default", mrope_section=[4, 2, 2]), "qwen3_vl"),
+    "smolvlm": Tiny("llama", {"architectures": ["VLlama3ForCausalLM"]}, "idefics3"),
     "qwen3.5": Tiny("qwen3_5_text", DELTA_NET, "qwen3_5"),
     "qwen3.5-moe": Tiny(
         "qwen3_5_moe_text",
@@ -303,6 +306,15 @@ MODELS = {
         "gemma3_text", GEMMA_3 | {"use_bidirectional_attention": True}, task="embed", dense=(96, 32)
     ),
 }
+QWEN_VISION = {
+    "depth": 2,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 9,
+    "patch_size": 4,
+    "intermediate_size": 24,
+    "deepstack_visual_indexes": [],
+}
 VISION = {
     "gemma4_unified": {
         "mm_embed_dim": 16,
@@ -312,8 +324,16 @@ VISION = {
     },
     "mistral3": {"model_type": "pixtral", "head_dim": 8},
     "gemma3": {"image_size": 28, "patch_size": 14},
-    "qwen3_5": {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 4},
-    "gemma4": {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+    "idefics3": {"image_size": 16, "patch_size": 4, "intermediate_size": 24},
+    "qwen3_5": QWEN_VISION,
+    "qwen3_vl": QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    "gemma4": {
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "position_embedding_size": 150,
+        "patch_size": 4,
+        "use_clipped_linears": True,
+    },
 }
 VISION_SIZES = {
     "hidden_size": 16,
@@ -340,6 +360,7 @@ def build(tiny):
             tiny.wrapper,
             text_config=config.to_dict(),
             vision_config=VISION_SIZES | VISION[tiny.wrapper],
+            **tiny_pictures.SETTINGS.get(tiny.wrapper, {}),
         )
         auto = transformers.AutoModelForImageTextToText
     torch.manual_seed(tiny.seed)
@@ -349,6 +370,8 @@ def build(tiny):
     }.values():
         if values.is_floating_point():
             values += (0.1 if values.ndim > 1 else 0.3) * torch.randn_like(values)
+        if name.endswith(("put_min", "put_max")):
+            values.fill_(1.0 if name.endswith("max") else -0.7)
         if name.endswith("A_log"):
             values -= 3  # so that a state is remembered for many tokens
         if name.endswith("gate_up_proj_bias"):
@@ -481,6 +504,9 @@ def write(name, folder):
     np.save(folder / "expected.npy", expected.numpy())
     if tiny.converts:
         convert(tiny, folder)
+    if tiny.wrapper in tiny_pictures.SETTINGS:
+        with torch.no_grad():
+            tiny_pictures.write(tiny.wrapper, model, folder)
 
 
 if __name__ == "__main__":

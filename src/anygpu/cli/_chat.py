@@ -25,8 +25,18 @@ _HELP = {
 }
 
 
-def chat(model: Model, opening: list[dict[str, Any]], sampling: dict[str, Any]) -> None:
-    """`opening` is the system message, if there is one."""
+def user_message(text: str, pictures: list[dict[str, Any]]) -> dict[str, Any]:
+    content = [*pictures, {"type": "text", "text": text}] if pictures else text
+    return {"role": "user", "content": content}
+
+
+def chat(
+    model: Model,
+    opening: list[dict[str, Any]],
+    pictures: list[dict[str, Any]],
+    sampling: dict[str, Any],
+) -> None:
+    """`opening` is the system message, if there is one. The `pictures` go with the first turn."""
     from anygpu.llm import ModelError
 
     messages, interactive = opening, sys.stdin.isatty()
@@ -50,7 +60,7 @@ def chat(model: Model, opening: list[dict[str, Any]], sampling: dict[str, Any]) 
         elif command:
             # The first line of a pasted block keeps its indentation.
             content = turn.rstrip().lstrip("\n") if "\n" in command else command
-            asked = [*messages, {"role": "user", "content": content}]
+            asked = [*messages, user_message(content, pictures * (messages is opening))]
             texts: list[str] = []
             try:
                 show_reply(model.chat(asked, **sampling), texts, sampling["max_tokens"])

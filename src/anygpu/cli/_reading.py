@@ -1,9 +1,11 @@
 """Reading a user's text, however it was saved."""
 
+import base64
 import io
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, cast
 
 import webencodings  # type: ignore[import-untyped]
@@ -11,6 +13,7 @@ import webencodings  # type: ignore[import-untyped]
 from anygpu.cli._terminal import note
 
 MOST_PIPED = 16 << 20  # characters, of a prompt or a turn; more than any context holds
+_LARGEST_PICTURE = 256 << 20
 _SECONDS_TO_HINT = 3.0
 
 
@@ -60,3 +63,16 @@ def piped_text() -> str:
     finally:
         hint.cancel()
     return text.getvalue()
+
+
+def picture_part(path: Path) -> dict[str, Any]:
+    """A file as a part of a message. One that is no picture is refused now, before any download."""
+    from anygpu.llm._pictures.decoding import Picture
+
+    with path.open("rb") as file:
+        data = file.read(_LARGEST_PICTURE + 1)
+    if len(data) > _LARGEST_PICTURE:
+        raise ValueError(f"{path} is over the limit of {_LARGEST_PICTURE >> 20} MiB for a picture")
+    url = f"data:image/*;base64,{base64.b64encode(data).decode()}"
+    Picture(url, str(path))
+    return {"type": "image_url", "image_url": {"url": url}}

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from anygpu.cli import _options as options
-from anygpu.cli._chat import chat
+from anygpu.cli._chat import chat, user_message
 from anygpu.cli._heading import announce
 from anygpu.cli._profiling import check_destination, profiled
-from anygpu.cli._reading import piped_text
+from anygpu.cli._reading import picture_part, piped_text
 from anygpu.cli._replies import show_reply
 
 
@@ -26,6 +27,10 @@ def run(
         ),
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A picture to go before the prompt. May be repeated."),
+    ] = None,
     device: options.DeviceName = None,
     max_tokens: Annotated[
         int | None, typer.Option(min=1, help="For each reply. By default, until it ends.")
@@ -59,8 +64,9 @@ def run(
     from anygpu.llm._options import Sampling
 
     check_destination(profile)
-    if raw and system is not None:
-        raise ValueError("--raw uses no chat template, so it takes no --system")
+    if raw and (system is not None or image):
+        raise ValueError("--raw uses no chat template, so it takes no --system and no --image")
+    pictures = [picture_part(path) for path in image or ()]
     for name, text in {"the prompt": prompt, "--system": system}.items():
         if text is not None and text.encode(errors="replace").decode() != text:
             raise ValueError(f"{name} has bytes that are not {sys.getfilesystemencoding()} text")
@@ -94,15 +100,17 @@ def run(
         raise ValueError(f"{model.name} has no tokenizer, so it cannot read text")
     if not raw and not model.tokenizer.has_chat_template:
         raise ValueError(f"{model.name} has no chat template; continue a prompt with --raw")
+    if pictures:
+        model._needed_sight()
     opening: list[dict[str, Any]] = (
         [] if system is None else [{"role": "system", "content": system}]
     )
     if prompt is None:
         announce(model, with_context=True)
         with profiled(profile):
-            chat(model, opening, sampling)
+            chat(model, opening, pictures, sampling)
         return
-    messages = [*opening, {"role": "user", "content": prompt}]
+    messages = [*opening, user_message(prompt, pictures)]
     pieces = model.generate(prompt, **sampling) if raw else model.chat(messages, **sampling)
     announce(model, with_context=True)
     with profiled(profile):

@@ -73,7 +73,7 @@ def _models_in(repository: str, snapshot: Path) -> Iterator[Downloaded]:
     ]
     for tag in [None] * bool(layout.safetensors_weights(present)) + tags:
         with suppress(ModelError):  # damaged, or not a language model
-            if path := hub_cache.whole_model(repository, snapshot, tag, weights=True):
+            if path := hub_cache.whole_model(repository, snapshot, tag, weights=True, offline=True):
                 model, name = open_path(path, repository), f"{repository}:{tag}"
                 if is_supported(model.architecture):
                     name = printable(name if tag else repository, 400)

@@ -19,6 +19,7 @@ from anygpu.llm._errors import size_text
 from anygpu.llm._files import Progress, Source
 from anygpu.llm._model import Model
 from anygpu.llm._outline import Outline, Recipe
+from anygpu.llm._pictures.sight import Sight
 from anygpu.llm._text import Tokenizer, tokenizer_of
 
 
@@ -93,7 +94,11 @@ def _load_decoder(outline: Outline, progress: Progress | bool, speculates: bool)
         _warn(outline, f"{_described(placement)} ({size_text(needs.moved(kv_budget, placement))})")
     tokenizer = _read(outline, tensors, progress)
     engine = Engine(outline.build(), device, kv_budget, recipe.cache_dtype, layers, bool(tensors))
-    return Model(checkpoint, engine, kv_budget.context, tokenizer, speculates)
+    model = Model(checkpoint, engine, kv_budget.context, tokenizer, speculates)
+    if features := engine.network.picture_features:
+        spare = None if outline.limit is None else outline.limit - needs.total(kv_budget)
+        model._sight = Sight(checkpoint, features, device, recipe.precision, spare)
+    return model
 
 
 def _load_encoder(outline: Outline, progress: Progress | bool) -> Model:

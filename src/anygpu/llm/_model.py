@@ -20,12 +20,16 @@ from anygpu.llm._chat.schemas import has_sets
 from anygpu.llm._chat.turns import Chat, Turn
 from anygpu.llm._engine.encoding import Encoding
 from anygpu.llm._engine.engine import Engine
+from anygpu.llm._engine.pictures import plain_ids
 from anygpu.llm._engine.request import Request
 from anygpu.llm._engine.requests import Requests
 from anygpu.llm._errors import ContextError, ModelError
 from anygpu.llm._files import Checkpoint
+from anygpu.llm._files.names import may_read_pictures
 from anygpu.llm._options import ReplyOptions, Sampling
 from anygpu.llm._passages import Passages
+from anygpu.llm._pictures.parts import marked
+from anygpu.llm._pictures.sight import Sight
 from anygpu.llm._prompt_size import check_size
 from anygpu.llm._reply import Reply, Stops
 from anygpu.llm._text import Tokenizer
@@ -50,6 +54,7 @@ class Model:
         self._runner = runner
         self._shared = Requests(runner, speculates) if isinstance(runner, Engine) else None
         self._context = context
+        self._sight: Sight | None = None
         self._tokenizer = tokenizer  # if it is unsupported, that matters only to those who use it
 
     def __repr__(self) -> str:
@@ -164,6 +169,7 @@ class Model:
         Messages and `tools` are in the form of OpenAI's chat completions. The start of a
         conversation that is still in the cache is not computed again.
 
+        - A picture is an `image_url` part with a `data:` URL, for models that read pictures.
         - `tool_choice` is "auto", "none", "required" or the name of the tool that must be called.
         - Calls of a tool that has `"strict": True` follow its schema.
         - `reasoning` is True, False, "low", "medium" or "high", for models that have the choice.
@@ -172,6 +178,8 @@ class Model:
         - `template_options` are further variables for the chat template.
         """
         sampling = Sampling(temperature, **options)
+        messages, pictures = marked(messages)
+        sight = self._needed_sight() if pictures else None
         turn = self._chat.turn(
             messages,
             tools,
@@ -182,7 +190,23 @@ class Model:
             continue_final_message,
             reasoning_budget,
         )
+        if sight is not None:
+            scope, tokenizer = sampling.scope(frozenset()), self._needed_tokenizer()
+            owner = scope if scope.keeps else None
+            turn = turn._replace(
+                ids=sight.filled_in(turn.ids, pictures, tokenizer, self.context, owner)
+            )
         return self._reply(turn, max_tokens, sampling, _LOOSE_END_OF_CHATS)
+
+    def _needed_sight(self) -> Sight:
+        if self._sight is None:
+            hint = "; a GGUF model needs its mmproj file beside it"
+            files = self._checkpoint
+            is_gguf = files.format == "gguf" and may_read_pictures(
+                files.architecture, files.settings
+            )
+            raise ModelError(f"{self.name} reads no pictures{hint * is_gguf}")
+        return self._sight
 
     @cached_property
     def _chat(self) -> Chat:
@@ -270,7 +294,8 @@ class Model:
     def _reply(
         self, turn: Turn, max_tokens: int | None, sampling: Sampling, loose_end: int
     ) -> Reply:
-        requests, prompt = self._requests, self._checked(turn.ids)
+        requests, prompt = self._requests, turn.ids
+        self._checked(plain_ids(prompt))
         count = self._room_after(prompt)
         if max_tokens is not None:
             if operator.index(max_tokens) < 0:

@@ -132,7 +132,8 @@ class Sampling:
                     )
         bias = self._bias | {token: -math.inf for token in suppressed if 0 <= token < vocabulary}
         adjusts = bias or self._penalties != (1, 0, 0)
-        adjustments = Adjustments(turn.ids, bias, *self._penalties) if adjusts else None
+        text = [token for token in turn.ids if token < vocabulary]  # so, no picture's tokens
+        adjustments = Adjustments(text, bias, *self._penalties) if adjusts else None
         if self._constraint is not None and turn.constraint is not None:
             raise ValueError(
                 "a constraint cannot be combined with a schema, a grammar, a strict or required"

@@ -2,6 +2,7 @@
 
 from pydantic import StrictInt
 
+from anygpu.llm._engine.pictures import plain_ids
 from anygpu.serve import _chat
 from anygpu.serve._errors import ApiError
 from anygpu.serve._fields import Body, List, also
@@ -34,7 +35,7 @@ def tokenize(job: Job, body: object) -> Json:
         request = _Text.model_validate({key: body.pop(key, None) for key in _Text.model_fields})
         chat = _chat.Request.model_validate(body)
         options = job.settings(**chat.options(), **chat.toolbox().options(chat.tool_choice))
-        ids = model.chat(chat.conversation(), **options)._request.tokens
+        ids = plain_ids(model.chat(chat.conversation(), **options)._request.tokens)
     else:
         request = _Text.model_validate(body)
         if (text := request.prompt if request.content is None else request.content) is None:

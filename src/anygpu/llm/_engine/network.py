@@ -10,6 +10,7 @@ import numpy as np
 
 import anygpu as ag
 from anygpu import Array, Device, nn, quant
+from anygpu.llm._engine.pictures import Pictured
 
 Precision = Literal["fast", "exact"]
 PAGE_SIZE = 64
@@ -97,6 +98,7 @@ class Batch:
     wanted: Array | None  # the tokens whose logits are needed; None for all
     paging: Mapping[int | None, Paging]  # by window
     segments: Segments
+    pictured: Pictured | None = None  # for a model that reads pictures
 
     def wanted_rows(self, x: Array) -> Array:
         return x if self.wanted is None else x[self.wanted]
@@ -134,12 +136,14 @@ class Network(Protocol):
     """A family's model. Its step is plain array code, which the engine traces.
 
     So that parts can live on another device, the tensors named `blk.N.*` are used only inside
-    methods of `layers[N]`, and those named `*_exps.*` only inside a call of `crossing.beside`.
+    methods of `layers[N]`, and those named `*_exps.*` only inside a call of `partitions.beside`.
     """
 
     vocabulary: int
     trained_context: int
     widest_row: int  # the most numbers that one token's activations hold, logits aside
+    picture_features: int  # for each token of a picture; 0 if it reads none
+    planar: bool  # its positions have three streams: time, height and width
     layers: list[Any]
 
     @property

@@ -23,6 +23,7 @@ from anygpu.llm._engine.network import (
 )
 from anygpu.llm._engine.pages import SPARE_PAGE, Sequence
 from anygpu.llm._engine.partitions import moving_once
+from anygpu.llm._engine.pictures import PictureInputs, plain_ids
 from anygpu.nn.sampling import COUNTER, SETTINGS_WORDS, sample
 
 _ALIGNMENT = 4  # words, for kernels that load vectors
@@ -47,7 +48,12 @@ class Bucket(NamedTuple):
 class Inputs:
     """All that changes between steps, in one array with the ids first."""
 
-    def __init__(self, bucket: Bucket, kv_budget: KVBudget, device: Device) -> None:
+    def __init__(
+        self, bucket: Bucket, kv_budget: KVBudget, network: Network, device: Device
+    ) -> None:
+        self._pictures = None
+        if features := network.picture_features:
+            self._pictures = PictureInputs(bucket.tokens, features, network.planar, device)
         self._bucket, self._kv_budget = bucket, kv_budget
         tokens, rows = (bucket.tokens,), (bucket.sequences,)
         shapes: dict[object, tuple[int, ...]] = dict.fromkeys(("ids", "positions", "rows"), tokens)
@@ -75,9 +81,15 @@ class Inputs:
         paging = {w: Paging(arrays["slots", group(w)], arrays["table", group(w)]) for w in windows}
         walk = arrays["starts"], arrays["sources"], arrays["targets"], bucket.one_token_each
         tokens = arrays["ids"], arrays["positions"], arrays["rows"]
-        return Batch(*tokens, wanted, paging, Segments(*walk))
+        pictured = None if self._pictures is None else self._pictures.arrays
+        return Batch(*tokens, wanted, paging, Segments(*walk), pictured)
 
     def upload(self, feeds: list[Feed], keep_ids: bool = False) -> None:
+        if self._pictures is not None:
+            self._pictures.upload(
+                (f.sequence.tokens, len(f.sequence.tokens) + f.offset, f.tokens) for f in feeds
+            )
+            feeds = [feed._replace(tokens=plain_ids(feed.tokens)) for feed in feeds]
         host, start = self._host, 0
         for row, (sequence, tokens, settings, offset) in enumerate(feeds):
             first, stop = len(sequence.tokens) + offset, start + len(tokens)
@@ -123,7 +135,7 @@ class Step:
         self, network: Network, states: States, bucket: Bucket, kv_budget: KVBudget, logits: Array
     ) -> None:
         self.bucket, self.logits = bucket, logits
-        self.inputs = inputs = Inputs(bucket, kv_budget, logits.device)
+        self.inputs = inputs = Inputs(bucket, kv_budget, network, logits.device)
         # The step must not refer to `self`, or a dropped model would keep its memory for a while.
         self.settings = settings = inputs.arrays["settings"]
         self.sampled = sampled = inputs.arrays["ids"][: bucket.sequences]

@@ -24,6 +24,7 @@ _FAMILIES = {
     "qwen2": ("qwen2", "Qwen2"),
     "qwen3": ("qwen3", "Qwen3"),
     "qwen3moe": ("qwen3", "Qwen3"),
+    "qwen3vl": ("qwen3", "Qwen3"),
     "qwen35": ("qwen35", "Qwen35"),
     "qwen35moe": ("qwen35", "Qwen35"),
     "qwen3next": ("qwen3_next", "Qwen3Next"),

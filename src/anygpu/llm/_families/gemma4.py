@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import anygpu as ag
 from anygpu import Array, nn
 from anygpu.llm._engine.network import Batch, Cache, PagedState, SharedState, State
 from anygpu.llm._families.gemma3 import ACTIVATION, WINDOW_PERIOD, ThenNorm
@@ -109,6 +110,7 @@ class Gemma4(Decoder):
         self.last_owner: dict[bool, int] = {}
         keys = "{arch}.embedding_length_per_layer_input", "hidden_size_per_layer_input"
         self.extra = integer(*keys, default=0)
+        self.padding = integer("tokenizer.ggml.padding_token_id", "pad_token_id", default=0)
         if self.extra:
             total = self.depth * self.extra
             self.extra_table = builder.matrix("per_layer_token_embd.weight", self.vocabulary, total)
@@ -147,10 +149,13 @@ class Gemma4(Decoder):
 
     def hidden(self, batch: Batch, states: list[Any]) -> Array:
         x: Array = self.embedded(batch) * self.width**0.5
-        extras = None
+        ids, extras = batch.ids, None
+        if (pictured := batch.pictured) is not None:
+            x = ag.where(pictured.marks > 0, pictured.features, x)
+            ids = ag.where(pictured.marks[:, 0] > 0, self.padding, ids)
         if self.extra:
             by_layer = len(x), self.depth, self.extra
-            looked_up = nn.embedding(batch.ids, self.extra_table).reshape(by_layer)
+            looked_up = nn.embedding(ids, self.extra_table).reshape(by_layer)
             projected = (self.extra_projection(x) * self.width**-0.5).reshape(by_layer)
             extras = (self.extra_norm(projected) + looked_up * self.extra**0.5) * 0.5**0.5
         for i, rotation in enumerate(self.rotations(batch)):

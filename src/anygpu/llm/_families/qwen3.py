@@ -1,4 +1,4 @@
-"""Qwen3, and its mixtures of experts: Qwen2 with a norm on each query and key head."""
+"""Qwen3, its mixtures of experts and Qwen3-VL: Qwen2 with a norm on each query and key head."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class Qwen3(Qwen2):
 
     def feed_forward(self, builder: Builder) -> Module:
         # A mixture may have dense layers.
-        if builder.checkpoint.architecture == "qwen3" or builder.has("ffn_gate.weight"):
+        if not builder.checkpoint.architecture.endswith("moe") or builder.has("ffn_gate.weight"):
             return Gated(builder)
         return Experts(
             builder, norm=builder.settings.flag("norm_topk_prob", default=builder.is_gguf)

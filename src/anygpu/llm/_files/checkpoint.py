@@ -53,6 +53,7 @@ class Checkpoint:
     end_ids: frozenset[int]  # all that the files declare; `Tokenizer.end_ids` may add more
     sampling: SamplingDefaults
     suppressed_ids: frozenset[int] = frozenset()  # never to be generated
+    vision: Path | None = None  # the mmproj file or the folder with its vision encoder
     used: set[str] = field(default_factory=set)
     skipped: set[str] = field(default_factory=set)
 

@@ -12,6 +12,8 @@ _WRAPPERS = {
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
+    **dict.fromkeys(("idefics3", "smolvlm"), "llama"),
+    "qwen3_vl": "qwen3_vl_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
@@ -30,7 +32,7 @@ _LFM2 = {"rope_theta": 1e6, "tie_word_embeddings": True}
 _NO_WINDOW = {"use_sliding_window": False}
 # What transformers takes an absent setting to mean. Published files rely on these.
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe"), _NO_WINDOW),
+    **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_vl_text"), _NO_WINDOW),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _QWEN35),
     **dict.fromkeys(("lfm2", "lfm2_moe"), _LFM2),
     "mixtral": {"rope_theta": 1e6},

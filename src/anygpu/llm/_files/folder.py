@@ -10,7 +10,7 @@ from anygpu.llm._files.checkpoint import Checkpoint, SamplingDefaults
 from anygpu.llm._files.configs import read_config
 from anygpu.llm._files.conversion import as_in_gguf
 from anygpu.llm._files.modules import module_kinds
-from anygpu.llm._files.names import gguf_architecture
+from anygpu.llm._files.names import VISION_ENCODERS, gguf_architecture, may_read_pictures
 from anygpu.llm._files.safetensors import read_tensors
 from anygpu.llm._files.settings import Settings
 from anygpu.llm._files.tensor import LOCAL, Store, Tensor
@@ -23,6 +23,11 @@ def open_folder(folder: Path, name: str, store: Store = LOCAL) -> Checkpoint:
     generation = Settings.from_json(folder / "generation_config.json", optional=True)
     architecture = gguf_architecture(config.text("model_type"))
     stored = _read_weights(folder, store)
+    outer = Settings.from_json(folder / layout.CONFIG).text("model_type")
+    has_vision = any(
+        {"visual", "vision_model", "vision_tower"} & set(tensor.split(".")[:2]) for tensor in stored
+    )
+    reads_pictures = outer in VISION_ENCODERS and may_read_pictures(architecture, config)
     sampling = SamplingDefaults.read(generation, "", "temperature", "repetition_penalty")
     if not generation.flag("do_sample", default=True):
         sampling = replace(sampling, temperature=0.0)
@@ -36,6 +41,7 @@ def open_folder(folder: Path, name: str, store: Store = LOCAL) -> Checkpoint:
         end_ids=declared_end_ids(folder),
         sampling=sampling,
         suppressed_ids=frozenset(generation.integers("suppress_tokens", default=[])),
+        vision=folder if has_vision and reads_pictures else None,
     )
 
 

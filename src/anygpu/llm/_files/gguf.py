@@ -6,7 +6,8 @@ from anygpu.llm._errors import ModelError, ModelNotFoundError, printable
 from anygpu.llm._files import ollama
 from anygpu.llm._files.checkpoint import Checkpoint, SamplingDefaults
 from anygpu.llm._files.gguf_header import Header, read_header
-from anygpu.llm._files.layout import ADAPTER_ADVICE, part_names
+from anygpu.llm._files.layout import ADAPTER_ADVICE, part_names, projector_for, type_of
+from anygpu.llm._files.names import may_read_pictures
 from anygpu.llm._files.settings import Settings
 from anygpu.llm._files.tensor import LOCAL, Store, Tensor
 
@@ -38,18 +39,28 @@ def open_gguf(path: Path, store: Store = LOCAL) -> Checkpoint:
         raise ModelError(f"{path} is an adapter: {ADAPTER_ADVICE}")
     values, tensors = ollama.restated(first.metadata, tensors, path)
     settings = Settings(values, path)
+    architecture = printable(settings.text("general.architecture"))
     ends = [settings.integers(f"tokenizer.ggml.{key}", default=[]) for key in _END_KEYS]
     return Checkpoint(
         name=printable(settings.text("general.name", default="") or path.stem),
         format="gguf",
         path=path,
-        architecture=printable(settings.text("general.architecture")),
+        architecture=architecture,
         settings=settings,
         tensors=tensors,
         end_ids=frozenset(token for ids in ends for token in ids),
         sampling=SamplingDefaults.read(settings, "general.sampling.", "temp", "penalty_repeat"),
         suppressed_ids=frozenset(settings.integers("tokenizer.ggml.suppress_tokens", default=[])),
+        vision=_projector(path, store) if may_read_pictures(architecture, settings) else None,
     )
+
+
+def _projector(path: Path, store: Store) -> Path | None:
+    """A model in a folder named for its type may have its mmproj file in the one above."""
+    for folder in path.parents[: 2 if type_of(path.parent.name) else 1]:
+        if name := projector_for(path.name, store.names(folder)):
+            return folder / name
+    return None
 
 
 def _read_shards(path: Path, store: Store) -> dict[Path, Header]:

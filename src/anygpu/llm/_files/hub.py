@@ -27,7 +27,7 @@ from anygpu.llm._files.checkpoint import Checkpoint
 from anygpu.llm._files.configs import read_config
 from anygpu.llm._files.folder import open_folder
 from anygpu.llm._files.gguf import open_gguf
-from anygpu.llm._files.names import gguf_architecture
+from anygpu.llm._files.names import gguf_architecture, may_read_pictures
 from anygpu.llm._files.progress import Progress, reporting
 from anygpu.llm._files.tensor import Store, WeightFile
 
@@ -53,6 +53,8 @@ class Download(Store):
             raise ModelNotFoundError(f"{repository} has no {layout.TOKENIZER}")
         if missing := [file for file in self.files if file not in names]:
             raise ModelNotFoundError(f"{repository} lacks the part {printable(missing[0])}")
+        self._projector = layout.projector_for(self.files[0], names)
+        self._is_sighted = False
         self._fetched: set[str] = set()
         self._snapshot: Path | None = None
 
@@ -78,7 +80,9 @@ class Download(Store):
     def preview(self, progress: Progress | bool) -> Checkpoint:
         """The model, with only its settings, tokenizer and headers downloaded."""
         if layout.is_gguf(self.files[0]):
-            return open_gguf(Path(self.repository, self.files[0]), self)
+            checkpoint = open_gguf(Path(self.repository, self.files[0]), self)
+            self._is_sighted = may_read_pictures(checkpoint.architecture, checkpoint.settings)
+            return checkpoint
         if layout.CONFIG not in self.files:
             raise ModelNotFoundError(f"{self.repository} has no {layout.CONFIG}")
         small = [file for file in self.files if file in layout.SMALL_FILES]
@@ -86,7 +90,8 @@ class Download(Store):
 
     def fetch(self, progress: Progress | bool) -> Path:
         """Put the files into the shared cache, and return the GGUF file or the folder."""
-        snapshot = self._fetch(self.files, progress)
+        first = [self._projector] if self._projector and self._is_sighted else []
+        snapshot = self._fetch([*first, *self.files], progress)
         # This only has the library remember the listing, which later shows, with no network, that
         # the model is whole. A mirror may have none to give.
         with suppress(OSError, ValueError):

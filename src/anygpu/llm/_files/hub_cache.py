@@ -16,7 +16,7 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError, CacheNotFound
 
 from anygpu.llm._errors import ModelError
 from anygpu.llm._files import layout
-from anygpu.llm._files.names import ENCODERS, gguf_architecture
+from anygpu.llm._files.names import ENCODERS, VISION_ENCODERS, gguf_architecture
 from anygpu.llm._files.settings import Settings
 
 
@@ -30,9 +30,9 @@ def find(repository: str, tag: str | None, weights: bool) -> Path | None:
 
 
 def find_earlier(repository: str, tag: str | None, weights: bool) -> Path | None:
-    """The model in a revision that the main branch has left behind, the latest first."""
+    """For when the hub is out of reach: also in revisions that the main branch has left behind."""
     for snapshot in snapshots(repository_in(scan(), repository)):
-        if found := whole_model(repository, snapshot, tag, weights):
+        if found := whole_model(repository, snapshot, tag, weights, offline=True):
             return found
     return None
 
@@ -60,7 +60,10 @@ def files_in(snapshot: Path) -> set[str]:
     return {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()}
 
 
-def whole_model(repository: str, snapshot: Path, tag: str | None, weights: bool) -> Path | None:
+def whole_model(
+    repository: str, snapshot: Path, tag: str | None, weights: bool, offline: bool = False
+) -> Path | None:
+    """`offline`, a model may lack the files that only pictures and truncation need."""
     present = files_in(snapshot)
     try:
         listing = [file.path for file in get_cached_repo_tree(repository, revision=snapshot.name)]
@@ -69,8 +72,11 @@ def whole_model(repository: str, snapshot: Path, tag: str | None, weights: bool)
         listing = [*present]
         if layout.safetensors_weights(present):
             listing += [layout.CONFIG, layout.TOKENIZER]
-            if weights and _is_encoder(snapshot):  # whose pooling transformers does not fetch
-                listing += [layout.MODULES, layout.POOLING, layout.TEXT_RULES[0]]
+            kind = _model_type(snapshot) if weights else ""
+            if gguf_architecture(kind) in ENCODERS:  # whose pooling transformers does not fetch
+                listing += [layout.MODULES, layout.POOLING] + [layout.TEXT_RULES[0]] * (not offline)
+            if kind in VISION_ENCODERS and not offline and present.isdisjoint(layout.PROCESSORS):
+                listing += layout.PROCESSORS
     with suppress(ModelError):
         files = layout.choose_files(listing, snapshot, tag, weights=weights)
         has_weights = bool(set(files) - {*layout.SMALL_FILES, layout.INDEX})
@@ -79,8 +85,7 @@ def whole_model(repository: str, snapshot: Path, tag: str | None, weights: bool)
     return None
 
 
-def _is_encoder(snapshot: Path) -> bool:
+def _model_type(snapshot: Path) -> str:
     with suppress(ModelError):
-        kind = Settings.from_json(snapshot / layout.CONFIG).text("model_type")
-        return gguf_architecture(kind) in ENCODERS
-    return False
+        return Settings.from_json(snapshot / layout.CONFIG).text("model_type")
+    return ""

@@ -13,6 +13,7 @@ INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
 MODULES, POOLING = "modules.json", "1_Pooling/config.json"  # of sentence-transformers
 TEXT_RULES = "sentence_bert_config.json", "config_sentence_transformers.json"
+PROCESSORS = "processor_config.json", "preprocessor_config.json"
 DENSE_FOLDERS = "2_Dense", "3_Dense"
 SMALL_FILES = (
     CONFIG,
@@ -27,6 +28,7 @@ SMALL_FILES = (
     MODULES,
     POOLING,
     *TEXT_RULES,
+    *PROCESSORS,
     *(f"{folder}/{name}" for folder in DENSE_FOLDERS for name in (CONFIG, WEIGHTS)),
 )
 ADAPTER_ADVICE = (
@@ -110,6 +112,17 @@ def gguf_models(names: Collection[str]) -> list[str]:
             found.append(name)
     # Further into a name, the word may also mean a whole model that includes such a head.
     return [name for name in found if not _DRAFT_HEAD.search(name)] or found
+
+
+def projector_for(model: str, names: Collection[str]) -> str | None:
+    """The mmproj file that is named for this GGUF model, or else for none; the most exact type."""
+    ranked = []
+    for name in names:
+        if is_gguf(name) and "mmproj" in name.lower():
+            stem = _stem(name).replace("mmproj", "").removesuffix("gguf").removesuffix("model")
+            if _stem(model).startswith(stem):
+                ranked.append((-len(stem), type_of(name) not in ("F16", "BF16"), name))
+    return min(ranked)[-1] if ranked else None
 
 
 def type_of(name: str) -> str | None:

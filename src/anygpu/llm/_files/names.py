@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Collection
 
+from anygpu.llm._files.settings import Settings
+
 _ARCHITECTURES = {
     "mistral": "llama",
     "mixtral": "llama",
@@ -10,6 +12,7 @@ _ARCHITECTURES = {
     "ministral3": "mistral3",
     "qwen2_moe": "qwen2moe",
     "qwen3_moe": "qwen3moe",
+    "qwen3_vl_text": "qwen3vl",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
     "gemma3_text": "gemma3",
@@ -27,6 +30,13 @@ _ARCHITECTURES = {
     "nomic_bert": "nomic-bert",
     "modernbert": "modern-bert",
 }
+# By a folder's model_type, GGUF's name for its projector; and the architectures that take one.
+VISION_ENCODERS = {
+    **dict.fromkeys(("idefics3", "smolvlm"), "idefics3"),
+    **dict.fromkeys(("qwen3_vl", "qwen3_5", "qwen3_5_moe"), "qwen3vl_merger"),
+    "gemma4": "gemma4v",
+}
+_SIGHTED = ("llama", "qwen3vl", "qwen35", "qwen35moe")
 ENCODERS = ("bert", "mpnet", "nomic-bert", "modern-bert")
 # Each table names modules, or else whole tensors. Those of a layer go without its prefix.
 _LLAMA = {
@@ -237,11 +247,19 @@ _NAME = re.compile(
     re.DOTALL,
 )
 _SUFFIXES = {None: "", "weight": ".weight", "gamma": ".weight", "bias": ".bias", "beta": ".bias"}
-_WRAPPED = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?")
+_WRAPPED = re.compile(r"^(?:model\.)?(?:language|text)_model\.(?:model\.)?")
 
 
 def gguf_architecture(model_type: str) -> str:
     return _ARCHITECTURES.get(model_type, model_type)
+
+
+def may_read_pictures(architecture: str, settings: Settings) -> bool:
+    if architecture != "gemma4":
+        return architecture in _SIGHTED
+    # In the larger ones, which have no input to each layer, a picture's tokens also attend ahead.
+    keys = "{arch}.embedding_length_per_layer_input", "hidden_size_per_layer_input"
+    return bool(settings.get(*keys)) and not settings.get("use_bidirectional_attention")
 
 
 def unwrapped_names(names: Collection[str]) -> dict[str, str]:

@@ -10,14 +10,18 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from anygpu.llm._errors import ModelError
 from anygpu.llm._text.control import ControlToken, ControlTokens
+from anygpu.llm._text.library import PICTURE_MARK
 from anygpu.llm._text.sandbox import Template
 
 Rendering = tuple[str, list[tuple[int, ControlToken]]]
 
+_PROBE = "zqprobe"
 _DELIMITERS = "<>[]|\uff5c"
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -48,11 +52,11 @@ class ChatTemplate:
         self._tag_or_delimiter = re.compile("|".join(map(re.escape, choices)) or "(?!)")
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        return self._template.render({**self._named, **_prepare(variables)})
+        return self._template.render({**self._named, **self._prepared(variables)})
 
     def render_with_controls(self, variables: Mapping[str, Any]) -> Rendering:
         """The text, and the positions of the control tokens that the template wrote."""
-        plain = _prepare(variables)
+        plain = self._prepared(variables)
         stand_ins = _StandIns(self._source + json.dumps(plain, ensure_ascii=False))
         light = _map_strings(plain, lambda text: self._hide_controls(text, stand_ins))
         for message in light["messages"]:
@@ -69,6 +73,26 @@ class ChatTemplate:
         faithful = self._render_hidden(light, stand_ins)
         same = [token for _, token in faithful[1]] == [token for _, token in safe[1]]
         return faithful if same else safe
+
+    def _prepared(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        plain = _prepare(variables)
+        for message in plain["messages"]:
+            text = message.get("content")
+            if isinstance(text, str) and (PICTURE_MARK in text or self._reads_only_parts):
+                message["content"] = _parts(text)
+        return plain
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        """Some templates for pictures write nothing of a message that is a plain string."""
+
+        def shows(content: object) -> bool:
+            variables = {**self._named, "messages": [{"role": "user", "content": content}]}
+            with suppress(ModelError):
+                return _PROBE in self._template.render(variables)
+            return False
+
+        return "image" in self._source and not shows(_PROBE) and shows(_parts(_PROBE))
 
     def _render_hidden(self, variables: dict[str, Any], stand_ins: "_StandIns") -> Rendering:
         text = stand_ins.reveal_escaped(self._template.render({**self._named, **variables}))
@@ -136,6 +160,13 @@ def _prepare(variables: Mapping[str, Any]) -> dict[str, Any]:
             message.setdefault("thinking", given[0])
             message["reasoning_content"] = given[0]
     return plain
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    parts: list[dict[str, str]] = []
+    for piece in text.split(PICTURE_MARK):
+        parts += [{"type": "text", "text": piece}] * bool(piece) + [{"type": "image"}]
+    return parts[:-1] or [{"type": "text", "text": ""}]
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

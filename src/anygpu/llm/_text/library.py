@@ -9,6 +9,7 @@ from anygpu.llm._errors import ModelError, printable
 # The library never parses control tokens. We find them, and show it this, which nobody can guess,
 # so that it treats the text on each side as it would beside the real one.
 PLACEHOLDER = f"\x1a{os.urandom(12).hex()}\x1a"
+PICTURE_MARK = f"\x1a{os.urandom(12).hex()}\x1a"  # where a picture is, in a message's text
 
 
 @contextmanager

@@ -138,10 +138,10 @@ class Builder:
         weight, eps = self.array(f"{name}.weight", size or self.width, order=order), self.eps
         return lambda x: nn.rms_norm(x, weight, eps=eps)
 
-    def layer_norm(self, name: str, biased: bool = True) -> Module:
+    def layer_norm(self, name: str, biased: bool = True, size: int | None = None) -> Module:
         """One that is not always `biased` has a bias if the file has one."""
-        weight, eps = self.array(f"{name}.weight", self.width), self.eps
-        bias = (self.array if biased else self.optional)(f"{name}.bias", self.width)
+        weight, eps = self.array(f"{name}.weight", size or self.width), self.eps
+        bias = (self.array if biased else self.optional)(f"{name}.bias", size or self.width)
         return lambda x: nn.layer_norm(x, weight, bias, eps=eps)
 
     def filters(self, name: str, channels: int, taps: int) -> Array:

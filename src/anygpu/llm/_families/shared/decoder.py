@@ -16,6 +16,8 @@ from anygpu.llm._weights import Weights
 _NOT_TEXT = (
     "vision_tower",
     "visual",
+    "vision_model",
+    "connector",
     "vision_embedder",
     "multi_modal_projector",
     "audio_tower",
@@ -80,6 +82,10 @@ class Decoder:
         self._rotaries: list[Rotary | None] = [layer.rotary for layer in self.layers]
         for rotary in filter(None, self._rotaries):
             self.trained_context = min(self.trained_context, rotary.longest or self.trained_context)
+        self.picture_features = (
+            0 if checkpoint.vision is None else self.width * (1 + _taps(builder))
+        )
+        self.planar = any(rotary and rotary.sections for rotary in self._rotaries)
         self.norm = self.final_norm(builder)
         if generates:
             self._read_output(builder)
@@ -113,9 +119,8 @@ class Decoder:
 
     def rotations(self, batch: Batch) -> list[nn.Rotation | None]:
         """For each layer."""
-        made = {
-            rotary: rotary(batch.positions) for rotary in dict.fromkeys(self._rotaries) if rotary
-        }
+        places = batch.pictured.places if batch.pictured and self.planar else batch.positions
+        made = {rotary: rotary(places) for rotary in dict.fromkeys(self._rotaries) if rotary}
         return [made[rotary] if rotary else None for rotary in self._rotaries]
 
     def logits(self, x: Array) -> Array:
@@ -126,8 +131,15 @@ class Decoder:
 
     def hidden(self, batch: Batch, states: list[Any]) -> Array:
         x = self.embedded(batch)
-        for layer, rotation, state in zip(self.layers, self.rotations(batch), states, strict=True):
-            x = layer(x, batch, rotation, state)
+        if (pictured := batch.pictured) is not None:
+            x = ag.where(pictured.marks > 0, pictured.features[:, : self.width], x)
+        for index, rotation in enumerate(self.rotations(batch)):
+            x = self.layers[index](x, batch, rotation, states[index])
+            if pictured and (start := (index + 1) * self.width) < self.picture_features:
+                extra = ag.where(
+                    pictured.marks > 0, pictured.features[:, start:][:, : self.width], 0
+                )
+                x = x + (batch.wanted_rows(extra) if index + 1 == self.depth else extra)
         return x
 
     def __call__(self, batch: Batch, states: list[Any]) -> Array:
@@ -142,6 +154,17 @@ def attends_both_ways(checkpoint: Checkpoint) -> bool:
     if settings.get(key) in ("all", "vision"):  # Gemma 4's
         return settings.text(key) == "all"
     return settings.flag(key, default=False)
+
+
+def _taps(builder: Builder) -> int:
+    """After so many layers, Qwen3-VL adds further features of a picture to its tokens."""
+    if builder.checkpoint.architecture != "qwen3vl":
+        return 0
+    listed = builder.settings.integers("vision_config.deepstack_visual_indexes", default=[])
+    count = builder.settings.integer("{arch}.n_deepstack_layers", default=len(listed))
+    if not 0 <= count <= _depth(builder):
+        raise builder.refusal(f"a model with {count} deepstack layers")
+    return count
 
 
 def _depth(builder: Builder) -> int:

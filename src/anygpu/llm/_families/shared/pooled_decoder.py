@@ -23,6 +23,7 @@ class _WholeTexts:
     positions: Array
     seen: Array  # (texts, 1, 1, tokens)
     causal: bool
+    pictured: None = None
 
     def wanted_rows(self, x: Array) -> Array:
         return x

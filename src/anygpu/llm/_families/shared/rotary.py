@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,7 @@ _IN_GGUF = {
     "original_max_position_embeddings": ["scaling.original_context_length"],
     "beta_fast": ["scaling.yarn_beta_fast"],
     "beta_slow": ["scaling.yarn_beta_slow"],
+    "mrope_section": ["dimension_sections", "mrope_section"],
     "truncate": ["scaling.yarn_truncate"],
     "mscale_all_dim": ["scaling.yarn_log_multiplier"],
     "attention_factor": ["scaling.yarn_attn_factor"],
@@ -42,6 +44,7 @@ class Rotary:
     stored_in_halves: bool = True
     interleaved: bool = True
     longest: int | None = None  # the context that these frequencies hold for, if not all
+    sections: tuple[int, ...] = ()  # of the pairs that follow time, height and width in turn
 
     def order(self, tensor: Tensor) -> Tensor:
         if self.stored_in_halves and self.interleaved:
@@ -52,7 +55,11 @@ class Rotary:
         frequencies = self.frequencies
         if self.scale == 1 and self.interleaved:  # a whole head's rotation fuses, and a part's not
             frequencies = np.pad(frequencies, (0, self.head_size // 2 - len(frequencies)))
-        return nn.rotary(positions, frequencies, interleaved=self.interleaved, scale=self.scale)
+        options: dict[str, Any] = {"interleaved": self.interleaved, "scale": self.scale}
+        if positions.ndim == 2:
+            others = self.sections[1:]
+            options |= {"sections": [len(frequencies) - sum(others), *others], "alternate": True}
+        return nn.rotary(positions, frequencies, **options)
 
 
 class RotarySettings:
@@ -131,7 +138,18 @@ class RotarySettings:
             raise self.builder.refusal(f"the rope scaling '{printable(self.kind)}'")
         if self._has("rope_freqs") and not self.local:
             frequencies = frequencies / self._divisors("rope_freqs", len(frequencies))
-        return Rotary(head_size, frequencies, scale, halves, interleaved, longest)
+        sections = self._sections(len(frequencies))
+        return Rotary(head_size, frequencies, scale, halves, interleaved, longest, sections)
+
+    def _sections(self, pairs: int) -> tuple[int, ...]:
+        """Without pictures the three streams of positions are the same, and these do not matter."""
+        checkpoint = self.builder.checkpoint
+        if checkpoint.vision is None or not checkpoint.architecture.startswith("qwen"):
+            return ()
+        sections = self.settings.integers(*self.keys("mrope_section"))[:3]
+        if len(sections) < 3 or min(sections) < 0 or 3 * max(sections[1:]) > pairs + 1:
+            raise self.builder.refusal(f"the mrope_section {sections}")
+        return tuple(sections)
 
     def _has(self, tensor: str) -> bool:
         return f"{tensor}.weight" in self.builder.checkpoint.tensors

@@ -1,0 +1,116 @@
+"""Gemma 4's encoder, which scales a picture to a set number of tokens and keeps its shape."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+import anygpu as ag
+from anygpu import Array, nn
+from anygpu.llm._families.shared.attention import Heads
+from anygpu.llm._families.shared.builder import Builder, Module, Order, as_stored
+from anygpu.llm._families.shared.feed_forward import gate_of
+from anygpu.llm._families.vision.transformer import BICUBIC, Layout, VisionEncoder, merged
+from anygpu.llm._files import Tensor
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+def _clipped(
+    builder: Builder, name: str, rows: int, columns: int, order: Order = as_stored
+) -> Module:
+    """A matrix whose inputs and results keep within the bounds that it was trained with."""
+    linear = builder.linear(name, rows, columns, order)
+    if not builder.has(f"{name}.input_min"):
+        return linear
+    before, after = (
+        [builder.array(f"{name}.{side}_{end}", 1) for end in ("min", "max")]
+        for side in ("input", "output")
+    )
+    return lambda x: ag.clip(linear(ag.clip(x, before[0], before[1])), after[0], after[1])
+
+
+class Layer:
+    def __init__(self, builder: Builder, heads: Heads) -> None:
+        def order(tensor: Tensor) -> Tensor:
+            return tensor.interleave_heads(heads.size // 2)  # each half rotates with one axis
+
+        self.size, self.eps, self.precision = heads.size, builder.eps, builder.precision
+        width, hidden = builder.width, builder.length("ffn_up.weight")
+        queries, keys = heads.count * heads.size, builder.length("attn_k.weight")
+        self.q = _clipped(builder, "attn_q", queries, width, order)
+        self.k = _clipped(builder, "attn_k", keys, width, order)
+        self.v = _clipped(builder, "attn_v", keys, width)
+        self.output = _clipped(builder, "attn_output", width, queries)
+        self.q_norm, self.k_norm = (builder.norm(f"attn_{n}_norm", heads.size, order) for n in "qk")
+        self.gate, self.up = (_clipped(builder, f"ffn_{n}", hidden, width) for n in ("gate", "up"))
+        self.down = _clipped(builder, "ffn_down", width, hidden)
+        self.combine = gate_of(builder, "gelu_pytorch_tanh")
+        self.norms = [builder.norm(n) for n in ("ln1", "attn_post_norm", "ln2", "ffn_post_norm")]
+
+    def __call__(self, x: Array, rotation: nn.Rotation) -> Array:
+        h, by_head = self.norms[0](x), (*x.shape[:2], -1, self.size)
+        q, k, v = (part(h).reshape(by_head) for part in (self.q, self.k, self.v))
+        q, k = nn.rope(self.q_norm(q), rotation), nn.rope(self.k_norm(k), rotation)
+        q, k, v = (ag.moveaxis(part, 1, 2) for part in (q, k, nn.rms_norm(v, eps=self.eps)))
+        heads = nn.attention(q, k, v, scale=1.0, precision=self.precision)
+        x = x + self.norms[1](self.output(ag.moveaxis(heads, 1, 2).reshape(*x.shape[:2], -1)))
+        h = self.norms[2](x)
+        return x + self.norms[3](self.down(self.combine(self.gate(h), self.up(h))))
+
+
+class Gemma4Vision(VisionEncoder):
+    placeholder, usual_filter = "<|image|>", BICUBIC
+
+    def prepare(self, builder: Builder) -> None:
+        size, width, self.eps = builder.settings.size, builder.width, builder.eps
+        self.merge = size("{arch}.projector.scale_factor", "pooling_kernel_size", default=3)
+        self.most_tokens = size("processor.max_soft_tokens", default=280)
+        self.base = builder.settings.positive("rope_parameters.rope_theta", default=100.0)
+        self.kernel = builder.array("patch_embd.weight", width, 3 * self.patch**2)
+        self.channels_last = not builder.is_gguf
+        longest = max(builder.tensor("position_embd.weight").rows // 2, 1)
+        self.places = builder.array("position_embd.weight", 2, longest, width)
+        self.longest = min(longest // self.merge, self.most_tokens)
+        self.layers = [Layer(builder.layer(index), self.heads) for index in range(self.depth)]
+        self.features = builder.length("mm.input_projection.weight")
+        self.projection = builder.linear("mm.input_projection", self.features, width)
+        builder.checkpoint.skip("a.*", "mm.a.*")  # for audio
+
+    def colours(self, builder: Builder) -> tuple[list[float], list[float]]:
+        return [0.5] * 3, [0.5] * 3  # the model's own first step; its processor only rescales
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
+        """The columns and rows of tokens."""
+        scale = math.sqrt(self.most_tokens * (self.merge * self.patch) ** 2 / (width * height))
+        columns, rows = (math.floor(scale * s / (self.merge * self.patch)) for s in (width, height))
+        if not rows:
+            columns = width // height
+        elif not columns:
+            rows = height // width
+        return max(min(columns, self.longest), 1), max(min(rows, self.longest), 1)
+
+    def layout(self, width: int, height: int) -> Layout:
+        count = math.prod(self._grid(width, height))
+        return Layout(f"<|image>{self.placeholder * count}<image|>", count)
+
+    def __call__(self, image: Image) -> NDArray[np.float32]:
+        columns, rows = (count * self.merge for count in self._grid(*image.size))
+        patches = self.patches(image.resize((columns * self.patch, rows * self.patch), self.filter))
+        kernel, width = self.kernel, len(self.kernel)
+        if self.channels_last:
+            kernel = ag.moveaxis(kernel.reshape(width, -1, 3), 2, 1).reshape(width, -1)
+        learnt = self.places[0, None, :columns] + self.places[1, :rows, None]
+        x, pairs = patches @ kernel.T + learnt.reshape(-1, width), self.heads.size // 4
+        across_and_down = np.indices((rows, columns), np.int32)[::-1].reshape(2, -1)
+        places = ag.asarray(across_and_down, device=x.device)
+        frequencies = np.tile(self.base ** (np.arange(pairs) / -pairs), 2)
+        rotation = nn.rotary(places, frequencies, interleaved=True, sections=[pairs, pairs])
+        for layer in self.layers:
+            x = layer(x, rotation)
+        pooled = merged(x, rows, self.merge).reshape(-1, self.merge**2, width).mean(axis=1)
+        return np.asarray(self.projection(nn.rms_norm(pooled * width**0.5, eps=self.eps)))
