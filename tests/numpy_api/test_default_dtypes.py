@@ -143,7 +143,8 @@ OF_ONE = {
         "average cov corrcoef diff trapezoid sinc angle round nan_to_num sqrt exp reciprocal "
         "square histogram unique sort real imag"
     ),
-    "quantile": lambda xp, x: xp.quantile(x, [0.3, 0.5]),
+    # On whole ranks: between them, NumPy's float64 result has only the digits of `x`.
+    "quantile": lambda xp, x: xp.quantile(x, [0.2, 0.6]),
     "one quantile": lambda xp, x: xp.percentile(x, 30),
     "var without freedom": lambda xp, x: (xp.var(x, ddof=6), xp.nanstd(x, ddof=7)),
     "density": lambda xp, x: xp.histogram(x, 2, (-4, 4), density=True),
