@@ -12,6 +12,7 @@ from anygpu._runtime.backend import (
     Launch,
     Span,
 )
+from anygpu._runtime.cards import may_share_memory
 from anygpu.lang import _ir as ir
 from anygpu.lang._target import Target
 
@@ -31,4 +32,5 @@ __all__ = [
     "bracket",
     "fork_safe_lock",
     "ir",
+    "may_share_memory",
 ]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anygpu import Device, get_device
+from anygpu.backend import Kind
 from anygpu.llm._engine.engine import size_for, step_sizes
 from anygpu.llm._engine.kv_budget import SIZES, KVBudget, pages_for
 from anygpu.llm._engine.network import PAGE_SIZE, Network, SharedState
@@ -36,6 +37,10 @@ def check_context(name: str, trained: int, context: int | None) -> None:
         raise ModelError(f"{name} was trained for a context of {trained:,} tokens, not {context:,}")
 
 
+def layer_of(tensor: str) -> int | None:
+    return int(match[1]) if (match := _LAYER.match(tensor)) else None
+
+
 class Placement(NamedTuple):
     """What runs on the CPU rather than on the chosen device."""
 
@@ -43,7 +48,7 @@ class Placement(NamedTuple):
     layers: tuple[int, ...] = ()
 
     def moves(self, tensor: str) -> bool:
-        layer = int(match[1]) if (match := _LAYER.match(tensor)) else None
+        layer = layer_of(tensor)
         return layer in self.layers or (layer in self.experts and "_exps." in tensor)
 
 
@@ -101,11 +106,16 @@ def _longest(most: int, fits: Callable[[int], bool]) -> int:
 
 
 class Budget:
-    """Fits a model into `limit` bytes of a device, or into all that is free there."""
+    """Fits a model into `limit` bytes of a device, or into all that is free there.
 
-    def __init__(self, name: str, needs: Needs, device: Device, limit: int | None) -> None:
+    `pooled` stands for both, where the model has several devices.
+    """
+
+    def __init__(
+        self, name: str, needs: Needs, device: Device, limit: int | None, pooled: int | None = None
+    ) -> None:
         self._name, self._needs, self._device = name, needs, device
-        self._free = min(free_memory(device), limit or free_memory(device))
+        self._free = pooled or min(free_memory(device), limit or free_memory(device))
         self._spare = self._free - sum(needs.weights.values())
         # Unless told how much to take, leave half of the spare memory to others.
         self._share = 1.0 if limit else 0.5
@@ -152,9 +162,9 @@ class Budget:
                 p for p in needs.placements() if total - needs.moved(kv_budget, p) <= self._free
             )
             placement = next(enough, None)
-            if (total if placement is None else needs.moved(kv_budget, placement)) <= free_memory(
-                host
-            ):
+            shares = self._device.adapter.kind is Kind.INTEGRATED  # its memory is the host's
+            on_host = total if placement is None or shares else needs.moved(kv_budget, placement)
+            if on_host <= free_memory(host):
                 return placement
             where += f" and {host} {size_text(free_memory(host))}"
         raise MemoryError(

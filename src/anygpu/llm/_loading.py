@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Literal, cast
 
-from anygpu import Device, DeviceError, get_device
-from anygpu.llm._budget import Budget, Placement, free_memory
+from anygpu import Device, get_device
+from anygpu.llm._budget import free_memory
 from anygpu.llm._downloads import fetch
 from anygpu.llm._engine.encoding import Encoder, Encoding
 from anygpu.llm._engine.engine import Engine
@@ -20,21 +20,14 @@ from anygpu.llm._files import Progress, Source
 from anygpu.llm._model import Model
 from anygpu.llm._outline import Outline, Recipe
 from anygpu.llm._pictures.sight import Sight
+from anygpu.llm._placing import arrange, host_of
+from anygpu.llm._splitting import Devices, named_devices
 from anygpu.llm._text import Tokenizer, tokenizer_of
-
-
-def _host_of(device: Device) -> Device | None:
-    """Where the rest goes, of a model too large for the device."""
-    try:
-        host = get_device("cpu")
-    except DeviceError:
-        return None
-    return None if host is device else host
 
 
 def load(
     source: Source,
-    device: Device | str | None = None,
+    device: Devices = None,
     context: int | None = None,
     quantize: str | None = None,
     precision: Precision = "fast",
@@ -56,7 +49,8 @@ def load(
     float32. `cache_type`, "f16", "f32" or "q8_0", follows the precision by default.
 
     What does not fit in the device's memory, or in `gpu_memory` (bytes, or a size such as "11GB"),
-    runs on the CPU, with a warning: first experts, then whole layers.
+    runs on the CPU, with a warning: first experts, then whole layers. If no device is named, other
+    GPUs come before the CPU. A list of devices divides the layers in proportion to their memory.
 
     Up to `sequences` replies run at once, and more wait. By default that is up to 32, and they
     share one context's worth of cache. If it is given, each gets its own as far as memory allows.
@@ -70,33 +64,32 @@ def load(
     if draft not in ("auto", None):
         raise ValueError(f'draft must be "auto" or None, not {draft!r}')
     recipe = Recipe(context, quantize, precision, cache_type, gpu_memory, sequences)
-    place = get_device(device)
+    place, *others = named_devices(device)
     checkpoint = fetch(source, progress, lambda headers: Outline(headers, place, recipe))
     outline = Outline(checkpoint, place, recipe)
     if outline.is_encoder:
+        if others:
+            raise ValueError(f"{checkpoint.name} is an encoder, which runs on one device")
         return _load_encoder(outline, progress)
-    return _load_decoder(outline, progress, speculates=draft is not None)
+    further = None if device is None else others
+    return _load_decoder(outline, further, progress, speculates=draft is not None)
 
 
-def _load_decoder(outline: Outline, progress: Progress | bool, speculates: bool) -> Model:
+def _load_decoder(
+    outline: Outline, others: Sequence[Device] | None, progress: Progress | bool, speculates: bool
+) -> Model:
     checkpoint, device = outline.checkpoint, outline.device
-    recipe, needs = outline.recipe, outline.needs
-    budget = Budget(checkpoint.name, needs, device, outline.limit)
-    kv_budget = budget.kv_budget(recipe.context, recipe.sequences)
-    host = None if budget.holds(kv_budget) else _host_of(device)
-    placement = budget.placement(kv_budget, host)
-    if placement is None:
-        return _load_decoder(_on_the_host(outline), progress, speculates)
-    tensors, layers = {}, {}
-    if host is not None:
-        tensors = {name: host for name in needs.weights if placement.moves(name)}
-        layers = dict.fromkeys(placement.layers, host)
-        _warn(outline, f"{_described(placement)} ({size_text(needs.moved(kv_budget, placement))})")
+    recipe, arrangement = outline.recipe, arrange(outline, others)
+    if arrangement is None:
+        return _load_decoder(_on_the_host(outline), (), progress, speculates)
+    kv_budget, tensors, layers, surprise = arrangement
+    if surprise:
+        _warn(outline, surprise)
     tokenizer = _read(outline, tensors, progress)
     engine = Engine(outline.build(), device, kv_budget, recipe.cache_dtype, layers, bool(tensors))
     model = Model(checkpoint, engine, kv_budget.context, tokenizer, speculates)
     if features := engine.network.picture_features:
-        spare = None if outline.limit is None else outline.limit - needs.total(kv_budget)
+        spare = None if outline.limit is None else outline.limit - outline.needs.total(kv_budget)
         model._sight = Sight(checkpoint, features, device, recipe.precision, spare)
     return model
 
@@ -104,7 +97,7 @@ def _load_decoder(outline: Outline, progress: Progress | bool, speculates: bool)
 def _load_encoder(outline: Outline, progress: Progress | bool) -> Model:
     device, size = outline.device, sum(outline.needs.weights.values())
     if size > (free := min(free_memory(device), outline.limit or size)):
-        if _host_of(device) is None:
+        if host_of(device) is None:
             raise MemoryError(
                 f"{outline.checkpoint.name} has {size_text(size)} of weights, but {device} has"
                 f" {size_text(free)} free"
@@ -116,17 +109,8 @@ def _load_encoder(outline: Outline, progress: Progress | bool) -> Model:
     return Model(outline.checkpoint, encoding, context, tokenizer)
 
 
-def _described(placement: Placement) -> str:
-    def counted(layers: Collection[int]) -> str:
-        return f"{len(layers)} layer{'s' * (len(layers) > 1)}"
-
-    experts = set(placement.experts) - set(placement.layers)
-    parts = [counted(placement.layers)] * bool(placement.layers)
-    return " and ".join(parts + [f"the experts of {counted(experts)}"] * bool(experts))
-
-
 def _on_the_host(outline: Outline) -> Outline:
-    _warn(outline, "all of it", stacklevel=5)
+    _warn(outline, "the CPU runs all of it", stacklevel=5)
     return Outline(outline.checkpoint, get_device("cpu"), outline.recipe)
 
 
@@ -134,7 +118,7 @@ def _warn(outline: Outline, what: str, stacklevel: int = 4) -> None:
     limit = outline.limit
     where = f"{size_text(limit)} of {outline.device}" if limit else f"{outline.device}'s memory"
     name = outline.checkpoint.name
-    warnings.warn(f"{name} does not fit in {where}, so the CPU runs {what}", stacklevel=stacklevel)
+    warnings.warn(f"{name} does not fit in {where}, so {what}", stacklevel=stacklevel)
 
 
 def _read(

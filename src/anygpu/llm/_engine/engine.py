@@ -55,7 +55,8 @@ class Engine:
         self.states = States(network.states, kv_budget, cache_dtype, devices)
         self.pages = Pages(kv_budget, self.states.copy_page)
         self.steps: dict[Bucket, Step] = {}
-        self.sizes = step_sizes(network.widest_row, device)
+        narrowest = min([device, *devices], key=lambda each: each.binding_limit)
+        self.sizes = step_sizes(network.widest_row, narrowest)
         self._last_logits = self._rows_of_logits(size_for(max(kv_budget.sequences, MOST_ROWS)))
         # If so, `sample` returns before the device has done the work.
         self.queues_work = not (device.capabilities.simd_registers or is_split)
@@ -64,7 +65,7 @@ class Engine:
         """How many of the tokens that wait the next step should take."""
         sizes = self.sizes
         if all_logits:
-            sizes = step_sizes(max(self.network.widest_row, self.network.vocabulary), self.device)
+            sizes = sizes[: len(step_sizes(self.network.vocabulary, self.device))]
         if remaining >= sizes[-1]:
             return sizes[-1]
         place = bisect.bisect_left(sizes, remaining)

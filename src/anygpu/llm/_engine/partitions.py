@@ -29,7 +29,8 @@ def moving_once() -> Iterator[None]:
         _copies.reset(token)
 
 
-def _moved(tree: Any, device: Device) -> Any:
+def _moved(tree: Any, device: Device, past: Device | None = None) -> Any:
+    """Where there is a choice, arrays come from the latest device that is not `past`."""
     known = _copies.get({})
 
     def move(leaf: Any) -> Any:
@@ -37,7 +38,8 @@ def _moved(tree: Any, device: Device) -> Any:
             return leaf
         copies = known.setdefault(id(leaf), {leaf.device: leaf})
         if device not in copies:
-            copies[device] = next(iter(copies.values())).to_device(device)
+            source = next((x for x in reversed(copies.values()) if x.device is not past), leaf)
+            copies[device] = source.to_device(device)
             known[id(copies[device])] = copies
         return copies[device]
 
@@ -64,5 +66,5 @@ class Elsewhere:
         return self._call(self._layer, *arguments, **keywords)
 
     def _call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        arguments, keywords = _moved((arguments, keywords), self._device)
+        arguments, keywords = _moved((arguments, keywords), self._device, past=self._home)
         return _moved(method(*arguments, **keywords), self._home)
