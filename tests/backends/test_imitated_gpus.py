@@ -2,9 +2,11 @@
 
 import functools
 
+import numpy as np
 import pytest
 from imitated_gpu import ImitatedGpu
 
+import anygpu as ag
 from anygpu._checks import all_cases, run_case
 from anygpu._runtime.backend import Adapter, Capabilities, Kind
 from anygpu._runtime.devices import Device
@@ -83,3 +85,14 @@ def test_products(gpu, name):
 @pytest.mark.parametrize("gpu", ["Arc A770", "Polaris"])
 def test_work_across_lanes(gpu):
     assert {ir.Op.SUBGROUP_SUM, ir.Op.SUBGROUP_MAX} <= operations_of(gpu, ACROSS_LANES)
+
+
+def test_a_backend_at_the_floor_gets_64_bit_types_without_knowing_of_them():
+    driver = ImitatedGpu(Capabilities())
+    device = Device("floor", Adapter("floor", "imitation", Kind.DISCRETE, lambda options: driver))
+    values = np.random.default_rng(0).uniform(1, 30, 50)
+    x = ag.asarray(values, device=device)
+    np.testing.assert_array_equal((x / 3).astype(np.int64) // 2, (values / 3).astype(np.int64) // 2)
+    np.testing.assert_allclose(np.asarray(ag.exp(x)), np.exp(values), rtol=4e-16)
+    statements = [s for kernel in driver.kernels for s in ir.walk(kernel.body)]
+    assert max(value.type.size for s in statements for value in ir.results(s)) == 4

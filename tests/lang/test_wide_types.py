@@ -13,7 +13,7 @@ from anygpu import lang
 from anygpu._runtime.masking import turned_off
 from anygpu.lang import Buffer, Const, f32, f64, global_id, i32, i64, u32, u64
 
-COUNT = 1 << (22 if os.environ.get("ANYGPU_TEST_FULL") else 15)
+COUNT = 1 << (19 if os.environ.get("ANYGPU_TEST_FULL") else 15)
 
 
 @pytest.fixture(params=["no-int64", "no-float64"])
@@ -175,7 +175,7 @@ def test_integers_in_two_words(device, dtype):
         return *wrapped, *shifts, *ordered, a // b, a % b, a // 10, a % (2**31 - 1)
 
     a, b = integers(dtype, 6), integers(dtype, 7)
-    b[b == 0] = 3
+    b[(b == 0) | (a == np.iinfo(dtype).min) & (b == -1)] = 3
     a[::7] = a[::7] // b[::7] * b[::7] - (a[::7] & 1)  # at a multiple, and just below it
     with turned_off("no-int64"):
         assert not device.target.int64

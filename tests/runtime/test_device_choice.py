@@ -109,7 +109,7 @@ def test_a_device_is_one_object_however_it_is_spelled():
 def test_the_floor_is_the_floor():
     found, floor = get_device("cpu+floor").capabilities, Capabilities()
     assert (found.max_binding, found.max_groups) == (128 << 20, (65535,) * 3)
-    assert {**vars(found.target), "native_exp": True} == vars(floor.target)
+    assert {**vars(found.target), "native_exp": True, "calls": False} == vars(floor.target)
     assert ag.asarray([1], device="cpu+floor").dtype == ag.int64
 
 

@@ -24,7 +24,7 @@ def _without(offered: Capabilities, **features: Any) -> Capabilities:
 
 def _at_floor(offered: Capabilities) -> Capabilities:
     return Capabilities(
-        target=Target(native_exp=offered.target.native_exp),
+        target=Target(calls=offered.target.calls, native_exp=offered.target.native_exp),
         memory_bytes=offered.memory_bytes,
         compute_units=offered.compute_units,
     )

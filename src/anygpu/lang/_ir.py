@@ -279,7 +279,7 @@ class Routine:
 
 @dataclass(slots=True)
 class Call:
-    """Applies a routine, with no effect but its results."""
+    """Applies a routine, with no effect but its results. Only with Target.calls."""
 
     results: tuple[Value, ...]
     routine: Routine

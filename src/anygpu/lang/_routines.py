@@ -29,7 +29,14 @@ def trace(name: str, function: Callable[..., Any], types: Sequence[ir.Type]) -> 
 
 
 def call(routine: ir.Routine, arguments: Sequence[Scalar]) -> tuple[Scalar, ...]:
-    return tuple(map(Scalar, builder().call(routine, *(item.operand for item in arguments))))
+    tracer, operands = builder(), [item.operand for item in arguments]
+    if tracer.target.calls:
+        return tuple(map(Scalar, tracer.call(routine, *operands)))
+    own: dict[ir.Operand, ir.Operand] = dict(zip(routine.parameters, operands, strict=True))
+    for statement in routine.body:
+        given = (own.get(operand, operand) for operand in statement.operands)
+        own[statement.result] = tracer.compute(statement.op, statement.result.type, *given)
+    return tuple(Scalar(own.get(result, result)) for result in routine.results)
 
 
 class Outlined:

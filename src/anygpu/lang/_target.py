@@ -17,6 +17,7 @@ class Target:
     narrow: frozenset[Type] = frozenset()  # which of U8, U16 and F16 a buffer can be accessed as
     int64: bool = False  # in hardware; without it, 64-bit integers become pairs of words
     float64: bool = False  # likewise, and it counts only with `int64`
+    calls: bool = False  # whether the emitter takes `Call`; without it, routines are inlined
     int8_dot: bool = False
     native_exp: bool = True  # without it, EXP2 and LOG2 become polynomials
     matrix: tuple[int, int, int] | None = None  # M, N, K of a tile product, f16 into f32

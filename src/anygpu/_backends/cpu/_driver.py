@@ -23,6 +23,7 @@ TARGET = Target(
     narrow=frozenset({ir.Type.U8, ir.Type.U16, ir.Type.F16}),
     int64=True,
     float64=True,
+    calls=True,
     int8_dot=True,
     native_exp=False,
     binding_alignment=1,

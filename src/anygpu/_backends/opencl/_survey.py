@@ -94,6 +94,7 @@ class Survey:
             narrow=frozenset({Type.U8, Type.U16, Type.F16}),
             int64=dialect.int64,
             float64=dialect.float64,
+            calls=True,
             int8_dot=dialect.ptx or dialect.int8_dot,
             images=self._image_side(context),
             binding_alignment=1,

@@ -118,6 +118,7 @@ class Plan:
             narrow=self._narrow_types(),
             int64=bool(offered.shaderInt64),
             float64=bool(offered.shaderFloat64),
+            calls=True,
             int8_dot=self._int8_dot(dots),
             matrix=self._matrix_shape(subgroup_size) if subgroup_size else None,
             binding_alignment=1 if addresses else 256,

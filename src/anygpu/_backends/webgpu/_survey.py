@@ -111,6 +111,7 @@ class Survey:
             narrow=frozenset({Type.F16} if "f16" in features else ()),
             int64="int64" in features,
             float64={"int64", "float64"} <= features.keys(),  # memory holds words
+            calls=True,
             int8_dot=self.api != "Metal",  # which has no such instruction
             binding_alignment=max(16, limits.minStorageBufferOffsetAlignment),
         )
