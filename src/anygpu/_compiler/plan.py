@@ -33,7 +33,7 @@ class Plan:
                 self.written.update(each.target for each in stage.transfers)
         self.touched |= self.written
         # In one order, so that two plans cannot each wait for a device that the other holds.
-        self._devices = sorted({storage.device for storage in self.touched}, key=id)
+        self.devices = sorted({storage.device for storage in self.touched}, key=id)
         self._scratch = Scratch(self.stages, kept)
         self._actions: dict[tuple[tuple[int, int], ...], tuple[list[Action], list[object]]] = {}
 
@@ -87,8 +87,8 @@ class Plan:
 
     def run(self, supplied: Places, held: int = 0) -> None:
         """Takes each of its devices in turn, of which the first `held` are taken already."""
-        if held < len(self._devices):
-            with self._devices[held]._locked:
+        if held < len(self.devices):
+            with self.devices[held]._locked:
                 self.run(supplied, held + 1)
             return
         actions, _blocks = self.prepared(supplied)

@@ -231,7 +231,7 @@ class Traced:
 
     def _spread_doubts(self, storages: list[Storage]) -> None:
         written = [storages[number] for number in self._written] + self._captured_written
-        for device in {storage.device for storage in written}:
+        for device in self.plan.devices:
             read, here = ([s for s in group if s.device is device] for group in (storages, written))
             device._errors.spread(read, here, self._reports_errors)
 

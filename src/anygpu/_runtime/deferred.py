@@ -96,8 +96,11 @@ class DeferredErrors:
         if reports and (own := self._thread.pending) is not None:
             found.add(own)
         if found:
+            merged: dict[tuple[Pending, ...], tuple[Pending, ...]] = {}  # most have the same
             for storage in written:
-                storage.doubts = tuple(p for p in found.union(storage.doubts) if not p.settled)
+                if (old := storage.doubts) not in merged:
+                    merged[old] = tuple(p for p in found.union(old) if not p.settled)
+                storage.doubts = merged[old]
 
     def watch(self, storage: Storage) -> tuple[list[Span], Callable[[list[Bytes]], None] | None]:
         """The words to read along with `storage`, and what raises their errors once they arrive."""
