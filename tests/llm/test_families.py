@@ -520,3 +520,35 @@ def test_run_takes_pictures(models, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
         assert run_command(["run", str(models / "smolvlm"), *prompt, *flags]) == 0
         assert capsys.readouterr().out == expected
+
+
+def test_each_chat_route_takes_pictures_and_fetches_none(models, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "serve")
+    from serving import CHAT, in_a_thread
+
+    url = part_of(tiny_pictures.picture(0))["image_url"]["url"]
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    call = {"type": "tool_use", "id": "1", "name": "look", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1"}
+
+    def asking(*parts):
+        return [{"role": "user", "content": list(parts)}]
+
+    requests = [
+        (CHAT, {"messages": asking({"type": "image_url", "image_url": {"url": url}})}),
+        ("/v1/responses", {"input": asking({"type": "input_image", "image_url": url})}),
+        ("/v1/messages", {"messages": asking(image := {"type": "image", "source": source})}),
+    ]
+    history = [*asking({"type": "text", "text": "Look."}), {"role": "assistant", "content": [call]}]
+    requests.append(("/v1/messages", {"messages": history + asking(result | {"content": [image]})}))
+    model, prompts = load(models / "qwen3-vl", "qwen3-vl", context=512), []
+    reply = model._reply
+    monkeypatch.setattr(model, "_reply", lambda t, *rest: prompts.append(t.ids) or reply(t, *rest))
+    with in_a_thread(model) as server:
+        for route, body in requests:
+            limit = "max_output_tokens" if "input" in body else "max_tokens"
+            server.reply(route, {"model": "m", limit: 16, **body})
+        address = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{server.port}/a"}}
+        assert "must be a data: URL" in server.refusal(CHAT, {"messages": asking(address)})
+    assert prompts[0] == prompts[1] == prompts[2]
+    assert [sum(token >= model.vocabulary_size for token in ids) for ids in prompts] == [18] * 4

@@ -205,7 +205,7 @@ class Model:
             is_gguf = files.format == "gguf" and may_read_pictures(
                 files.architecture, files.settings
             )
-            raise ModelError(f"{self.name} reads no pictures{hint * is_gguf}")
+            raise ModelError(f"{self.name} reads no pictures (image_url parts){hint * is_gguf}")
         return self._sight
 
     @cached_property
