@@ -21,10 +21,9 @@ class Summing:
     vocabulary, trained_context, widest_row, width, scores = 512, 100, 8, 8, False
 
     def __init__(self):
-        self.table, self.shapes = ag.asarray(TABLE, device="cpu"), []
+        self.table = ag.asarray(TABLE, device="cpu")
 
     def embed(self, ids, lengths, splits):
-        self.shapes.append(ids.shape)
         seen = ag.arange(ids.shape[1], dtype=ag.int32, device="cpu") < lengths[:, None]
         return (nn.embedding(ids, self.table) * seen[..., None]).sum(axis=1)
 
@@ -38,10 +37,12 @@ def model(tmp_path):
 
 
 def test_texts_of_any_length_come_back_in_order_from_few_shapes(model):
+    shapes, embed = set(), model._runner._embed
+    model._runner._embed = lambda ids, *rest: shapes.add(ids.shape) or embed(ids, *rest)
     texts = [random_ids(length, length) for length in np.random.default_rng(1).integers(1, 101, 70)]
     expected = [TABLE[ids].sum(0) for ids in [*texts, list(b"hi")]]
     np.testing.assert_allclose(np.asarray(model.embed([*texts, "hi"])), expected, atol=1e-4)
-    assert len(model._runner.network.shapes) <= 6
+    assert len(shapes) <= 6
     assert model.embed([]).shape == (0, 8)
 
 

@@ -64,9 +64,11 @@ def kernels(
     quantize: options.Quantize = None,
     precision: options.Precision = "fast",
     cache_type: options.CacheType = None,
+    gpu_memory: options.GpuMemory = None,
+    sequences: options.Sequences = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Compile a model's kernels without running them, and show their registers and spills."""
+    """Show the registers and spills of a model's kernels. None is run."""
     from anygpu import llm
     from anygpu._checks.workloads import array_workloads
     from anygpu._runtime.discovery import get_device
@@ -75,9 +77,8 @@ def kernels(
     twin, driver = dry_twin(get_device(device))
     workloads: Iterable[Workload] = array_workloads(twin)
     if source is not None:
-        workloads = model_workloads(
-            llm.load(source, twin, context, quantize, precision, cache_type)
-        )
+        loading = context, quantize, precision, cache_type, gpu_memory
+        workloads = model_workloads(llm.load(source, twin, *loading, sequences=sequences))
     rows = described(driver, workloads)
     if as_json:
         show(json.dumps(_identity(twin) | {"kernels": rows}, indent=2) + "\n")
