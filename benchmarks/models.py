@@ -1,6 +1,7 @@
 """Time anygpu beside llama.cpp on the same files, and write the table and the chart.
 
     python benchmarks/models.py gpu --peer path/to/llama-bench
+    python benchmarks/models.py portable --peer path/to/llama-bench
     python benchmarks/models.py cpu --peer path/to/llama-bench
 
 It writes models with random weights in well-known shapes (about 45 GB for `gpu`), and checks our
@@ -10,6 +11,7 @@ into docs/performance.md and docs/speed.svg.
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -55,7 +57,10 @@ SUITES = {
         Row("qwen3.5-4b", "vulkan"),
         Row("gpt-oss-20b", "vulkan"),
         Row(EIGHT_B, "vulkan", variant="sampling", flags=SAMPLING),
-        Row(EIGHT_B, "vulkan+no-matrix", variant="no matrix units"),
+    ],
+    "portable": [
+        Row(EIGHT_B, "vulkan+no-matrix", variant="int8 dots"),
+        Row(EIGHT_B, "vulkan+no-matrix+no-dot", variant="no int8 dots"),
         Row(EIGHT_B, "webgpu", variant="WebGPU"),
         Row(EIGHT_B, "opencl", variant="OpenCL"),
     ],
@@ -177,9 +182,11 @@ def main():
         "--match", default="", help="renew only rows whose model or variant matches"
     )
     options = parser.parse_args()
+    if options.suite == "portable":  # the peer does without matrix units too
+        os.environ |= {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
     options.folder.mkdir(parents=True, exist_ok=True)
     rows = [r for r in SUITES[options.suite] if re.search(options.match, f"{r.model} {r.variant}")]
-    generate = 128 if options.suite == "gpu" else 64
+    generate = 64 if options.suite == "cpu" else 128
     checked, peers = check(rows, options.folder, options.peer), {}
     if not all(value <= NMSE_LIMIT for nmse in checked.values() for value in nmse.values()):
         raise SystemExit(f"an NMSE is over {NMSE_LIMIT}, so times would not count")

@@ -66,7 +66,7 @@ def beside_pytorch(results, unit, per_second):
 def with_tables(page):
     page = with_table(page, "arrays", beside_pytorch(load("arrays"), "µs", 1e6))
     page = with_table(page, "pytorch", beside_pytorch(load("pytorch"), "ms", 1e3))
-    for suite in ("gpu", "cpu"):
+    for suite in ("gpu", "portable", "cpu"):
         if (RESULTS / f"{suite}.json").exists():
             page = with_table(page, suite, "\n".join([HEADER, *map(line, load(suite))]))
     return page

@@ -8,9 +8,9 @@ from anygpu import nn, quant
 from anygpu._compiler.terms import Input, Output
 from anygpu._errors import KernelError
 from anygpu._ops.map.elementwise import Elementwise
+from anygpu._ops.trials import time_tilings
 from anygpu._runtime import tuning
 from anygpu._runtime.discovery import get_device
-from anygpu.nn._linear.trials import time_tilings
 
 pytestmark = pytest.mark.default_float32
 
@@ -82,3 +82,36 @@ def test_a_tiling_that_is_wrong_or_too_large_cannot_win():
 
     times = time_tilings(prepare, ["default", "wrong", "too large", "right"])
     assert [math.isinf(time) for time in times] == [False, True, True, False]
+
+
+def searched(call):
+    """The problems, each with a finite time for its winner, and the result."""
+    findings = []
+    with tuning.searching(findings.append):
+        result = np.asarray(ag.jit(call)())
+    assert all(0 < found.seconds <= found.default_seconds < math.inf for found in findings)
+    return [found.problem for found in findings], result
+
+
+def test_experts_are_searched():
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((12, 32), np.float32), rng.standard_normal((2, 16, 32), np.float32)
+    ids = rng.integers(0, 2, (12, 1), np.int32)
+    weight = quant.from_bytes(w, "F32", w.shape, "cpu")
+    tokens, chosen = (ag.asarray(a, device="cpu") for a in (x, ids))
+    problems, result = searched(lambda: nn.matmul_id(tokens, weight, chosen))
+    assert problems == ["BatchedMatVec of 12 x 32 to 1 x 32 F32"]
+    np.testing.assert_allclose(result, np.einsum("tjrc,tc->tjr", w[ids], x), atol=1e-4)
+
+
+def test_attention_is_searched():
+    values = np.random.default_rng(0).standard_normal((3, 1, 8), np.float32)
+    cache = nn.KVCache(1, 64, 1, 8, dtype=ag.float32, device="cpu")
+    slots = ag.arange(3, dtype=ag.int32, device="cpu")
+    cache.write(slots, *(ag.asarray(a, device="cpu") for a in (values * 0, values)))
+    q = ag.ones((1, 2, 8), dtype=ag.float32, device="cpu")
+    problems, result = searched(
+        lambda: nn.paged_attention(q, cache, slots[None, :1], slots[:1], slots[2:])
+    )
+    assert problems == ["attention of 1 x 2 x 8 over 1 x float32"]
+    np.testing.assert_allclose(result[0], np.tile(values.mean(0), (2, 1)), atol=1e-6)

@@ -7,7 +7,7 @@ from anygpu._core.dtypes import real_of
 from anygpu._core.kernel import launch
 from anygpu._integers import ceil_div
 from anygpu._ops.sizing import full_workgroup
-from anygpu._runtime.launcher import Kernel
+from anygpu._ops.subgroup_probe import ProbedKernel
 from anygpu.lang import Const, barrier, group_id, i32, local_id, unroll, workgroup_size
 from anygpu.linalg._numbers import Number, Reflector, workgroup_totals
 from anygpu.linalg._stack import Stack, fill, like, stack, zeros
@@ -15,7 +15,7 @@ from anygpu.linalg._stack import Stack, fill, like, stack, zeros
 _ROWS = 8  # of the matrix, for each workgroup
 
 
-@Kernel
+@ProbedKernel
 def _reduce_row(
     matrices: Stack,
     reflectors: Stack,

@@ -6,7 +6,7 @@ import math
 
 from anygpu._core.array import Array
 from anygpu._core.kernel import launch
-from anygpu._runtime.launcher import Kernel
+from anygpu._ops.subgroup_probe import ProbedKernel
 from anygpu.lang import Const, barrier, local_id, select, sqrt, unroll, workgroup_size
 from anygpu.linalg._stack import (
     Stack,
@@ -22,7 +22,7 @@ from anygpu.linalg._teams import BAND, block_of, bucket, own, team_grid, team_in
 from anygpu.linalg._triangular import solve_lower
 
 
-@Kernel
+@ProbedKernel
 def _cholesky_block(out: Stack, a: Stack, mirrored: Const[bool]) -> None:
     """Each invocation holds a column, and shifts it up as its rows are finished.
 

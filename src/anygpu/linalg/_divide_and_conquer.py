@@ -16,7 +16,7 @@ from anygpu._core.array import Array
 from anygpu._core.kernel import launch
 from anygpu._integers import ceil_div
 from anygpu._ops.sizing import full_workgroup, simd_lanes
-from anygpu._runtime.launcher import Kernel
+from anygpu._ops.subgroup_probe import ProbedKernel
 from anygpu.lang import (
     global_id,
     group_id,
@@ -52,7 +52,7 @@ def _coupling(couplings: Stack, merge: int) -> Any:
     return couplings.at(merge)[0, 0].real
 
 
-@Kernel
+@ProbedKernel
 def _sort_poles(
     merges: Stack, sources: Stack, values: Stack, halves: Stack, couplings: Stack
 ) -> None:
@@ -67,7 +67,7 @@ def _sort_poles(
         sources.at(merge).store((rank, 0), j)
 
 
-@Kernel
+@ProbedKernel
 def _deflate(merges: Stack, couplings: Stack) -> None:
     """Zero the weights that are negligible, or can be rotated into a close neighbour's.
 
@@ -116,7 +116,7 @@ def _secular(state: Stack, rho: Any, origin: Any, offset: Any) -> Any:
     return 1 + rho * workgroup_sum(total, workgroup_size(0))
 
 
-@Kernel
+@ProbedKernel
 def _find_roots(values: Stack, merges: Stack, couplings: Stack) -> None:
     """Bisect for the distance from the nearer pole: first its exponent, and then its digits."""
     state, j, stores = _own_pole(merges)
@@ -145,7 +145,7 @@ def _from_pole(state: Stack, root: int, pole: Any) -> Any:
     return (state[_ORIGIN, root].real - pole) + state[_OFFSET, root].real
 
 
-@Kernel
+@ProbedKernel
 def _match_weights(merges: Stack) -> None:
     """The weights for which the computed roots are exact, but for a common factor."""
     state, j, stores = _own_pole(merges)
@@ -159,7 +159,7 @@ def _match_weights(merges: Stack) -> None:
         state[_EXACT_WEIGHT, j] = select(weight == 0, 0, select(weight < 0, -size, size))
 
 
-@Kernel
+@ProbedKernel
 def _form_vectors(out: Stack, merges: Stack, sources: Stack) -> None:
     """Each invocation writes one eigenvector, undoing the rotations and the sort as it goes."""
     merge, j = divmod(global_id(), merges.columns)
@@ -249,7 +249,7 @@ def _ranked(row: int, column: int, out: Stack, values: Stack) -> int:
     return _rank(values, row)
 
 
-@Kernel
+@ProbedKernel
 def _scatter_columns(out: Stack, x: Stack, ranks: Stack, first: i32) -> None:
     line, column = divmod(global_id(), x.columns)
     matrix, row = divmod(line, x.rows)

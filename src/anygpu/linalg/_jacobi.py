@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from anygpu._core.array import Array
 from anygpu._core.dtypes import real_of
 from anygpu._core.kernel import launch
-from anygpu._runtime.launcher import Kernel
+from anygpu._ops.subgroup_probe import ProbedKernel
 from anygpu.lang import (
     Const,
     barrier,
@@ -150,7 +150,7 @@ def _load(work: Stack, vectors: list[Stack], a: Stack, size: int, hermitian: boo
     return peak
 
 
-@Kernel
+@ProbedKernel
 def _jacobi(values: Stack, outs: tuple[Stack, ...], a: Stack, hermitian: Const[bool]) -> None:
     size, n, member = 2 * workgroup_size(0), a.rows, local_id() % team_size()
     work, turns = team_memory(a, size, size), team_memory(a, 9, size // 2)

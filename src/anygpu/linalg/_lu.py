@@ -11,7 +11,7 @@ from anygpu._core.dtypes import real_of
 from anygpu._core.kernel import launch
 from anygpu._integers import ceil_div
 from anygpu._ops.sizing import full_workgroup
-from anygpu._runtime.launcher import Kernel
+from anygpu._ops.subgroup_probe import ProbedKernel
 from anygpu.lang import (
     barrier,
     clamp,
@@ -36,7 +36,7 @@ _MOST_ROWS = 1 << 20  # one workgroup searches a whole column
 _SWAPPED = 8  # columns for each workgroup
 
 
-@Kernel
+@ProbedKernel
 def _swap_rows(a: Stack, pivots: Stack, first: i32) -> None:
     """A panel's swaps, on the other columns. Each row is traced to its source, and moves once."""
     matrix, width, swaps = a.at(group_id(1)), pivots.rows, shared(i32, BLOCK)
@@ -143,7 +143,7 @@ def is_singular(row: int, column: int, out: Stack, lu: Stack) -> Any:
     return found
 
 
-@Kernel
+@ProbedKernel
 def _determinant(out: Stack, logarithms: Stack | None, lu: Stack, pivots: Stack) -> None:
     """The exponent is kept apart, so only a result that is out of range overflows."""
     if global_id() < lu.count:

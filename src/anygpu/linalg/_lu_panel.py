@@ -8,7 +8,7 @@ from anygpu._core.array import Array
 from anygpu._core.kernel import launch
 from anygpu._integers import ceil_div
 from anygpu._ops.sizing import power_of_two, simd_lanes
-from anygpu._runtime.launcher import Kernel
+from anygpu._ops.subgroup_probe import ProbedKernel
 from anygpu.lang import (
     Const,
     barrier,
@@ -67,7 +67,7 @@ def _eliminated(row: list[Number], top: list[Number], pivot: Divisor, below: Any
     return [*rest, multiplier.where(below, row[0])]
 
 
-@Kernel
+@ProbedKernel
 def _lu_in_registers(
     out: Stack, pivots: Stack, a: Stack, first: i32, width: Const[int], held: Const[int]
 ) -> None:
@@ -105,7 +105,7 @@ def _eliminate(panel: Stack, j: int, column: int, pivot: Divisor, top: Number) -
     set_column(panel, j + 1, column, lambda i: panel[i, column].plus(-pivot.into(panel[i, j]), top))
 
 
-@Kernel
+@ProbedKernel
 def _lu_in_place(a: Stack, pivots: Stack, first: i32) -> None:
     """Multipliers are divided by their pivots only at the end, which saves a barrier a column."""
     panel, column, inside = own(a), min(local_id(0), a.columns - 1), local_id(0) < a.columns

@@ -6,7 +6,7 @@ from anygpu._core.array import Array
 from anygpu._core.kernel import launch
 from anygpu._integers import ceil_div
 from anygpu._ops.reduce import reduction
-from anygpu._runtime.launcher import Kernel
+from anygpu._ops.subgroup_probe import ProbedKernel
 from anygpu.lang import Const, barrier, helper, local_id, workgroup_size
 from anygpu.linalg._numbers import Number, Reflector, restoring, shrinking
 from anygpu.linalg._stack import (
@@ -63,7 +63,7 @@ def _expand(panel: Stack, taus: Stack, sums: Stack, column: int, in_place: bool)
         barrier(in_place)
 
 
-@Kernel
+@ProbedKernel
 def _qr_panel(r: Stack, a: Stack, taus: Stack | None, height: Const[int]) -> None:
     """`a` becomes the reflectors, or Q itself if there are no `taus`. It is no wider than tall."""
     panel, result, triangle = staged(a, height), own(a), own(r)

@@ -6,7 +6,7 @@ from anygpu._core.array import Array
 from anygpu._core.kernel import launch
 from anygpu._integers import ceil_div
 from anygpu._ops.sizing import simd_lanes
-from anygpu._runtime.launcher import Kernel
+from anygpu._ops.subgroup_probe import ProbedKernel
 from anygpu.lang import Const, barrier, group_id, local_id, unroll, workgroup_size
 from anygpu.linalg._stack import Stack, stack, subtract_product
 from anygpu.linalg._teams import (
@@ -21,7 +21,7 @@ from anygpu.linalg._teams import (
 _COLUMNS = 64  # right-hand sides that a team takes, where there are many
 
 
-@Kernel
+@ProbedKernel
 def _substitute(
     x: Stack, a: Stack, inverses: Stack | None, block: Const[int], unit: Const[bool]
 ) -> None:

@@ -9,7 +9,7 @@ from anygpu._core.dtypes import real_of
 from anygpu._core.kernel import launch
 from anygpu._integers import ceil_div
 from anygpu._ops.sizing import full_workgroup
-from anygpu._runtime.launcher import Kernel
+from anygpu._ops.subgroup_probe import ProbedKernel
 from anygpu.lang import (
     barrier,
     group_id,
@@ -24,7 +24,7 @@ from anygpu.linalg._stack import Stack, fill, like, stack, zeros
 _ROWS = 8  # of the matrix, for each workgroup
 
 
-@Kernel
+@ProbedKernel
 def _reduce_column(
     matrices: Stack, reflectors: Stack, products: Stack, bands: Stack, k: i32
 ) -> None:

@@ -17,7 +17,8 @@ from anygpu._core.operator import Operator
 from anygpu._ops.map.creation import as_term
 from anygpu._ops.map.elementwise import Elementwise
 from anygpu._ops.map.fusion import Fusable, Loading
-from anygpu._runtime.launcher import Command, Kernel
+from anygpu._ops.subgroup_probe import ProbedKernel
+from anygpu._runtime.launcher import Command
 from anygpu._runtime.storage import Storage
 from anygpu.lang import (
     Buffer,
@@ -89,7 +90,7 @@ class _Heads:
         return values if self.norm is None else self.norm.apply(values, factor, row, column)
 
 
-@Kernel
+@ProbedKernel
 def _rope(
     out: Writer,
     x: _Heads,

@@ -22,7 +22,8 @@ from anygpu._ops.map.creation import assign
 from anygpu._ops.rows import load_run, prefix_sum, row_reader
 from anygpu._ops.scan.scan import cumsum
 from anygpu._ops.sizing import full_workgroup, run_width
-from anygpu._runtime.launcher import MAX_ELEMENTS, Kernel, binding_limit
+from anygpu._ops.subgroup_probe import ProbedKernel
+from anygpu._runtime.launcher import MAX_ELEMENTS, binding_limit
 from anygpu.lang import (
     Buffer,
     Const,
@@ -46,7 +47,7 @@ def refuse_while_tracing(name: str, instead: str = "call it outside") -> None:
         )
 
 
-@Kernel
+@ProbedKernel
 def _compact(
     out: Buffer[Any] | None,  # None while the parts are only counted
     counts: Buffer[i32],  # written then, and later read as scanned

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,16 @@ from anygpu._compiler.terms import Output
 from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate, upload
 from anygpu._core.operator import apply
+from anygpu._integers import ceil_div
 from anygpu._numpy.ranges import arange
 from anygpu._ops.fast_paths import drawn, fast_path
 from anygpu._ops.index.indexing import check_indices
 from anygpu._ops.tilings import first_that_fits
+from anygpu._ops.trials import time_tilings
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, device_of
 from anygpu._runtime.storage import Storage
+from anygpu._runtime.tuning import tuned
 from anygpu.lang import (
     Const,
     Vector,
@@ -45,6 +49,9 @@ from anygpu.nn._attention.schedule import (
 )
 from anygpu.nn._checking import Precision, check_floats, is_fast
 from anygpu.nn._plain import has_float64
+
+_ROUNDING_LIMIT = 1e-4  # the NMSE between kernels that round to float16 and those that do not
+_TRIAL_DEPTH = 1024  # tokens in the cache while the search times a step
 
 
 @struct
@@ -116,11 +123,53 @@ class PagedAttention(Attention):
         last = self.positions if self.sinks is None else self.sinks
         return [array._storage for array in (*arrays, last)]
 
+    @property
+    def _longest(self) -> int:
+        capacity = self.page_table.shape[1] * self.cache.page_size
+        return min(capacity, self.window or capacity)
+
     def commands(self) -> Iterable[Command]:
         (tokens, heads, size), device, cache = self.q.shape, self.q.device, self.cache
         sharing, many = heads // cache.heads, _has_runs(tokens, self.page_table)
+        sizes, on_matrix = (size, cache.latent or size), []
+        gives_float16 = cache._quantized or cache.dtype == dtypes.float16
+        if many and self.fast and gives_float16 and cache._run == 8:
+            on_matrix = matrix_tilings(device, sharing, sizes, self._longest, tokens * heads)
+        slower = plain_tilings(device, many, sharing, sizes)
+        problem = f"attention of {tokens} x {heads} x {size} over {cache.heads} x {cache.dtype}"
+        trial = partial(time_tilings, self._alone, limit=_ROUNDING_LIMIT)
+        best = tuned(device, problem, on_matrix[:3] + slower, trial)
+        # If the best spills, one of its own kind is still better than the other kind.
+        kind = slower if any(best is tiling for tiling in slower) else on_matrix
+        return first_that_fits(kind[kind.index(best) :], self._tiled, slower)
+
+    def _alone(self, tiling: Tiling) -> tuple[Iterable[Command], Array]:
+        """The same step at the end of one sequence of its own, for the search."""
+        like, device, tokens = self.cache, self.q.device, len(self.q)
+        pages, shape = ceil_div(_TRIAL_DEPTH + tokens, like.page_size), (like.heads, like.head_size)
+        cache = KVCache(
+            pages, like.page_size, *shape, latent=like.latent, dtype=like.dtype, device=device
+        )
+        slots = arange(pages * like.page_size, dtype=dtypes.int32, device=device)
+        cache.write(slots, *drawn(device, 1 if like.latent else 2, len(slots), *shape))
+        result = allocate(
+            (*self.q.shape[:2], like.latent or like.head_size), dtypes.float32, device
+        )
+        step = replace(
+            self,
+            output=Output.plain(result),
+            q=drawn(device, *self.q.shape),
+            cache=cache,
+            page_table=slots[None, :pages],
+            sequences=upload(np.zeros(tokens, np.int32), device),
+            positions=slots[-tokens:],
+            sinks=None,
+        )
+        return step._tiled(tiling), result
+
+    def _tiled(self, tiling: Tiling) -> Iterable[Command]:
+        (tokens, heads, _), cache, longest = self.q.shape, self.cache, self._longest
         sequences, capacity = len(self.page_table), self.page_table.shape[1] * cache.page_size
-        longest = min(capacity, self.window or capacity)
         batch = PagedBatch(
             tokens,
             *self.factors,
@@ -134,18 +183,10 @@ class PagedAttention(Attention):
             cache.pages,
             cache.page_size,
         )
-        sizes, on_matrix = (size, cache.latent or size), []
-        gives_float16 = cache._quantized or cache.dtype == dtypes.float16
-        if many and self.fast and gives_float16 and cache._run == 8:
-            on_matrix = matrix_tilings(device, sharing, sizes, longest, tokens * heads)
-
-        def prepare(tiling: Tiling) -> Iterable[Command]:
-            return self.flash(cache._view(), batch, tiling, heads, sharing, longest)
-
-        return first_that_fits(on_matrix, prepare, plain_tilings(device, many, sharing, sizes))
+        return self.flash(cache._view(), batch, tiling, heads, heads // cache.heads, longest)
 
 
-@fast_path("paged_attention", limit=1e-4)  # the plain kernels do not round to float16
+@fast_path("paged_attention", limit=_ROUNDING_LIMIT)
 def _probe(
     device: Device,
     sharing: int,

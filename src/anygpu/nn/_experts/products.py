@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
+
 from anygpu._compiler import fused_io, terms
 from anygpu._compiler.rewrite import Graph, Stage, rule
 from anygpu._compiler.terms import Input, Output
 from anygpu._core import dtypes
-from anygpu._core.array import Array
+from anygpu._core.array import Array, upload
 from anygpu._core.operator import derive_once
 from anygpu._integers import ceil_div
 from anygpu._ops.gemm.inner_products import InnerProduct
@@ -26,7 +28,7 @@ from anygpu.nn._experts import kernels
 from anygpu.nn._experts.grouping import Batches, Choices, count_experts
 from anygpu.nn._experts.router import Routing
 from anygpu.nn._linear import matvec, staging
-from anygpu.nn._linear.matmul_tiling import matrix_plans, register_plans
+from anygpu.nn._linear.matmul_tiling import Plan, matrix_plans, register_plans
 from anygpu.nn._linear.operator import (
     MOST_TURNS,
     OWN_STAGING_TILES,
@@ -102,6 +104,10 @@ class ExpertProduct(Product):
         key = ("batches", self.ids._identity(), experts, size)
         return derive_once(key, [self.ids._storage], sort)
 
+    def _drawn_inputs(self) -> dict[str, Any]:
+        ids = np.random.default_rng(0).integers(self.weights[0].shape[0], size=self.ids.shape)
+        return super()._drawn_inputs() | {"ids": upload(ids.astype(np.int32), self.x.device)}
+
     def _gemm_sizes(self) -> tuple[int, int, int]:
         """The tokens, rows and chunks of a plain product with as many tiles as this one."""
         experts, rows, _ = self.weights[0].shape
@@ -125,20 +131,26 @@ class ExpertProduct(Product):
 class ExpertMatMul(ExpertProduct):
     """On matrix units. `x` is float16, contiguous and padded to whole chunks."""
 
-    def commands(self) -> Iterable[Command]:
+    def _tilings(self) -> list[Any]:
         plans = matrix_plans(self.x.device, self.weights[0]._format, *self._gemm_sizes())
-        x = staged_float16(self.x)
-        return first_that_fits(retreat(plans[0], plans), lambda plan: self._gemm(x, plan.inner, []))
+        return list(dict.fromkeys(Plan(plan.inner) for plan in plans))
+
+    def _tiled(self, tiling: Plan) -> Iterable[Command]:
+        return self._gemm(staged_float16(self.x), tiling.inner, [])
 
 
 @dataclass(eq=False)
 class BatchedMatVec(ExpertProduct, MatVec):
-    """For many tokens without matrix units: several pairs share each read of the weights."""
+    """For a few pairs an expert, without matrix units: they share each read of the weights."""
 
-    def commands(self) -> Iterable[Command]:
-        weight = self.weights[0]
+    def _tilings(self) -> list[Any]:
+        weight, device = self.weights[0], self.x.device
         sizes = self._pairs_per_expert, self._row_tiles * weight.shape[0], weight._chunks
-        tiling = matvec.choose_tiling(self.x.device, weight._format, *sizes, len(self.weights))
+        usual = matvec.choose_tiling(device, weight._format, *sizes, len(self.weights))
+        others = matvec.other_tilings(device, weight._format, usual)
+        return list(dict.fromkeys(matvec.Tiling(each.tokens, each.slices) for each in others))
+
+    def _tiled(self, tiling: Any) -> Iterable[Command]:
         commands: list[Command] = []
         x = self._in_memory(self._source(), commands)
         batches = self._batches(tiling.tokens, commands)
@@ -157,15 +169,13 @@ class BatchedMatVec(ExpertProduct, MatVec):
 class ExpertRegisterMatMul(BatchedMatVec):
     """For so many pairs without matrix units that it pays to decode weights to shared memory."""
 
-    def commands(self) -> Iterable[Command]:
-        format, commands = self.weights[0]._format, list[Command]()
-        plans = register_plans(self.x.device, format, self.form, *self._gemm_sizes(), False)
-        if not plans:
-            return super().commands()
-        x = self._in_memory(self._source(), commands)
-        return commands + first_that_fits(
-            retreat(plans[0], plans), lambda plan: self._gemm(x, plan.inner, [])
-        )
+    def _tilings(self) -> list[Any]:
+        format = self.weights[0]._format
+        return register_plans(self.x.device, format, self.form, *self._gemm_sizes(), split=False)
+
+    def _tiled(self, tiling: Any) -> Iterable[Command]:
+        commands: list[Command] = []
+        return self._gemm(self._in_memory(self._source(), commands), tiling.inner, commands)
 
 
 @dataclass(eq=False)

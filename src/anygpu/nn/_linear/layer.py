@@ -16,11 +16,13 @@ from anygpu.nn._experts.operator import batched_linear
 from anygpu.nn._linear import matvec
 from anygpu.nn._linear.matmul_tiling import takes_matrix_units
 from anygpu.nn._linear.operator import (
+    ROUNDING_LIMIT,
     MatMul,
     MatVec,
     RegisterMatMul,
     as_float16,
     is_tiled,
+    matrix_units_pay,
     staged_form,
 )
 from anygpu.nn._norm import rms_norm
@@ -34,7 +36,8 @@ from anygpu.quant._samples import random_blocks
 def _packed_product(x: Array, weight: PackedArray, result: Array, fast: bool) -> None:
     format, output, many = weight._format, Output.plain(result), x.shape[0] > matvec.FEW_TOKENS
     with _probe.verified(x.device, format, "many" if many else "few", "fast" if fast else "exact"):
-        if fast and many and format.name != "F32" and takes_matrix_units(x.device, format):
+        may_round = fast and many and format.name != "F32"
+        if may_round and takes_matrix_units(x.device, format) and matrix_units_pay(x, weight):
             padded = weight._chunks * format.chunk
             key = ("halves", x._identity(), padded)
             halves = derive_once(key, [x._storage], lambda: as_float16(x, padded))
@@ -45,7 +48,7 @@ def _packed_product(x: Array, weight: PackedArray, result: Array, fast: bool) ->
             apply((RegisterMatMul if tiled else MatVec)(output, (weight,), x, form))
 
 
-@fast_path("linear", limit=5e-4)  # the plain kernels do not round the activations
+@fast_path("linear", limit=ROUNDING_LIMIT)
 def _probe(device: Device, format: Format, tokens: str, precision: Precision) -> Array:
     rows, columns = 48, 512
     raw = random_blocks(format, np.random.default_rng(0), rows, columns)

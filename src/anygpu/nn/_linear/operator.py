@@ -21,6 +21,7 @@ from anygpu._ops.map import elementwise
 from anygpu._ops.map.creation import zeros
 from anygpu._ops.map.fusion import Fusable
 from anygpu._ops.tilings import first_that_fits, retreat
+from anygpu._ops.trials import time_tilings
 from anygpu._runtime.devices import Device
 from anygpu._runtime.launcher import Command, binding_limit
 from anygpu._runtime.storage import Storage
@@ -30,13 +31,13 @@ from anygpu.lang._target import MAX_BUFFERS
 from anygpu.nn._linear import matmul, matvec, staging
 from anygpu.nn._linear.matmul_tiling import MOST_SPLITS, Plan, matrix_plans, register_plans
 from anygpu.nn._linear.staging import Form, Staged
-from anygpu.nn._linear.trials import time_tilings
 from anygpu.nn._norm import RmsNorm
 from anygpu.quant._format import Format
 from anygpu.quant._packed_array import PackedArray
 from anygpu.quant._tiles import TILE_ROWS, Tiles
 
 _LARGEST_HALF = 65504.0
+ROUNDING_LIMIT = 5e-4  # the NMSE between products that round their factors differently
 STAGING_WORDS = 512  # words; shared arrays come in multiples, to bound the variants
 MOST_TURNS = 4  # of `Source`; with more, the registers no longer hold two workgroups
 OWN_STAGING_TILES = 16  # for each compute unit; past this, a launch that stages once is cheaper
@@ -83,22 +84,22 @@ class Product(Fusable):
     def _alone(self, tiling: Any) -> tuple[Iterable[Command], Array]:
         """The same product on arrays of its own, since under `jit` the real ones have no values."""
         weight, device = self.weights[0], self.x.device
-        result = allocate((self.rows, weight.shape[0]), dtypes.float32, device)
+        result = allocate((self.rows, weight.shape[-2]), dtypes.float32, device)
         each = [Result(i, dtypes.float32) for i in range(len(self.weights))]
         output = Output(result, Call(sub, tuple(each), result.dtype) if each[1:] else each[0])
-        own: dict[str, Any] = {
-            name: drawn(device, *value.shape, dtype=value.dtype)
+        return replace(self, output=output, **self._drawn_inputs())._tiled(tiling), result
+
+    def _drawn_inputs(self) -> dict[str, Any]:
+        return {
+            name: drawn(value.device, *value.shape, dtype=value.dtype)
             for name, value in vars(self).items()
             if isinstance(value, Array)
         }
-        return replace(self, output=output, **own)._tiled(tiling), result
 
     def commands(self) -> Iterable[Command]:
         weight, count = self.weights[0], len(self.weights)
-        rows, columns = weight.shape
-        problem = (
-            f"{type(self).__name__} of {self.rows} x {columns} to {count} x {rows} {weight.type}"
-        )
+        sizes = f"{self.rows} x {weight.shape[-1]} to {count} x {math.prod(weight.shape[:-1])}"
+        problem = f"{type(self).__name__} of {sizes} {weight.type}"
         tilings = self._tilings()
         best = tuned(self.x.device, problem, tilings, partial(time_tilings, self._alone))
         return first_that_fits(retreat(best, tilings), self._tiled)
@@ -295,6 +296,24 @@ def staged_form(device: Device, format: Format, fast: bool, tiled: bool) -> Form
     if device.target.int8_dot:
         return Form.INT8
     return Form.FLOAT32 if tiled or device.capabilities.simd_registers else Form.SUMMED
+
+
+def matrix_units_pay(x: Array, weight: PackedArray) -> bool:
+    """They do, unless the search has found the GEMM in registers faster on this driver."""
+    device, format = x.device, weight._format
+
+    def alone(choice: str) -> tuple[Iterable[Command], Array]:
+        output, padded = Output.plain(x), weight._chunks * format.chunk
+        product: Product = RegisterMatMul(
+            output, (weight,), x, staged_form(device, format, True, True)
+        )
+        if choice == "matrix units":
+            product = MatMul(output, (weight,), allocate((len(x), padded), dtypes.float16, device))
+        return product._alone(product._tilings()[0])
+
+    problem = f"inner product of {len(x)} x {weight.shape[1]} to {weight.shape[0]} {weight.type}"
+    trial = partial(time_tilings, alone, limit=ROUNDING_LIMIT)
+    return tuned(device, problem, ("matrix units", "registers"), trial) == "matrix units"
 
 
 def is_tiled(device: Device, tokens: int) -> bool:

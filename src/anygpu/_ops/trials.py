@@ -1,4 +1,4 @@
-"""Times the tilings of a product, for the search."""
+"""Times the tilings of an operator, for the search."""
 
 from __future__ import annotations
 
@@ -33,7 +33,9 @@ def _run(prepare: Prepare, tiling: Any) -> tuple[list[Command], Any]:
     return commands, np.asarray(result)
 
 
-def _those_that_agree(prepare: Prepare, tilings: Sequence[Any]) -> dict[int, list[Command]]:
+def _those_that_agree(
+    prepare: Prepare, tilings: Sequence[Any], limit: float
+) -> dict[int, list[Command]]:
     commands, standard = _run(prepare, tilings[0])
     right = {0: commands}
     for index, tiling in enumerate(tilings[1:], 1):
@@ -41,16 +43,18 @@ def _those_that_agree(prepare: Prepare, tilings: Sequence[Any]) -> dict[int, lis
             commands, values = _run(prepare, tiling)
         except KernelError:  # it does not fit this device
             continue
-        if nmse(values, standard) < _AGREEMENT:
+        if nmse(values, standard) < limit:
             right[index] = commands
     return right
 
 
-def time_tilings(prepare: Prepare, tilings: Sequence[Any]) -> list[float]:
+def time_tilings(
+    prepare: Prepare, tilings: Sequence[Any], limit: float = _AGREEMENT
+) -> list[float]:
     """All compile first and then take turns, because a GPU's clocks follow its load."""
     times = [math.inf] * len(tilings)
     with tracing(None):
-        right = _those_that_agree(prepare, tilings)
+        right = _those_that_agree(prepare, tilings, limit)
         device = right[0][0].device
         warm = time.perf_counter() + _WARM_UP_SECONDS
         while time.perf_counter() < warm and not device.capabilities.simd_registers:
