@@ -113,7 +113,7 @@ def table_row(chip: str, report: Report) -> str:
     names = {row["name"] for row in report["kernels"] if row["phase"] == "llama-3.1-8b prefill"}
     decode = "int8 dots" if report["int8_dot"] else "float32"
     tiles = " \N{MULTIPLICATION SIGN} ".join(map(str, report["matrix"] or ()))
-    attention = "float32" if "flash" in names else "matrix tiles"
+    attention = "matrix tiles" if "matrix_flash" in names else "float32"
     cells = chip, report["family"], report["subgroup_size"], decode, tiles or decode, attention
     return f"| {' | '.join(map(str, cells))} |\n"
 

@@ -95,12 +95,12 @@ class DenseAttention(Attention):
             inputs = self._rows(), self._batch(), sinks
             return staged.commands(device, self.writer(), *inputs, kv_heads, sharing)
         sizes, on_matrix = (self.k.shape[3], self.v.shape[3]), []
+        queries = math.prod(self.q.shape[:3])
         if self._many and self.rounds:
-            queries = math.prod(self.q.shape[:3])
             on_matrix = matrix_tilings(device, sharing, sizes, self.k.shape[2], queries)
         if self.method == "sparse" and self.mask is not None and masks.differs_by_head(self.mask):
             sharing = 1  # the heads of a tile read one list
-        slower = plain_tilings(device, self._many, sharing, sizes)
+        slower = plain_tilings(device, self._many, sharing, sizes, queries)
         return first_that_fits(on_matrix, self._tiled, slower)
 
     @property

@@ -135,7 +135,7 @@ class PagedAttention(Attention):
         gives_float16 = cache._quantized or cache.dtype == dtypes.float16
         if many and self.fast and gives_float16 and cache._run == 8:
             on_matrix = matrix_tilings(device, sharing, sizes, self._longest, tokens * heads)
-        slower = plain_tilings(device, many, sharing, sizes)
+        slower = plain_tilings(device, many, sharing, sizes, tokens * heads)
         problem = f"attention of {tokens} x {heads} x {size} over {cache.heads} x {cache.dtype}"
         trial = partial(time_tilings, self._alone, limit=_ROUNDING_LIMIT)
         best = tuned(device, problem, on_matrix[:3] + slower, trial)

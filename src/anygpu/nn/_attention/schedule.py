@@ -36,10 +36,18 @@ def matrix_tilings(
     return [*filter(None, [faster]), *matrix.tilings(device, sharing, *sizes, longest)]
 
 
-def plain_tilings(device: Device, many: bool, sharing: int, sizes: tuple[int, int]) -> list[Tiling]:
+def plain_tilings(
+    device: Device, many: bool, sharing: int, sizes: tuple[int, int], queries: int
+) -> list[Tiling]:
     """Without matrix units, best first."""
     tiles = list(tiled.tilings(device, sharing, *sizes)) if many else []
-    return [*(tiles or flash.tilings(device, many, sharing, max(sizes)))]
+    rows = flash.tilings(device, many, sharing, max(sizes))
+    if not tiles:
+        return [*rows]
+    # With few queries, workgroups of fewer rows fill the device better, but need many registers.
+    is_small = queries < 2 * tiles[0].rows * device.capabilities.compute_units
+    is_roomy = device.capabilities.profile.registers > 128
+    return [rows[0], *tiles] if is_small and is_roomy else [*tiles]
 
 
 @dataclass(eq=False)
