@@ -385,6 +385,18 @@ def test_a_changing_number_becomes_a_parameter(function, kind):
     agrees(story, traces=5)
 
 
+def test_a_draw_takes_a_changing_number_and_still_checks_it():
+    def story(jit):
+        generator = ag.random.default_rng(0, device="cpu")
+        draw = jit(lambda scale: generator.normal(scale, scale, 3, dtype=ag.float32))
+        yield draw(0.25), draw(0.5)
+        with pytest.raises(ValueError, match="scale must be 0 or more"):
+            draw(-1.0)
+        yield from (draw(scale / 3) for scale in range(12))
+
+    agrees(story, traces=2)
+
+
 def test_parameters_reach_every_backend(device):
     def chain(x, t):
         for _ in range(3):

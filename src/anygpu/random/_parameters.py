@@ -113,8 +113,8 @@ def _check_range(name: str, what: str, value: Any, allowed: Range) -> None:
 def real(name: str, what: str, value: Any, allowed: Range, dtype: DType, device: Device) -> Any:
     """A checked parameter, which is to be used as `dtype` but has not yet been rounded to it."""
     allowed = _within(allowed, dtype)
-    if type(value) in (int, float) and allowed.low <= value <= allowed.high:
-        return float(value)
+    if value.__class__ in (int, float) and allowed.low <= value <= allowed.high:
+        return value * 1.0  # `float` would keep `jit` from making a parameter of it
     value = numbers(name, what, value, device)
     if isinstance(value, Array) and value.dtype != dtypes.float64:
         value = value.astype(dtype, copy=False)
