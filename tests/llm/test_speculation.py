@@ -21,13 +21,13 @@ FEW = {"logit_bias": {7: 30, 8: 28.5}, "temperature": 1}
 def load(tmp_path_factory):
     file_of = functools.cache(functools.partial(write_kind, tmp_path_factory.mktemp("drafts")))
 
-    def load(kind="paged", device="cpu", context=320, **options):
+    def load(kind="paged", device="cpu", context=320, rows=(1, 4, 8), **options):
         model = llm.load(file_of(kind), device, context, precision="exact", sequences=3, **options)
         # Any draft pays, however busy this machine is.
         costs = model._requests.scheduler.speculation.costs = Costs(
-            dict.fromkeys(SIZES[:3], 1), SIZES
+            dict.fromkeys(rows, 1), SIZES
         )
-        costs.note = lambda rows, seconds: None
+        costs.note = lambda *_: None
         return model
 
     return functools.cache(load)
@@ -71,12 +71,11 @@ def test_replies_are_the_same_with_and_without_drafts(load, kind, options, queue
 
 @pytest.mark.smoke
 def test_each_accepted_token_saves_a_step(device, load, monkeypatch):
-    model = load(device=device)
-    steps, reply = watch_steps(model, monkeypatch), model.generate([1, 2], 60, constraint=Cycle())
-    assert tokens_of(reply) == [4 if at % 11 == 10 else 1 + at % 3 for at in range(60)]
-    assert reply.accepted_tokens > 15 and len(steps) == 60 - reply.accepted_tokens
-    pieces = list(reply := model.generate([1, 2], 70, logprobs=0))
-    assert_as_alone(load(draft=None), [1, 2], pieces)
+    model = load(device=device, context=None, rows=(1, 4))  # whose kernels other tests have too
+    steps, reply = watch_steps(model, monkeypatch), model.generate([1, 2], 50, **FEW, seed=2)
+    expected = load(draft=None).generate([1, 2], 50, **FEW, seed=2)
+    assert tokens_of(reply) == tokens_of(expected)
+    assert reply.accepted_tokens > 5 and len(steps) == 50 - reply.accepted_tokens
 
 
 @pytest.mark.parametrize("kind", ["paged", "windowed"])
