@@ -24,9 +24,7 @@ def load(tmp_path_factory):
     def load(kind="paged", device="cpu", context=320, rows=(1, 4, 8), **options):
         model = llm.load(file_of(kind), device, context, precision="exact", sequences=3, **options)
         # Any draft pays, however busy this machine is.
-        costs = model._requests.scheduler.speculation.costs = Costs(
-            dict.fromkeys(rows, 1), SIZES
-        )
+        costs = model._requests.scheduler.speculation.costs = Costs(dict.fromkeys(rows, 1), SIZES)
         costs.note = lambda *_: None
         return model
 

@@ -104,6 +104,7 @@ BODIES = {
     "the most bad values": (lambda: {"prompt": "", "stop": [1] * (MOST_VALUES - 9)}, "stop"),
     "more values": (lambda: {"prompt": [1] * (LARGE // 3)}, "values"),
     "many unknown fields": (lambda: user("") | {"x": {f"{n}": 0 for n in range(60000)}}, 200),
+    "too many scores": (lambda: {"prompt": ["1" * 999] * 64, "echo": True, "logprobs": 20}, "echo"),
     "a text to embed": (lambda: {"input": "1" * LARGE}, "characters"),
 }
 

@@ -13,6 +13,7 @@ from anygpu.serve._fields import also
 from anygpu.serve._generation import MOST_REPLIES, Generation, Replies, varied
 from anygpu.serve._job import Job, Json, Result
 
+MOST_ECHOED_SCORES = 1 << 18  # each takes hundreds of bytes until it is sent
 _DEFAULT_LENGTH = 16
 # What comes before the prompt, before the suffix, and before the text that goes between them.
 _INFILL_MARKERS = (
@@ -58,6 +59,11 @@ def answer(job: Job, body: object) -> Result:
         given = [_to_fill_in(model, prompt, request.suffix) for prompt in given]
     prompts = [model._prompt_ids(prompt, request.add_special_tokens) for prompt in given]
     model._room_after(max(prompts, key=len))
+    if request.echo and request.logprobs is not None:
+        scores = sum(map(len, prompts)) * request.n * (request.logprobs + 1)
+        if scores > MOST_ECHOED_SCORES:
+            message = f"echo would give {scores:,} scores, over the limit of {MOST_ECHOED_SCORES:,}"
+            raise ApiError(400, message, param="echo")
     replies = (
         model.generate(prompt, **varied(options, index))
         for prompt in prompts
