@@ -21,6 +21,15 @@ MODULES = (
     ".fft",
     ".random",
     ".special",
+    ".scipy.fft",
+    ".scipy.linalg",
+    ".scipy.ndimage",
+    ".scipy.signal",
+    ".scipy.sparse",
+    ".scipy.sparse.linalg",
+    ".scipy.spatial.distance",
+    ".scipy.special",
+    ".scipy.stats",
     ".tree_util",
     ".nn",
     ".nn.mixers",
@@ -44,7 +53,7 @@ MADE_BY_USERS = {
     "Target",
     "Vector",
 }
-SHOWN_IN_SUBCLASSES = {"DerivedDraws"}
+SHOWN_IN_SUBCLASSES = {"Stored", "Arithmetic", "_Indexed", "_Compressed", "_Listed", "DerivedDraws"}
 OPAQUE = {"Matrix", "Element"}  # their attributes are the compiler's
 _HOUSEKEEPING = re.compile(r"__(init|post_init|del|repr|reduce|getstate|setstate)__")
 
@@ -82,7 +91,11 @@ def is_ours(value):
 
 @functools.cache
 def _tree(cls):
-    return ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
+    except OSError:  # it names a public module as its own, and is defined beside its base
+        nodes = ast.parse(inspect.getsource(inspect.getmodule(cls.__base__))).body
+        return next(node for node in nodes if getattr(node, "name", "") == cls.__name__)
 
 
 def _fields(cls):
@@ -117,7 +130,7 @@ def _members(cls):
 
 
 def _described(name, value):
-    if inspect.isfunction(value):
+    if inspect.isfunction(value) and is_ours(value):
         return Name(name, value, signature_of(value), summary_of(value.__doc__))
     if inspect.isclass(value) and is_ours(value):
         signature = signature_of(value) if name in MADE_BY_USERS else ""

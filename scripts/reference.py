@@ -18,6 +18,11 @@ SUMMARIES = {
     "TYPES": f"The names of the formats: {', '.join(ag.quant.TYPES)}.",
     "Const": "`Const[int]` and the like annotate a parameter whose value is compiled in.",
     "Bytes": "A contiguous NumPy vector of `uint8`.",
+    "COUNTER": "The place of the draw counter among a row's sampling settings.",
+    "SETTINGS_WORDS": "The length of a row's sampling settings.",
+    "EDIT": "The NumPy dtype of one change to a logit: a token, a divisor and an offset.",
+    "NO_TOKEN": "What is sampled from a row that holds NaN, or in which every token is banned.",
+    "Compiled": "What `jit` gives: the function, with a method `compile`.",
     "ir": "The module below.",
     "Block": "A list of statements.",
     "Operand": "A `Value` or a `Constant`.",
@@ -27,15 +32,16 @@ SUMMARIES = {
 
 def summary(entry):
     value = entry.value
-    if entry.summary or inspect.isfunction(value):
+    if entry.summary or entry.signature:
         return entry.summary
     if inspect.isclass(value) and issubclass(value, np.generic):
         return "The dtypes. They are NumPy's own, and calling one gives a NumPy number."
     if isinstance(value, float):
         return "Python floats."
-    if type(value).__module__.startswith("anygpu.lang"):
+    if type(value).__module__.startswith(("anygpu.lang", "anygpu._numpy")):
         return inspect.getdoc(type(value)).split("\n\n")[0]
-    return SUMMARIES.get(entry.name, "")
+    is_numpys = value is getattr(np, entry.name, NotImplemented)
+    return SUMMARIES.get(entry.name, "NumPy's own." * is_numpys)
 
 
 def code(names):

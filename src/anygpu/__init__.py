@@ -34,6 +34,7 @@ _SUBPACKAGES = (
     "optim",
     "quant",
     "random",
+    "scipy",
     "special",
     "tree_util",
 )
@@ -76,6 +77,7 @@ _SOURCES = {
     "_numpy.files": (),
     "_numpy.pad_modes": (),
     "linalg": ("cross", "matrix_transpose", "tensordot", "vecdot"),
+    "special": ("i0",),
     "linalg._polynomials": (),
     "linalg._tensors": ("matvec", "vecmat"),
 }
@@ -112,6 +114,7 @@ if _typing.TYPE_CHECKING:
     from anygpu import optim as optim
     from anygpu import quant as quant
     from anygpu import random as random
+    from anygpu import scipy as scipy
     from anygpu import special as special
     from anygpu import tree_util as tree_util
     from anygpu._autodiff.control import *  # noqa: F403
@@ -155,6 +158,7 @@ if _typing.TYPE_CHECKING:
     from anygpu.linalg._polynomials import *  # noqa: F403
     from anygpu.linalg._tensors import matvec as matvec
     from anygpu.linalg._tensors import vecmat as vecmat
+    from anygpu.special import i0 as i0
 else:
 
     def _sources() -> _typing.Iterator[tuple[_typing.Any, _typing.Sequence[str]]]:

@@ -131,7 +131,7 @@ def test_rows_past_one_binding_are_taken_in_batches(call):
         (lambda x: ag.repeat(x, [1, 2], 0), ValueError, "repeat: 2 counts for axis 0"),
         (lambda x: ag.pad(x, -1), ValueError, "pad: widths.*-1"),
         (lambda x: ag.pad(x, [1, 2, 3]), ValueError, r"pad: widths \[1, 2, 3\]"),
-        (lambda x: ag.pad(x, 1, "mean"), ValueError, "pad: mode.*'mean'"),
+        (lambda x: ag.pad(x, 1, "mode"), ValueError, "pad: mode.*'mode'"),
         (lambda x: ag.pad(x[:0], 1, "wrap"), ValueError, "empty axis"),
         (lambda x: ag.roll(x, (1, 2, 3), (0, 1)), ValueError, "roll: shift"),
         (lambda x: ag.take_along_axis(x, [0]), ValueError, "take_along_axis: indices of shape"),

@@ -19,7 +19,7 @@ _STIRLING = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
 
 
 @functools.cache
-def _about_two(n: int) -> float:
+def about_two(n: int) -> float:
     """A Taylor coefficient of `log_gamma(2 + t) / t`, from ζ(n + 1) by Euler and Maclaurin."""
     if n == 0:
         return 1 - np.euler_gamma
@@ -38,7 +38,7 @@ def _of_positive(x: Any) -> Any:
         steps *= select(whole > k, t + k, 1.0)
     large = x >= _STIRLING_FROM
     logarithm = log(select(large, x, steps))
-    near = fma(t, series(t, _about_two, 0.5), select(whole < 2.0, -logarithm, logarithm))
+    near = fma(t, series(t, about_two, 0.5), select(whole < 2.0, -logarithm, logarithm))
     inverse = 1.0 / x
     terms = _STIRLING[: 3 if format_of(x).width == 32 else None]
     rest = fma(inverse, polynomial(inverse * inverse, terms), like(x, (math.log(math.tau) - 1) / 2))

@@ -1,0 +1,154 @@
+"""Time anygpu.scipy beside CuPy, or beside SciPy, and compare the results.
+
+python benchmarks/scientific.py [--device D] [--peer cupy|scipy] [--scale 1] [--only TEXT]
+"""
+
+import argparse
+import importlib
+import json
+import statistics
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import scipy.sparse
+
+import anygpu as ag
+
+MODULES = ("sparse", "sparse.linalg", "ndimage", "signal", "spatial.distance")
+RANDOM = np.random.default_rng(0)
+
+
+def library(xp, package, put, get, synchronize):
+    modules = {
+        name.split(".")[-1]: importlib.import_module(f"{package}.{name}") for name in MODULES
+    }
+    return SimpleNamespace(xp=xp, put=put, get=get, synchronize=synchronize, **modules)
+
+
+def peer(name):
+    if name == "scipy":
+        return library(np, "scipy", np.asarray, np.asarray, lambda: None)
+    cupy = importlib.import_module("cupy")
+    return library(cupy, "cupyx.scipy", cupy.asarray, cupy.asnumpy, cupy.cuda.Device().synchronize)
+
+
+def floats(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def laplacian(points):
+    side = round(points ** (1 / 3))
+    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
+    return scipy.sparse.kronsum(scipy.sparse.kronsum(line, line), line, "csr")
+
+
+def power_law(nodes):
+    rows, columns = (nodes * RANDOM.random((2, 16 * nodes)) ** 3).astype(np.int32)
+    names = RANDOM.permutation(nodes)
+    return scipy.sparse.csr_array(
+        (floats(len(rows)), (names[rows], names[columns])), (nodes, nodes)
+    )
+
+
+def placed(side, value):
+    if isinstance(value, np.ndarray):
+        return side.put(value)
+    parts = tuple(map(side.put, (value.data, value.indices, value.indptr)))
+    return side.sparse.csr_matrix(parts, shape=value.shape)
+
+
+def cases(scale):
+    """A name, what makes the inputs, and the call."""
+    points, edge = int(4e6 * scale), 2 * int(2048 * scale**0.5)
+
+    def with_vector(matrix):
+        return matrix, floats(matrix.shape[1]).astype(matrix.dtype)
+
+    def spectral(side, u, k):
+        return side.xp.fft.irfft2(side.xp.fft.rfft2(u) * k)
+
+    yield (
+        "mat-vec, 3D Laplacian, f64",
+        lambda: with_vector(laplacian(points)),
+        lambda s, a, x: a @ x,
+    )
+    yield "mat-vec, power law", lambda: with_vector(power_law(points // 4)), lambda s, a, x: a @ x
+    yield (
+        "cg, 200 steps, f64",
+        lambda: with_vector(laplacian(points // 4)),
+        lambda s, a, b: s.linalg.cg(a, b, rtol=1e-30, maxiter=200)[0],
+    )
+    yield (
+        "gaussian_filter, sigma 3",
+        lambda: [floats(edge, edge)],
+        lambda s, x: s.ndimage.gaussian_filter(x, 3),
+    )
+    yield (
+        "median_filter, 5 by 5",
+        lambda: [floats(edge, edge)],
+        lambda s, x: s.ndimage.median_filter(x, 5),
+    )
+    yield (
+        "fftconvolve, 63 by 63",
+        lambda: [floats(edge, edge), floats(63, 63)],
+        lambda s, x, k: s.signal.fftconvolve(x, k, "same"),
+    )
+    yield (
+        "cdist, 64 dimensions",
+        lambda: [floats(edge, 64), floats(edge, 64)],
+        lambda s, a, b: s.distance.cdist(a, b),
+    )
+    yield (
+        "irfft2(rfft2(u) * k)",
+        lambda: [floats(edge, edge), floats(edge, edge // 2 + 1)],
+        spectral,
+    )
+
+
+def measure(side, call, inputs, repeats):
+    arguments = [placed(side, value) for value in inputs]
+    result, times = side.get(call(side, *arguments)), []
+    for _ in range(repeats + 1):
+        side.synchronize()
+        start = time.perf_counter()
+        call(side, *arguments)
+        side.synchronize()
+        times.append(time.perf_counter() - start)
+    return result, 1e3 * statistics.median(times[1:])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device")
+    parser.add_argument("--peer", choices=["cupy", "scipy"], default="cupy")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the count of elements")
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--only", default="", help="a part of a case's name")
+    options = parser.parse_args()
+    device = ag.get_device(options.device)
+    ours = library(
+        ag, "anygpu.scipy", lambda x: ag.asarray(x, device=device), np.asarray, device.synchronize
+    )
+    theirs, all_agree = peer(options.peer), True
+    for name, make, call in cases(options.scale):
+        if options.only not in name:
+            continue
+        inputs = make()
+        got, milliseconds = measure(ours, call, inputs, options.repeats)
+        row = {"case": name, "device": device.adapter.description, "ms": milliseconds}
+        try:
+            wanted, peer_milliseconds = measure(theirs, call, inputs, options.repeats)
+        except (ImportError, RuntimeError) as error:  # CuPy's cdist needs a further package
+            row["peer_error"] = str(error)
+            wanted, peer_milliseconds = measure(peer("scipy"), call, inputs, 1)[0], None
+        error = float(np.abs(got - wanted).max() / np.abs(wanted).max())
+        speed = peer_milliseconds and peer_milliseconds / milliseconds
+        all_agree &= error < 1e-4
+        row |= {f"{options.peer}_ms": peer_milliseconds, "speed": speed, "error": error}
+        print(json.dumps(row), flush=True)
+    return 0 if all_agree else "some results differ"
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

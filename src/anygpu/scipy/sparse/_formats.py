@@ -1,0 +1,144 @@
+"""The classes that users hold, and their indexing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, cast
+
+import anygpu as ag
+from anygpu import tree_util
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu.scipy.sparse._arithmetic import Arithmetic
+from anygpu.scipy.sparse._base import CLASSES, Stored
+from anygpu.scipy.sparse._pattern import Pattern
+from anygpu.scipy.sparse._row_sums import ragged
+
+
+class _Indexed(Arithmetic):
+    def _chosen(self, key: Any, axis: int) -> Array:
+        """Indices that have been checked."""
+        extent = self.shape[axis]
+        if isinstance(key, slice):
+            return ag.arange(*key.indices(extent), dtype=dtypes.int32, device=self.device)
+        index = ag.asarray(key, device=self.device)
+        if index.dtype == dtypes.bool_ and index.shape == (extent,):
+            index = ag.flatnonzero(index)
+        if index.size and (
+            index.dtype.kind not in "iu" or int(index.min()) < -extent or int(index.max()) >= extent
+        ):
+            raise IndexError(
+                f"an index of a sparse matrix is no integer from {-extent} to {extent - 1}"
+            )
+        return (index.astype(dtypes.int64) % max(extent, 1)).astype(dtypes.int32)
+
+    def _rows(self, chosen: Array) -> Self:
+        pointers, columns, order, _ = self._grouped(0)
+        starts = pointers[chosen]
+        pointers, _, places = ragged(starts, pointers[chosen + 1] - starts)
+        pattern = Pattern((chosen.size, self.shape[1]), None, columns[places], pointers)
+        return self._made(pattern, self.data[places if order is None else order[places]])
+
+    def __getitem__(self, key: Any) -> Any:
+        keys: Sequence[Any] = key if isinstance(key, tuple) else (key,)
+        if not 1 <= len(keys) <= 2 or any(each is None for each in keys):
+            raise IndexError(f"a sparse matrix takes one index or two, not {key!r}")
+        keys = [slice(None) if each is ... else each for each in (*keys, ...)][:2]
+        rows, columns = (self._chosen(each, axis) for axis, each in enumerate(keys))
+        is_mesh = (
+            rows.shape[1:] == (1,) and columns.ndim in (1, 2) and columns.shape[-1] == columns.size
+        )
+        if not is_mesh and not any(isinstance(each, slice) for each in keys):
+            values = self._at(rows, columns)
+            return ag.atleast_2d(values) if self._is_matrix and values.ndim else values
+        if (not is_mesh and max(rows.ndim, columns.ndim) > 1) or not (
+            self._is_matrix or min(rows.ndim, columns.ndim)
+        ):
+            raise NotImplementedError(
+                "sparse arrays here have two dimensions; for one row write `A[[i]]`"
+            )
+        result = self._rows(rows.reshape(-1))
+        if not (isinstance(keys[1], slice) and keys[1] == slice(None)):
+            result = result.T._rows(columns.reshape(-1)).T
+        return result.asformat(self.format)
+
+
+class _Compressed(_Indexed):
+    @property
+    def indices(self) -> Array:
+        """A copy of each entry's column; with compressed columns, of its row."""
+        return self._pattern.coordinate(1).copy()
+
+    @property
+    def indptr(self) -> Array:
+        """A copy of where each row, or column, begins among the entries."""
+        return cast(Array, self._pattern.pointers).copy()
+
+
+class _Listed(_Indexed):
+    @property
+    def row(self) -> Array:
+        """A copy of each entry's row."""
+        return self._entries()[0].copy()
+
+    @property
+    def col(self) -> Array:
+        """A copy of each entry's column."""
+        return self._entries()[1].copy()
+
+    @property
+    def coords(self) -> tuple[Array, Array]:
+        """`row` and `col`."""
+        return self.row, self.col
+
+
+class csr_array(_Compressed):
+    """Compressed rows, of a matrix, a shape, `(data, indices, indptr)` or `(data, (row, col))`."""
+
+    format = "csr"
+
+
+class csc_array(_Compressed):
+    """As `csr_array`, with compressed columns."""
+
+    format = "csc"
+
+
+class coo_array(_Listed):
+    """Entries with coordinates: from a matrix, `(data, (row, col))` or a shape."""
+
+    format = "coo"
+
+
+class csr_matrix(_Compressed):
+    """As `csr_array`, but `*` is the matrix product."""
+
+    format, _is_matrix = "csr", True
+
+
+class csc_matrix(_Compressed):
+    """As `csc_array`, but `*` is the matrix product."""
+
+    format, _is_matrix = "csc", True
+
+
+class coo_matrix(_Listed):
+    """As `coo_array`, but `*` is the matrix product."""
+
+    format, _is_matrix = "coo", True
+
+
+def _flatten(x: Stored) -> tuple[list[Array], Any]:
+    return [x._data], (type(x), x._pattern, x._flipped)
+
+
+def _unflatten(structure: Any, leaves: Iterable[Array]) -> Any:
+    made = object.__new__(structure[0])
+    (_, made._pattern, made._flipped), (made._data,) = structure, leaves
+    return made
+
+
+for _kind in (csr_array, csc_array, coo_array, csr_matrix, csc_matrix, coo_matrix):
+    CLASSES[_kind.format, _kind._is_matrix] = _kind
+    tree_util.register_pytree_node(_kind, _flatten, _unflatten)
+    _kind.__module__ = "anygpu.scipy.sparse"  # where pickle finds it

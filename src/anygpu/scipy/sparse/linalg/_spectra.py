@@ -1,0 +1,174 @@
+"""A few eigenvalues or singular values, by Lanczos's process with thick restarts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import anygpu as ag
+from anygpu._core import dtypes
+from anygpu._core.array import Array
+from anygpu._ops.operands import beside
+from anygpu.scipy._arguments import one_of, refuse
+from anygpu.scipy.sparse.linalg._krylov import norm_of, orthogonalized
+from anygpu.scipy.sparse.linalg._operators import LinearOperator, aslinearoperator, working_dtype
+
+
+class ArpackNoConvergence(RuntimeError):
+    """Has SciPy's name. It holds the `eigenvalues` and `eigenvectors` that did converge."""
+
+    def __init__(self, message: str, eigenvalues: Any = None, eigenvectors: Any = None) -> None:
+        super().__init__(message)
+        self.eigenvalues, self.eigenvectors = eigenvalues, eigenvectors
+
+
+def _most_wanted_first(values: NDArray[Any], which: str) -> NDArray[Any]:
+    """The `values` rise."""
+    ranks = np.arange(len(values))
+    from_both_ends = np.minimum(ranks + 0.5, ranks[::-1])
+    keys = {"LM": -abs(values), "SM": abs(values), "LA": -ranks, "SA": ranks, "BE": from_both_ends}
+    return np.argsort(keys[which], kind="stable")
+
+
+def _lanczos(
+    matrix: LinearOperator,
+    start: Array,
+    k: int,
+    which: str,
+    length: int,
+    restarts: int,
+    tol: float,
+    draws: Any,
+) -> tuple[NDArray[Any], Array, bool]:
+    """The values that converged, rising; their vectors, as rows; and whether there are `k`."""
+    eps = float(np.finfo(start.dtype).eps)
+    basis = ag.empty((length, start.size), start.dtype, device=start.device)
+    projected = np.zeros((length, length), np.result_type(start.dtype, np.float64))
+    w, size, kept, greatest = start, float(norm_of(start)), 0, 0.0
+    for cycle in range(1, restarts + 1):
+        for step in range(kept, length):
+            if size <= eps * greatest:  # the space is invariant, so go on in any other direction
+                w = draws.standard_normal(w.size, dtypes.real_of(w.dtype)).astype(w.dtype)
+                w = orthogonalized(basis[:step], w)[0]
+                size = float(norm_of(w))
+            basis[step] = w / size
+            w, column = orthogonalized(basis[: step + 1], matrix.matvec(basis[step]))
+            if not np.isfinite(column).all():
+                raise ValueError("eigsh: a product with the matrix is not finite")
+            projected[: step + 1, step], size = column[:-1], float(column[-1].real)
+            greatest = max(greatest, float(np.linalg.norm(column)))
+        values, vectors = np.linalg.eigh(projected, "U")
+        order = _most_wanted_first(values, which)
+        # The small problem is solved no better than to its own rounding.
+        bounds = np.maximum((tol or eps) * abs(values), np.finfo(float).eps * greatest)
+        found = [
+            index
+            for index in order[:k]
+            if size * abs(vectors[-1, index]) <= bounds[index] or length == start.size
+        ]
+        if len(found) == k or cycle == restarts:
+            break
+        kept = k + (length - k) // 2
+        basis[:kept] = ag.asarray(vectors[:, order[:kept]].T, w.dtype, device=w.device) @ basis
+        projected[:kept, :kept] = np.diag(values[order[:kept]])
+    found.sort()
+    rows = ag.asarray(vectors[:, found].T, w.dtype, device=w.device) @ basis
+    return values[found], rows, len(found) == k
+
+
+def eigsh(
+    A: Any,
+    k: int = 6,
+    M: Any = None,
+    sigma: float | None = None,
+    which: str = "LM",
+    v0: Any = None,
+    ncv: int | None = None,
+    maxiter: int | None = None,
+    tol: float = 0,
+    return_eigenvectors: bool = True,
+    Minv: Any = None,
+    OPinv: Any = None,
+    mode: str = "normal",
+    rng: Any = None,
+) -> Any:
+    """`k` eigenvalues of a Hermitian matrix, rising, and their vectors.
+
+    A `sigma` needs `OPinv`, which solves with `A - sigma * I`.
+    """
+    refuse("eigsh", M=M, Minv=Minv, mode=mode != "normal")
+    if (sigma is None) != (OPinv is None):
+        raise NotImplementedError(
+            "eigsh has no sparse factorization, so `sigma` and `OPinv` go together"
+        )
+    one_of("eigsh", "which", which, ("LM", "SM", "LA", "SA", "BE"))
+    matrix = aslinearoperator(A, device=v0.device if isinstance(v0, Array) else None)
+    device, size = matrix._device or (v0.device if isinstance(v0, Array) else None), matrix.shape[0]
+    length = min(size, max(2 * k + 1, 20) if ncv is None else ncv)
+    if matrix.shape[1] != size or not 0 < k < length:
+        raise ValueError(
+            f"eigsh needs a square matrix and 0 < k < ncv <= n, "
+            f"not shape {matrix.shape} with k = {k} and ncv = {length}"
+        )
+    matrix = matrix if OPinv is None else aslinearoperator(OPinv, device=device)
+    draws = ag.random.default_rng(0 if rng is None else rng, device=device)
+    like = ag.empty(0, matrix.dtype, device=draws.device)
+    start = draws.standard_normal(size, dtypes.float32) if v0 is None else beside("eigsh", like, v0)
+    start = start.reshape(size).astype(working_dtype([matrix], like))
+    values, rows, is_done = _lanczos(
+        matrix,
+        start,
+        k,
+        which,
+        length,
+        max(10 * size if maxiter is None else maxiter, 1),
+        tol,
+        draws,
+    )
+    if sigma is not None:
+        order = np.argsort(1 / values)
+        values, rows = sigma + 1 / values[order], rows[order]
+    found = ag.asarray(values, dtypes.real_of(rows.dtype), device=rows.device)
+    if not is_done:
+        raise ArpackNoConvergence(
+            f"No convergence: {len(values)} of {k} eigenvectors converged", found, rows.T
+        )
+    return (found, rows.T) if return_eigenvectors else found
+
+
+def svds(
+    A: Any,
+    k: int = 6,
+    ncv: int | None = None,
+    tol: float = 0,
+    which: str = "LM",
+    v0: Any = None,
+    maxiter: int | None = None,
+    return_singular_vectors: bool | str = True,
+    solver: str = "arpack",
+    rng: Any = None,
+    options: Any = None,
+) -> Any:
+    """`u`, `s` and `vh` for the `k` largest or smallest singular values, rising."""
+    refuse("svds", solver=solver != "arpack", options=options)
+    one_of("svds", "which", which, ("LM", "SM"))
+    one_of("svds", "return_singular_vectors", return_singular_vectors, (True, False, "u", "vh"))
+    matrix = aslinearoperator(A)
+    is_wide = matrix.shape[0] < matrix.shape[1]
+    tall = matrix.H if is_wide else matrix
+    _, vectors = eigsh(
+        tall.H @ tall, k, which=which, v0=v0, ncv=ncv, maxiter=maxiter, tol=tol**2, rng=rng
+    )
+    # Squaring lost half the digits of small values, which the matrix itself gives back.
+    u, s, vh = ag.linalg.svd(tall.matmat(vectors), full_matrices=False)
+    u, s, vh = u[:, ::-1], s[::-1], vh[::-1] @ vectors.conj().T
+    u, vh = (vh.conj().T, u.conj().T) if is_wide else (u, vh)
+    if not return_singular_vectors:
+        return s
+    return (
+        None if return_singular_vectors == "vh" else u,
+        s,
+        None if return_singular_vectors == "u" else vh,
+    )

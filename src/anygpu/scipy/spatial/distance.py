@@ -1,0 +1,210 @@
+"""The distances between all pairs of points, each summed directly so that near ones stay exact."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import anygpu as ag
+from anygpu._compiler.fused_io import Reader, Writer
+from anygpu._core import dtypes
+from anygpu._core.array import Array, allocate
+from anygpu._core.kernel import launch
+from anygpu._integers import ceil_div
+from anygpu._ops.components import check_ordered
+from anygpu._ops.map.arithmetic import greater_of
+from anygpu._ops.operands import arrays_of
+from anygpu._ops.requiring import require
+from anygpu._ops.rows import row_reader, row_writer
+from anygpu._runtime.launcher import Kernel
+from anygpu.lang import Const, Vector, global_id, i32, power, select, sqrt, u32, unroll
+from anygpu.lang._floats import like
+from anygpu.scipy._arguments import as_floats, one_of, refuse
+from anygpu.scipy._arguments import lacking as _lacking
+
+__all__ = ["cdist", "pdist", "squareform"]
+
+_ROWS = 8  # that one invocation takes, so that it loads each coordinate of its column once
+
+
+class _Metric(NamedTuple):
+    terms: Callable[[Any, Any, Any], list[Any]]  # of two coordinates and the exponent
+    finish: Callable[[list[Any], Any], Any] = lambda totals, p: totals[0]
+    combine: Callable[[Any, Any], Any] = operator.add
+
+
+def _ratio(top: Any, bottom: Any) -> Any:
+    return select(bottom == 0.0, 0.0, top / bottom)
+
+
+def _squares(a: Any, b: Any, p: Any) -> list[Any]:
+    return [(a - b) * (a - b)]
+
+
+def _flags(a: Any, *tests: Any) -> list[Any]:
+    return [select(test, like(a, 1.0), 0.0) for test in tests]
+
+
+_METRICS = {
+    "euclidean": _Metric(_squares, lambda totals, p: sqrt(totals[0])),
+    "sqeuclidean": _Metric(_squares),
+    "cityblock": _Metric(lambda a, b, p: [abs(a - b)]),
+    "chebyshev": _Metric(lambda a, b, p: [abs(a - b)], combine=greater_of),
+    "minkowski": _Metric(lambda a, b, p: [power(abs(a - b), p)], lambda t, p: power(t[0], 1.0 / p)),
+    "canberra": _Metric(lambda a, b, p: [_ratio(abs(a - b), abs(a) + abs(b))]),
+    "braycurtis": _Metric(lambda a, b, p: [abs(a - b), abs(a + b)], lambda t, p: t[0] / t[1]),
+    "hamming": _Metric(lambda a, b, p: _flags(a, a != b, True), lambda t, p: t[0] / t[1]),
+    "jaccard": _Metric(
+        lambda a, b, p: _flags(a, (a != 0.0) != (b != 0.0), (a != 0.0) | (b != 0.0)),
+        lambda t, p: _ratio(*t),
+    ),
+    "cosine": _Metric(_squares, lambda totals, p: totals[0] * 0.5),  # of unit vectors
+}
+_OF_MOVED_POINTS = {"correlation": "cosine", "seuclidean": "euclidean", "mahalanobis": "euclidean"}
+_OPTIONS = {"minkowski": {"p", "w"}, "seuclidean": {"V"}, "mahalanobis": {"VI"}}
+_WEIGHT_EXPONENTS = {
+    "euclidean": 0.5,
+    "sqeuclidean": 0.5,
+    "cosine": 0.5,
+    "cityblock": 1,
+    "braycurtis": 1,
+}
+
+
+@Kernel
+def _distances(
+    out: Writer,
+    a: Reader,
+    b: Reader,
+    exponent: Reader,
+    metric: Const[str],
+    is_condensed: Const[bool],
+    rows: i32,
+    columns: i32,
+    width: i32,
+) -> None:
+    """`b` has a row for each coordinate."""
+    column, top, chosen = global_id(0), global_id(1) * _ROWS, _METRICS[metric]
+    if column < columns and top < (column if is_condensed else rows):
+        p = exponent.load(0, 0)[0]
+        totals = [[like(p, 0.0) for _ in chosen.terms(p, p, p)] for _ in unroll(_ROWS)]
+        for k in range(width):
+            own = b.load(k, column)[0]
+            for i in unroll(_ROWS):
+                terms = chosen.terms(a.load(min(top + i, rows - 1), k)[0], own, p)
+                totals[i] = [chosen.combine(*pair) for pair in zip(totals[i], terms, strict=True)]
+        for i in unroll(_ROWS):
+            row, result = top + i, Vector([chosen.finish(totals[i], p)])
+            if not is_condensed:
+                if row < rows:
+                    out.store(row, column, result)
+            elif row < column:
+                start = i32(u32(row) * u32(2 * rows - row - 1) >> 1)
+                out.store(0, start + (column - row - 1), result)
+
+
+def _moved(name: str, sets: list[Array], metric: str, options: dict[str, Any]) -> list[Array]:
+    """Points whose plain distances are the weighted or normalized ones of these."""
+    given = {
+        key: ag.asarray(x, sets[0].dtype, device=sets[0].device)
+        for key, x in options.items()
+        if x is not None
+    }
+    if "w" in given:
+        require(given["w"] >= 0, f"{name}: the weights must not be negative")
+        sets = [
+            x * given["w"] ** (_WEIGHT_EXPONENTS.get(metric) or 1 / given.get("p", 2)) for x in sets
+        ]
+    elif metric == "seuclidean":
+        scale = ag.sqrt(given["V"] if "V" in given else ag.var(ag.concat(sets), 0, ddof=1))
+        sets = [x / scale for x in sets]
+    elif metric == "mahalanobis":
+        inverse = (
+            given["VI"]
+            if "VI" in given
+            else ag.linalg.inv(ag.atleast_2d(ag.cov(ag.concat(sets).T)))
+        )
+        values, vectors = ag.linalg.eigh((inverse + inverse.T) / 2)
+        require(values >= -1e-6 * values.max(), f"{name}: VI must be positive semidefinite")
+        sets = [(x - sets[0][:1]) @ (vectors * ag.sqrt(abs(values))) for x in sets]
+    elif metric == "correlation":
+        sets = [x - x.mean(axis=1, keepdims=True) for x in sets]
+    if metric in ("cosine", "correlation"):
+        sets = [x / ag.linalg.vector_norm(x, axis=1, keepdims=True) for x in sets]
+    return sets
+
+
+def _between(
+    name: str, given: Sequence[Any], metric: Any, out: Array | None, options: dict[str, Any]
+) -> Array:
+    if callable(metric):
+        raise NotImplementedError(f"{name} on anygpu arrays takes a metric's name, not a function")
+    one_of(name, "metric", metric, [*_METRICS, *_OF_MOVED_POINTS])
+    known = _OPTIONS.get(metric, {"w"} if metric in _WEIGHT_EXPONENTS else set())
+    refuse(f"{name} with {metric!r}", **{key: x for key, x in options.items() if key not in known})
+    sets = arrays_of(name, *given)
+    check_ordered(name, *sets)
+    if any(x.ndim != 2 or x.shape[1] != sets[0].shape[1] for x in sets):
+        raise ValueError(f"{name} takes points as rows of one width, not {[x.shape for x in sets]}")
+    p = options.get("p", 2.0)
+    if metric == "minkowski":
+        if not 0 < p <= (math.inf if options.get("w") is None else 1e300):
+            raise ValueError(f"{name}: p must be positive, and finite with weights, not {p}")
+        metric = {1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}.get(p, metric)
+    dtype = dtypes.promote_all(as_floats(x[:0]).dtype for x in sets)
+    sets = _moved(name, [x.astype(dtype, copy=False) for x in sets], metric, options)
+    (rows, width), columns, is_condensed = sets[0].shape, len(sets[-1]), len(sets) == 1
+    shape = (rows * (rows - 1) // 2,) if is_condensed else (rows, columns)
+    result = allocate(shape, dtype, sets[0].device)
+    if not width:
+        result[...] = 0
+    elif result.size:
+        readers = map(
+            row_reader, (sets[0], sets[-1].T.copy(), ag.full(1, p, dtype, device=result.device))
+        )
+        job = _OF_MOVED_POINTS.get(metric, metric), is_condensed, rows, columns, width
+        grid = {"threads": (columns, ceil_div(rows, _ROWS)), "work": 3 * rows * columns * width}
+        launch(_distances(row_writer(result), *readers, *job, **cast(Any, grid)))
+    if out is None:
+        return result
+    if not isinstance(out, Array) or out.shape != shape:
+        raise ValueError(f"{name}: `out` must be an anygpu array of shape {shape}")
+    out[...] = result
+    return out
+
+
+def cdist(
+    XA: Any, XB: Any, metric: str = "euclidean", *, out: Array | None = None, **kwargs: Any
+) -> Array:
+    """The distance from each row of `XA` to each row of `XB`."""
+    return _between("cdist", [XA, XB], metric, out, kwargs)
+
+
+def pdist(X: Any, metric: str = "euclidean", *, out: Array | None = None, **kwargs: Any) -> Array:
+    """The distance between each pair of rows, in the order of an upper triangle."""
+    return _between("pdist", [X], metric, out, kwargs)
+
+
+def squareform(X: Any, force: str = "no", checks: bool = True) -> Array:
+    """The matrix of what `pdist` gives, or the reverse."""
+    x = ag.asarray(X)
+    one_of("squareform", "force", force, ("no", "tomatrix" if x.ndim == 1 else "tovector"))
+    count = (1 + math.isqrt(1 + 8 * x.size)) // 2 if x.ndim == 1 else len(x)
+    if x.shape not in ((count * (count - 1) // 2,), (count, count)):
+        raise ValueError(f"squareform: no set of points has distances of shape {x.shape}")
+    above = ag.triu_indices(count, 1, device=x.device)
+    if x.ndim == 2:
+        if checks:
+            require(
+                (x == x.T) & (x.diagonal() == 0),
+                "squareform takes a symmetric matrix with a diagonal of zeros",
+            )
+        return x[above]
+    matrix = ag.zeros((count, count), x.dtype, device=x.device)
+    matrix[above], matrix[above[::-1]] = x, x
+    return matrix
+
+
+__getattr__ = _lacking(__name__)

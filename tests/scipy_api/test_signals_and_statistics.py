@@ -1,0 +1,110 @@
+"""Signals, transforms, distances, dense linear algebra and statistics, against SciPy's."""
+# ruff: noqa: E501
+
+import importlib
+
+import numpy as np
+import pytest
+from expressions import assert_agrees, lines
+
+RANDOM = np.random.default_rng(0)
+ARRAYS = {
+    "x": RANDOM.normal(size=3000),
+    "xs": RANDOM.normal(size=(3, 2500)),
+    "a": RANDOM.normal(size=(9, 6)),
+    "k": RANDOM.normal(size=(4, 3)),
+    "q": RANDOM.normal(size=(6, 6)),
+    "n": RANDOM.integers(0, 5, (7, 6)),
+}
+CASES = {
+    "signal": """
+[(m.convolve(a, k, mode), m.correlate(k, a * 1j, mode), m.fftconvolve(k, a, mode)) for mode in ("full", "same", "valid")]
+m.convolve(n, n[:2]), m.convolve(x, x[:200], "same"), m.oaconvolve(xs, k[:1], "same", 1), m.fftconvolve(a, k[:1])
+m.convolve2d(a, k, "same", "symm"), m.correlate2d(a, k, "same"), m.convolve2d(a, k, fillvalue=2), m.correlate2d(k, a, "valid")
+m.medfilt(x, 5), m.savgol_filter(xs, 7, 2, 1, 0.5), m.savgol_filter(x, 6, 2), m.hilbert(a, 12, 0), m.detrend(a, 0, bp=4)
+B, A = m.butter(3, 0.2); m.lfilter(B, A, xs), m.lfilter(B, A, a, 0, k[:3, :1]), m.filtfilt(B, A, x)
+m.lfilter([1, 2, 3], 2, x, zi=[1, 2]), m.lfilter([1], [1, -1.001], x), m.lfilter([1], [1, -1], x), m.lfilter([1], [1, 0.5j], x)
+S = m.ellip(7, 1, 60, 0.02, output="sos"); m.sosfilt(S, x, zi=k[:, :2] * 1e-3), m.sosfiltfilt(S, xs.T, 0, "even")
+m.upfirdn(k[0], a, 5, 3, 0), m.resample_poly(x, 6, 4), m.resample_poly(xs, 1, 3, 1, [1, 2, 2, 1])
+m.decimate(x, 4), m.decimate(x, 3, ftype="fir"), m.decimate(x, 7, 8, "fir", zero_phase=False)
+m.resample(a, 4), m.resample(a * 1j, 9, axis=1), m.resample(x[:10], 16, np.arange(10), window="hann")
+m.welch(xs, 50, nperseg=100), m.welch(xs.T * 1j, axis=0, average="median", scaling="spectrum"), m.periodogram(x, nfft=255)
+m.csd(x, xs[0], detrend="linear"), m.coherence(xs[1], xs[0]), m.spectrogram(xs), m.spectrogram(x, mode="magnitude")
+f, t, Z = m.stft(xs, 8, nperseg=64, noverlap=40, boundary="odd"); f, t, Z, m.istft(Z[0], 8, noverlap=40)
+""",
+    "fft": """
+[f(a, type, norm=norm) for f in (m.dct, m.dst, m.idct, m.idst) for type in (1, 2, 3, 4) for norm in (None, "ortho")]
+m.dctn(a * 1j, s=(4, 8)), m.idstn(n, 3, axes=0), m.dct(a.astype("f4"), norm="forward", orthogonalize=True)
+m.rfft(a, workers=2), m.ifftn(a, s=[-1]), m.irfft2(a), [m.next_fast_len(t, True) for t in (0, 1, 7, 1021)]
+""",
+    "spatial.distance": """
+[m.cdist(a, q, name) for name in "euclidean cityblock chebyshev cosine correlation canberra braycurtis".split()]
+m.pdist(n, "hamming"), m.pdist(n > 1, "jaccard"), m.pdist(a, "seuclidean"), m.cdist(a, q, "mahalanobis")
+m.cdist(a, q, "minkowski", p=3, w=abs(q[0])), m.pdist(a + 1e6, "sqeuclidean"), m.pdist(a[:1])
+square = m.squareform(m.pdist(xs.T[:40])); square, m.squareform(square)
+""",
+    "linalg": """
+m.expm(q), m.expm(xs[:, :9].reshape(3, 3, 3) * [[[0]], [[1]], [[9j]]]), m.expm(q[:2, :2] * [[1, 1e8], [0, 1]])
+m.sqrtm(q @ q + 9 * np.eye(6)), m.sqrtm(q), m.sqrtm(a.T @ a), m.sqrtm(q + q.T), m.logm(q), m.logm(m.expm(q / 3))
+P = a.T @ a; m.cho_solve(m.cho_factor(P), q), m.cholesky(P, True), m.solve(P + np.tril(q, -1), q, assume_a="pos")
+F = m.lu_factor(q + 1j * q.T); F, [m.lu_solve(F, a[0], trans) for trans in (0, 1, 2)], m.lu(a), m.lu(q, p_indices=True)
+m.solve_triangular(q, a.T, "T", lower=True), m.solve(q, a[0], True, assume_a="sym"), m.inv(q), m.det(q)
+[(w, abs(v)) for type in (1, 2, 3) for w, v in [m.eigh(q, a.T @ a, type=type, subset_by_index=(1, 3))]]
+m.eigvalsh(q, lower=False, subset_by_value=(0, 9)), abs(m.qr(a, mode="economic")[1]), m.svd(a, compute_uv=False)
+m.toeplitz(a[0], k[0]), m.circulant(a[0]), m.hankel(a[0]), m.block_diag(a, n[0], 3)
+""",
+    "stats": """
+m.moment(a, [1, 3]), m.skew(a, 1, False), m.kurtosis(a, None, False, False), m.skew(a * 0 + 0.1), tuple(m.describe(a))
+a[1, 2] = np.nan; m.sem(a), m.variation(a, nan_policy="omit"), m.zscore(a, 1, 1, "omit"), m.kurtosis(a, nan_policy="omit", keepdims=True)
+m.gmean(n + 1, 1, weights=abs(q[0])), m.hmean(n), m.trim_mean(a, 0.2), m.iqr(a, 0, scale="normal"), m.median_abs_deviation(a)
+[m.rankdata(n, method, axis=axis) * 1.0 for method in ("average", "min", "max", "dense", "ordinal") for axis in (None, 0)]
+a[1, 2] = np.nan; m.rankdata(a, axis=1), m.rankdata(a, "min", nan_policy="omit")
+tuple(m.pearsonr(xs[0], xs[1])), tuple(m.pearsonr(a[:6], q, alternative="less", axis=1)), tuple(m.spearmanr(n[0], a[0]))
+""",
+    "special": """
+m.softmax(a * 500, 1), m.log_softmax(a), m.logsumexp(a, 0, b=q[0], return_sign=True), m.logsumexp(a - np.inf)
+""",
+}
+
+
+def check(module, code, device, arrays=ARRAYS):
+    theirs, ours = (
+        pytest.importorskip(f"scipy.{module}"),
+        importlib.import_module(f"anygpu.scipy.{module}"),
+    )
+    assert_agrees(code, arrays, device, {"m": theirs, "np": np}, {"m": ours, "np": np}, 1e-10)
+
+
+@pytest.mark.many_kernels
+@pytest.mark.parametrize(
+    ("module", "code"), [(name, code) for name, text in CASES.items() for code in lines(text)]
+)
+def test_as_scipy(module, code, device):
+    check(module, code, device)
+
+
+@pytest.mark.smoke
+def test_each_kernel_on_each_device(device):
+    arrays = {name: values.astype("f4") for name, values in ARRAYS.items()}
+    check(
+        "signal",
+        "m.lfilter(k[0], k[0, :2] * 0 + 1, x[:99]), m.upfirdn(k[0], a, 2, 3)",
+        device,
+        arrays,
+    )
+    check("spatial.distance", 'm.cdist(a, q).astype("f4"), m.pdist(a).astype("f4")', device, arrays)
+
+
+@pytest.mark.parametrize(
+    ("module", "code", "option"),
+    [
+        ("signal", "m.upfirdn([1], [1], mode='wrap')", "mode"),
+        ("signal", "m.filtfilt([1], [1], [1], method='gust')", "method"),
+        ("spatial.distance", "m.pdist([[1]], 'hamming', w=[1])", "w"),
+        ("linalg", "m.qr([[1]], pivoting=True)", "pivoting"),
+        ("ndimage", "m.distance_transform_edt([1], return_indices=True)", "return_indices"),
+    ],
+)
+def test_an_option_that_is_lacking_is_named(module, code, option):
+    with pytest.raises(NotImplementedError, match=f"`{option}`"):
+        eval(code, {"m": importlib.import_module(f"anygpu.scipy.{module}")})

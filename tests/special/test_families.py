@@ -1,0 +1,100 @@
+"""The gamma, beta, Bessel and elliptic families, against SciPy's over many magnitudes."""
+
+import numpy as np
+import pytest
+
+import anygpu as ag
+from anygpu import special
+
+RANDOM = np.random.default_rng(0)
+POSITIVE = np.r_[10 ** RANDOM.uniform(-12, 2.8, 150), RANDOM.uniform(0, 40, 150), 1, 2, 25, 0]
+REAL = np.r_[POSITIVE, -POSITIVE[:-1], np.nan]
+SHAPES = np.r_[10 ** RANDOM.uniform(-2, 3, 14), 1, 2]
+ORDERS = np.array([0, 1, 2, 7, 40, 300, -3, 0.5, 2.3, 55.7, -0.4, -4.6])
+WHOLE = ORDERS[:7]
+SHARES = np.r_[RANDOM.random(20), 1e-9, 1 - 1e-9, 0, 1]
+PARAMETERS = np.r_[1 - POSITIVE, 1.5, np.nan]
+ANGLES = np.r_[RANDOM.uniform(-9, 9, 12), 0, np.pi / 2, -np.pi / 2, 1.5 * np.pi]
+# The arguments, which are crossed, and the size below which an error counts as absolute.
+CASES = {
+    "gamma rgamma gammasgn erfcx entr exprel log_expit": ([REAL], 0),
+    "i0 i1 i0e i1e k0 k1 k0e k1e": ([REAL], 0),
+    "digamma j0 j1 y0 y1": ([np.r_[REAL, 1e4]], 1),
+    "zeta": ([REAL[abs(REAL) < 100]], 1e-2),
+    "erfcinv": ([np.r_[SHARES * 2, 1e-200, 3]], 0),
+    "ellipk ellipe": ([PARAMETERS], 0),
+    "ellipkm1": ([REAL], 0),
+    "ellipkinc ellipeinc": ([ANGLES, PARAMETERS[PARAMETERS != 1][::9]], 0),
+    "elliprf elliprd": ([SHAPES[:5], np.r_[SHAPES[5:9], 0], SHAPES[9:]], 0),
+    "polygamma": ([np.array([1, 2, 9]), np.r_[SHAPES, -2.3]], 0),
+    "beta": ([np.r_[SHAPES, -2.5], np.r_[SHAPES, -0.3, 0]], 0),
+    "betaln": ([SHAPES, SHAPES], 10),
+    "gammainc gammaincc": ([np.r_[SHAPES, 0], np.r_[REAL[::5], SHAPES, np.inf]], 0),
+    "betainc betaincc": ([SHAPES, SHAPES, SHARES], 0),
+    "jv": ([ORDERS, REAL[REAL != 0]], 0.1),
+    "yn": ([WHOLE, POSITIVE[POSITIVE > 30]], 0.1),
+    "iv ive kv kve": ([ORDERS, REAL[REAL != 0]], 0),
+    "kn": ([WHOLE[:4], POSITIVE], 0),
+    "rel_entr xlog1py": ([REAL[::20], REAL[::-15]], 0),
+}
+EXACTLY = {
+    "ellipkinc": lambda mp, phi, m: mp.ellipf(phi, m),
+    "betainc": lambda mp, a, b, x: mp.betainc(a, b, 0, x, regularized=True),
+}
+
+
+@pytest.mark.many_kernels
+@pytest.mark.parametrize(
+    ("name", "arguments", "floor"),
+    [pytest.param(name, *case, id=name) for names, case in CASES.items() for name in names.split()],
+)
+def test_as_scipy(name, arguments, floor, device):
+    grids = np.meshgrid(*arguments, indexing="ij")
+    with np.errstate(all="ignore"):
+        wanted = getattr(pytest.importorskip("scipy.special"), name)(*grids)
+    got = np.asarray(getattr(special, name)(*(ag.asarray(x, device=device) for x in grids)))
+    # SciPy gives up a little before float64 does.
+    got, wanted = (np.clip(values, -1e290, 1e290) for values in (got, wanted))
+    if name in EXACTLY:  # SciPy's own error is larger at a few of these points
+        mpmath = pytest.importorskip("mpmath")
+        with mpmath.workdps(40):
+            for at in map(tuple, np.argwhere(abs(got - wanted) > 2e-12 * abs(wanted))):
+                wanted[at] = EXACTLY[name](mpmath, *(mpmath.mpf(x[at]) for x in grids))
+    np.testing.assert_allclose(got, wanted, rtol=2e-12, atol=floor * 1e-13 + 1e-280)
+
+
+def test_values_that_are_known_exactly():
+    assert special.gamma(ag.arange(1, 8)).tolist() == [1, 1, 2, 6, 24, 120, 720]
+    assert special.gamma(ag.asarray([5], ag.float32)).dtype == ag.float32
+    huge = ag.asarray([1e7, 1e12])  # the median of a gamma distribution is a - 1/3 + O(1/a)
+    np.testing.assert_allclose(np.asarray(special.gammainc(huge, huge - 1 / 3)), 0.5, rtol=1e-9)
+
+
+@pytest.mark.smoke
+def test_a_loop_within_an_element_function(device):
+    found = special.ellipkm1(ag.asarray([1, 0.5], ag.float32, device=device))
+    np.testing.assert_allclose(np.asarray(found), [np.pi / 2, 1.8540746773], rtol=1e-6)
+
+
+@pytest.mark.many_kernels
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gammaln",
+        "gamma",
+        "digamma",
+        "j1",
+        "y1",
+        "i1",
+        "k1",
+        "erfcx",
+        "erfcinv",
+        "entr",
+        "log_expit",
+    ],
+)
+def test_derivatives(name, device):
+    function, x = getattr(special, name), ag.asarray([0.3, 1.7], device=device)
+    slopes = (function(x + 1e-6) - function(x - 1e-6)) / 2e-6
+    found = ag.grad(lambda x: function(x).sum())(x)
+    np.testing.assert_allclose(np.asarray(found), np.asarray(slopes), rtol=1e-7)
