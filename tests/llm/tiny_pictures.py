@@ -3,13 +3,13 @@
 import json
 
 import numpy as np
-from model_files import BYTE_TOKENS, write_tokenizer_files
 
 TILES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 SPECIAL = ["<image>", "<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
 SPECIAL += ["<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *TILES]
 SPECIAL += ["<|image>", "<|image|>", "<image|>"]
-IDS = {token: number for number, token in enumerate(SPECIAL, len(BYTE_TOKENS))}
+# They follow the tokens of `model_files`, which must not import `gguf` before the converter does.
+IDS = {token: number for number, token in enumerate(SPECIAL, 267)}
 _QWEN = {"image_token_id": IDS["<|image_pad|>"], "vision_start_token_id": IDS["<|vision_start|>"]}
 SETTINGS = {"idefics3": {"image_token_id": IDS["<image>"]}, "qwen3_5": _QWEN, "qwen3_vl": _QWEN}
 SETTINGS["gemma4"] = {"image_token_id": IDS["<|image|>"]}
@@ -46,11 +46,13 @@ def processed(wrapper, folder):
     """The conversation, as the processors of transformers prepare it."""
     import torch
     import transformers
+    from model_files import write_tokenizer_files
 
     mark = MARKS.get(wrapper, "<|vision_start|><|image_pad|><|vision_end|>")
     write_tokenizer_files(folder, TEMPLATE.replace("PICTURE", mark))
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
+    assert tokenizer.convert_tokens_to_ids(SPECIAL) == [*IDS.values()]
     tokenizer.save_pretrained(folder)
     text = tokenizer.apply_chat_template(
         conversation(lambda _: {"type": "image"}), tokenize=False, add_generation_prompt=True
