@@ -18,10 +18,12 @@ def listed(names):
 def with_table(page):
     families, limits = defaultdict(set), defaultdict(set)
     for operator, mapping in OPERATORS.items():
+        if mapping.eager_only:
+            continue
         name = operator.overloadpacket.__name__
         families["elementwise" if mapping.elementwise else "other"].add(name)
-        if mapping.limit:
-            limits[mapping.limit.words].add(name)
+        for limit in filter(None, (mapping.limit, mapping.reads_values)):
+            limits[limit.words].add(name)
     rows = ["| kind | ATen operators |", "|---|---|"]
     rows += [f"| {family} | {listed(names)} |" for family, names in sorted(families.items())]
     rows += ["", "| these | are left to PyTorch |", "|---|---|"]

@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,7 +28,10 @@ def test_example_runs(code, tmp_path, monkeypatch):
         pytest.importorskip("transformers")  # the sign that those are wanted
     monkeypatch.chdir(tmp_path)
     Path("example.py").write_text(code, encoding="utf-8")
-    runpy.run_path(str(tmp_path / "example.py"))
+    if "torch.register(" in code:  # which changes PyTorch for the rest of the process
+        subprocess.run([sys.executable, "example.py"], check=True)
+    else:
+        runpy.run_path(str(tmp_path / "example.py"))
 
 
 def links(page):

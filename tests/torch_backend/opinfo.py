@@ -21,8 +21,8 @@ TOLERANCES = {
     torch.float16: 4e-3,
     torch.bfloat16: 3e-2,
 }
-# PyTorch's own kernels overflow on the way at the largest floats, and give NaN.
-_OVERFLOWING = {"fmod", "remainder", "__rmod__", "sinc"}
+# PyTorch's own kernels overflow on the way at the largest floats or the least integer.
+_OVERFLOWING = {"fmod", "remainder", "__rmod__", "sinc", "gcd", "lcm"}
 # These give some values a weight of zero, or nearly. Whether a NaN or an infinity spreads through
 # it differs between PyTorch's own kernels, so only what is finite on both sides is compared.
 _WEIGHTED = ("interpolate", "upsample", "grid_sample", "attention", "var_mean", "std_mean")
@@ -36,7 +36,17 @@ class Call(NamedTuple):
         return Call(*pytree.tree_map_only(torch.Tensor, change, tuple(self)))
 
     def __str__(self):
-        return str(tuple(self.mapped(lambda t: t.tolist() if t.numel() < 7 else t.shape)))[:400]
+        return str(
+            tuple(
+                self.mapped(
+                    lambda t: (
+                        t.tolist()
+                        if _size([t]) in range(7) and t.layout == torch.strided
+                        else t.shape
+                    )
+                )
+            )
+        )[:400]
 
 
 def _call(sample):
@@ -54,10 +64,12 @@ def _extremes(info, dtype):
         huge = [1e4, -1e4, 1e-4, 1.0, -1.0, *[most, -most] * (info.name not in _OVERFLOWING)]
         huge *= is_elementwise(info)
         return [math.nan, math.inf, -math.inf, 0.0, -0.0, *huge]
-    if dtype == torch.bool or not is_elementwise(info):  # other integers may be indices
+    if (
+        dtype == torch.bool or dtype.is_complex or not is_elementwise(info)
+    ):  # other integers may be indices
         return []
     least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-    return [least, least + 1, most, most - 1, 1, 3]
+    return [least + 1, most, most - 1, 1, 3, *[least] * (info.name not in _OVERFLOWING)]
 
 
 def _with_extremes(call, values, dtype, chance):
@@ -95,6 +107,17 @@ def calls(info, dtype, count, seed=0, extreme=False):
     return changed
 
 
+def copied(tensor, device="cpu"):
+    """With its whole storage, since some samples are views."""
+    if tensor.layout != torch.strided:
+        return tensor.to(device, copy=True)
+    storage = torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=device)
+    place = tensor.storage_offset(), tensor.shape, tensor.stride()
+    plain = torch.empty(0, dtype=tensor.dtype, device=device)
+    plain.set_(storage.copy_(tensor.untyped_storage()), *place)
+    return plain.conj() if tensor.is_conj() else plain
+
+
 def bad_calls(info):
     """Calls that PyTorch refuses."""
     inputs = info.error_inputs("cpu") if info.error_inputs_func else []
@@ -106,10 +129,16 @@ def _top(x, k, dim=-1, *options):
     return values, x.gather(dim, indices)
 
 
+def _mode(x, dim=-1, keepdim=False):
+    values, indices = x.mode(dim, True)
+    return x.mode(dim, keepdim).values, x.gather(dim, indices) == values
+
+
 def function_of(info):
     """Where the order of equal values is unspecified, one that shows only what is specified."""
     return {
         "topk": _top,
+        "mode": _mode,
         "sort": lambda x, dim=-1, descending=False, stable=None: x.sort(
             dim=dim, descending=descending, stable=True
         ),
@@ -125,7 +154,7 @@ def reference(info, call):
     """PyTorch's outcome. Many of its CPU kernels for 16-bit floats round at every step, so for
     those that combine many values the result is taken from float32."""
     function, narrow = function_of(info), (torch.float16, torch.bfloat16)
-    wanted = outcome(function, call.mapped(torch.clone))
+    wanted = outcome(function, call.mapped(copied))
     halves = any(getattr(x, "dtype", None) in narrow for x in pytree.tree_leaves(wanted))
     if not halves or is_elementwise(info):
         return wanted

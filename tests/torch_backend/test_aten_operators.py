@@ -34,5 +34,6 @@ def test_every_mapped_operator_is_called():
         with keeping_ours_whole():
             aot_function(function, note, decompositions=decompositions())(*inputs)
     # PyTorch takes a few apart before any backend sees them.
-    reachable = {op for op in OPERATORS if torch._C.DispatchKey.Autograd not in op.py_kernels}
+    mapped = {op for op, mapping in OPERATORS.items() if not mapping.eager_only}
+    reachable = {op for op in mapped if torch._C.DispatchKey.Autograd not in op.py_kernels}
     assert ", ".join(sorted(map(str, reachable - called))) == ""

@@ -22,7 +22,11 @@ from anygpu.torch._aten import OPERATORS
 pytestmark = [pytest.mark.oracle, pytest.mark.many_kernels]
 
 FULL = bool(os.environ.get("ANYGPU_TEST_FULL"))
-MAPPED = {operator.overloadpacket.__name__ for operator in OPERATORS}
+MAPPED = {
+    operator.overloadpacket.__name__
+    for operator, mapping in OPERATORS.items()
+    if not mapping.eager_only
+}
 # Those whose name in Python is not that of an operator of ours.
 OTHER_NAMES = """
     __getitem__ batch_norm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d

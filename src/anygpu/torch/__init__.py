@@ -1,6 +1,7 @@
-"""PyTorch models on any device: `torch.compile(model, backend="anygpu")`, and exported files.
+"""PyTorch on any device: `model.to("anygpu")`, a backend for `torch.compile`, and exported files.
 
-The backend is for inference, with the model and its tensors on PyTorch's CPU. Its `options` are:
+For a model on PyTorch's CPU, `torch.compile(model, backend="anygpu")` is for inference, and its
+`options` are:
 
 - `device`: a name such as "vulkan", or a `Device`. By default `$ANYGPU_DEVICE`, else the best.
 - `precision`: "exact" (the default), or "fast" for float16 products with float32 sums.
@@ -16,5 +17,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"anygpu.torch needs PyTorch: {install_command('torch')}") from error
 
 from anygpu.torch._compile.loading import load
+from anygpu.torch._device.registering import register
+from anygpu.torch._device.tensors import as_array, as_tensor
 
-__all__ = ["load"]
+__all__ = ["as_array", "as_tensor", "load", "register"]

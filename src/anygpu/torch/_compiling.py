@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from anygpu.torch._compile.inference import compile_for_inference
 from anygpu.torch._compile.settings import Settings
+from anygpu.torch._device.compiling import compile_on_device, uses_device
 
 # PyTorch would run recurrent layers itself, and never tell a backend of them. It has no switch
 # for one backend alone. Changing the default reaches all threads, and yields to a user's choice.
@@ -27,4 +28,6 @@ def backend(
     if mode is not None:
         names = "device, precision, strict and frozen"
         raise ValueError(f"anygpu has no mode {mode!r}; its options are {names}")
+    if uses_device(module):
+        return compile_on_device(module, inputs, options or {})
     return compile_for_inference(module, inputs, Settings.of(options or {}))

@@ -3,13 +3,17 @@
 from anygpu.torch._aten import (  # noqa: F401  (each adds its operators to the table)
     convolution,
     elementwise,
+    fourier,
     indexing,
+    linalg,
     norms,
     pooling,
     products,
     reductions,
     resizing,
+    selecting,
     shapes,
+    special,
 )
 from anygpu.torch._aten.table import OPERATORS, Mapping
 

@@ -13,7 +13,7 @@ from anygpu._core.array import Array
 from anygpu._ops.sizing import simd_lanes
 from anygpu._runtime.devices import Device
 from anygpu.torch._aten.memory_order import arranged, cast
-from anygpu.torch._aten.table import OF_INTEGERS, neural
+from anygpu.torch._aten.table import OF_INTEGERS, maps
 from anygpu.torch._aten.windows import Sizes, Windows, per_axis
 
 _MOST_PATCH_BYTES = 128 << 20  # the least binding size that a device may have
@@ -56,7 +56,7 @@ def _transposed(
     return result if bias is None else result + bias.reshape(-1, *[1] * len(extents))
 
 
-@neural("convolution", rounds=(0, 1), keeps_float16=True, limit=OF_INTEGERS)
+@maps("convolution", rounds=(0, 1), keeps_float16=True, limit=OF_INTEGERS)
 def convolution(
     x: Array,
     weight: Array,
@@ -90,7 +90,7 @@ def _filter_gradient(x: Array, gradient: Array, windows: Windows, groups: int) -
     return result
 
 
-@neural("convolution_backward", limit=OF_INTEGERS)
+@maps("convolution_backward", limit=OF_INTEGERS)
 def convolution_backward(
     gradient: Array,
     x: Array,

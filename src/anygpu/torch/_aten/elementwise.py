@@ -11,6 +11,7 @@ import anygpu as ag
 from anygpu import nn, special
 from anygpu._core import dtypes
 from anygpu._core.array import Array
+from anygpu._ops.map.arithmetic import truncated_pow
 from anygpu.torch._aten.errors import check_divisor
 from anygpu.torch._aten.scalars import as_array
 from anygpu.torch._aten.table import Limit, maps
@@ -32,7 +33,7 @@ for _name in ("atan2", "exp2", "hypot", "logaddexp", "maximum", "minimum", "sinc
 for _name in ("erf", "erfc", "erfinv"):
     promoted(_name)(getattr(special, _name))
 for _name in ("gelu", "hardsigmoid", "hardswish", "leaky_relu", "sigmoid", "silu"):
-    bounded(_name, takes_float64=False)(getattr(nn, _name))
+    bounded(_name)(getattr(nn, _name))
 for _name in ("and", "or", "xor"):
     promoted(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar")(getattr(ag, f"bitwise_{_name}"))
     unconverted(f"logical_{_name}")(getattr(ag, f"logical_{_name}"))
@@ -64,7 +65,7 @@ analytic("where.self", condition=0)(ag.where)
 promoted("lgamma")(special.gammaln)
 promoted("special_ndtri")(special.ndtri)
 promoted("special_log_ndtr")(special.log_ndtr)
-promoted("softplus", takes_float64=False)(nn.softplus)
+promoted("softplus")(nn.softplus)
 promoted("bitwise_not")(ag.bitwise_invert)
 promoted("copysign.Tensor copysign.Scalar")(ag.copysign)
 promoted("nextafter", limit=Limit("of 16-bit floats", lambda x, _: x.itemsize == 2))(ag.nextafter)
@@ -161,16 +162,16 @@ _POWERS: dict[float, Callable[[Array], Array]] = {
 }
 
 
-@promoted("pow.Tensor_Scalar", numbers="checked")
+@analytic("pow.Tensor_Scalar", numbers="checked")
 def power(x: Array, exponent: Any) -> Array:
-    if not dtypes.is_float(x.dtype) and exponent < 0:
+    if not dtypes.is_inexact(x.dtype) and exponent < 0:
         raise RuntimeError("Integers to negative integer powers are not allowed.")
     if x.dtype == dtypes.bool_:
         return x | (not exponent)
     return _POWERS[exponent](x) if exponent in _POWERS else ag.pow(x, exponent)
 
 
-promoted("pow.Tensor_Tensor pow.Scalar")(ag.pow)
+promoted("pow.Tensor_Tensor pow.Scalar")(truncated_pow)
 
 
 @bounded("relu")

@@ -57,7 +57,7 @@ def _spread(index: Array, dim: int, source: Array) -> Array:
     return ag.broadcast_to(index.reshape(shape), source.shape)
 
 
-@maps("index_add")
+@maps("index_add", takes_complex=True)
 def index_add(x: Array, dim: int, index: Array, source: Array, alpha: Any = 1) -> Array:
     source = ag.atleast_1d(source if alpha == 1 else source * checked(alpha, x.dtype))
     return _scattered(x, dim, _spread(from_start(index), dim, source), source, "sum", True)
@@ -85,7 +85,7 @@ def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
 @maps(
     "index.Tensor",
     takes_complex=True,
-    limit=Limit("with a mask", lambda x, indices: _masks(indices)),
+    reads_values=Limit("with a mask", lambda x, indices: _masks(indices)),
 )
 def index(x: Array, indices: Sequence[Array | None]) -> Array:
     return x[_key(indices)]
@@ -96,7 +96,11 @@ def _spreads_over_mask(x: Any, indices: Sequence[Any], values: Any, *_: Any, **_
     return _masks(indices) > 0 and not (lone_mask and values.ndim == 0)
 
 
-@maps("index_put", limit=Limit("with a mask, unless alone and for one value", _spreads_over_mask))
+@maps(
+    "index_put",
+    takes_complex=True,
+    reads_values=Limit("with a mask, unless alone and for one value", _spreads_over_mask),
+)
 def index_put(
     x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool = False
 ) -> Array:
@@ -104,16 +108,22 @@ def index_put(
     if len(key) == 1 and key[0].dtype == dtypes.bool_ and not values.ndim:
         mask = key[0][(..., *[None] * (x.ndim - key[0].ndim))]
         return ag.where(mask, x + values if accumulate else values, x)
-    if accumulate:
-        places = ag.arange(x.size, dtype=dtypes.int32, device=x.device).reshape(x.shape)[key]
-        added = ag.broadcast_to(values, places.shape).reshape(-1)
-        return scatter_add(x.reshape(-1), 0, places.reshape(-1), added).reshape(x.shape)
-    result = x.copy()
-    result[key] = values
-    return result
+    return put(x.copy(), indices, values, accumulate)
 
 
-@maps("gather")
+def put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool) -> Array:
+    """`index_put`, in place."""
+    key = _key(indices)
+    if not accumulate:
+        x[key] = values
+        return x
+    places = ag.arange(x.size, dtype=dtypes.int32, device=x.device).reshape(x.shape)[key]
+    added = ag.broadcast_to(values, places.shape).reshape(-1)
+    x[...] = _scattered(x.reshape(-1), 0, places.reshape(-1), added, "sum", True).reshape(x.shape)
+    return x
+
+
+@maps("gather", takes_complex=True)
 def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
     if not index.size:  # which may then have any shape
         return ag.zeros(index.shape, dtype=x.dtype, device=x.device)
@@ -144,6 +154,6 @@ def scatter_reduce(
     return _scattered(x, dim, from_start(index), src, reduce, include_self)
 
 
-@maps("scatter_add")
+@maps("scatter_add", takes_complex=True)
 def scatter_add(x: Array, dim: int, index: Array, src: Array) -> Array:
     return scatter_reduce(x, dim, index, src, "sum")

@@ -13,7 +13,7 @@ from anygpu import nn
 from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu.torch._aten.memory_order import cast
-from anygpu.torch._aten.table import neural
+from anygpu.torch._aten.table import maps
 from anygpu.torch._aten.windows import Sizes
 
 
@@ -47,7 +47,7 @@ def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
     return x if bias is None else x + bias
 
 
-@neural("native_layer_norm")
+@maps("native_layer_norm")
 def layer_norm(
     x: Array, shape: Sizes, weight: Array | None, bias: Array | None, eps: float
 ) -> Iterator[Array]:
@@ -59,7 +59,7 @@ def layer_norm(
     yield from _statistics(x, axes, eps, keepdims=True)
 
 
-@neural("rms_norm")
+@maps("rms_norm")
 def rms_norm(
     x: Array, shape: Sizes, weight: Array | None = None, eps: float | None = None
 ) -> Array:
@@ -71,7 +71,7 @@ def rms_norm(
     return _affine(x / ag.sqrt(squares + eps), weight, None)
 
 
-@neural("native_group_norm", keeps_float16=True)
+@maps("native_group_norm", keeps_float16=True)
 def group_norm(
     x: Array, weight: Array | None, bias: Array | None, *sizes_and_eps: Any
 ) -> Iterator[Array]:

@@ -17,12 +17,12 @@ from anygpu._integers import ceil_div
 from anygpu.nn._convolution.pooling import pool
 from anygpu.nn._convolution.window import window_of
 from anygpu.torch._aten.memory_order import cast
-from anygpu.torch._aten.table import OF_INTEGERS, neural
+from anygpu.torch._aten.table import OF_INTEGERS, maps
 from anygpu.torch._aten.windows import Sizes, Windows
 
 _NOWHERE = 2**31 - 1  # the place of padding
 
-images = functools.partial(neural, keeps_float16=True, limit=OF_INTEGERS)
+images = functools.partial(maps, keeps_float16=True, limit=OF_INTEGERS)
 
 
 def _pooled(x: Array, kind: Any, windows: Windows, ceil_mode: bool) -> Array:

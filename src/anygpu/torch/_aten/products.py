@@ -38,7 +38,7 @@ def _unusual(
 @product(
     "scaled_dot_product_attention",
     rounds=(0, 1, 2),
-    takes_float64=False,
+    takes_complex=False,
     limit=Limit(f"with dropout, or heads of 0 or over {WIDEST_HEAD} channels", _unusual),
 )
 def attention(

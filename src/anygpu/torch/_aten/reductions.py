@@ -12,7 +12,7 @@ from anygpu import nn
 from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu.torch._aten.memory_order import cast
-from anygpu.torch._aten.table import maps, neural
+from anygpu.torch._aten.table import maps
 from anygpu.torch._aten.tensors import our_dtype
 
 Dims = int | Sequence[int] | None
@@ -122,7 +122,7 @@ def cumprod(x: Array, dim: int, dtype: Any = None) -> Array:
     return ag.cumprod(_as(x, dtype), dim)
 
 
-@neural("_softmax")
+@maps("_softmax")
 @_along_axis
 def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     return nn.softmax(_wide(x) if half_to_float else x, dim)

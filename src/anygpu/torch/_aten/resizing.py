@@ -12,7 +12,7 @@ from anygpu._core import dtypes
 from anygpu._core.array import Array
 from anygpu.torch._aten.memory_order import cast
 from anygpu.torch._aten.pooling import adaptive_avg_pool, images
-from anygpu.torch._aten.table import OF_INTEGERS, Limit, neural
+from anygpu.torch._aten.table import OF_INTEGERS, Limit, maps
 from anygpu.torch._aten.windows import Sizes
 
 Factors = Sequence[float | None] | None
@@ -77,7 +77,9 @@ def _resize_backward(
     def resize(eye: Array, sizes: Sizes, axis: int) -> Array:
         own: Any = [1.0] * len(sizes)
         own[axis] = factors[axis] if any(factors) else None
-        size, own = (None, own) if own[axis] else (sizes, None)
+        # PyTorch's gradient of "nearest" always rounds such a factor, unlike its forward pass.
+        rounds = mode == "nearest" and sizes[axis] / eye.shape[axis] in (1, 2)
+        size, own = (None, own) if own[axis] and not rounds else (sizes, None)
         return nn.interpolate(eye, size, own, mode, corners, antialias=antialias)
 
     return _transposed(gradient, input_size[2:], resize)
@@ -87,8 +89,8 @@ def _is_unusual_backward(
     mode: str, gradient: Any, size: Sizes, input_size: Sizes, *rest: Any
 ) -> bool:
     factors = _parsed(mode.startswith("nearest"), rest)[1]
-    scaled = [n * (factor or 0) for n, factor in zip(input_size[2:], factors, strict=False)]
-    return any(factors) and (scaled if mode == "nearest" else [*map(int, scaled)]) != list(size)
+    scaled = [int(n * (factor or 0)) for n, factor in zip(input_size[2:], factors, strict=False)]
+    return any(factors) and scaled != list(size)
 
 
 for _pattern, _mode, _counts, _antialias in _KINDS:
@@ -101,10 +103,10 @@ for _pattern, _mode, _counts, _antialias in _KINDS:
                 functools.partial(_is_unusual, _mode),
             ),
         )(functools.partial(_resize, _mode, _antialias))
-        neural(
+        maps(
             f"{_name}_backward",
             limit=Limit(
-                "with a size that contradicts the factor, or nearest with one that was rounded",
+                "with a size that contradicts the factor",
                 functools.partial(_is_unusual_backward, _mode),
             ),
         )(functools.partial(_resize_backward, _mode, _antialias))
@@ -117,12 +119,12 @@ def _adaptive_avg_pool_backward(axes: int, gradient: Array, x: Array) -> Array:
 
 
 for _n in (2, 3):
-    neural(f"_adaptive_avg_pool{_n}d_backward", limit=OF_INTEGERS)(
+    maps(f"_adaptive_avg_pool{_n}d_backward", limit=OF_INTEGERS)(
         functools.partial(_adaptive_avg_pool_backward, _n)
     )
 
 
-@neural("grid_sampler_2d grid_sampler_3d")
+@maps("grid_sampler_2d grid_sampler_3d")
 def grid_sample(x: Array, grid: Array, mode: int, padding_mode: int, align_corners: bool) -> Array:
     modes: Any = ("bilinear", "nearest", "bicubic")
     paddings: Any = ("zeros", "border", "reflection")

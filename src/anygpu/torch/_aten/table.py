@@ -19,6 +19,10 @@ class Limit(NamedTuple):
     applies: Callable[..., Any]
 
 
+class LeftToPyTorch(Exception):
+    """From a function of the eager device, for values that it cannot take. Its text says which."""
+
+
 @dataclass(frozen=True)
 class Mapping:
     """Whatever dtype `function` gives, its results are then converted to PyTorch's.
@@ -38,18 +42,26 @@ class Mapping:
     # result stays float16 if its arguments were.
     rounds: tuple[int, ...] = ()
     keeps_float16: bool = False
-    takes_float64: bool = True
     takes_complex: bool = False
     limit: Limit | None = None
+    eager_only: bool = False  # graphs of tensors on the CPU leave it to PyTorch
+    # Calls that wait for the device, as values decide their shapes. No graph can hold them.
+    reads_values: Limit | None = None
 
-    def refuses(self, dtypes: Iterable[torch.dtype], arguments: Any, keywords: Any) -> str | None:
+    def refuses(
+        self,
+        dtypes: Iterable[torch.dtype],
+        arguments: Any,
+        keywords: Any,
+        may_read_values: bool = False,
+    ) -> str | None:
         """Why a call is left to PyTorch, in words that follow the operator's name."""
         for dtype in dtypes:
-            too_wide = dtype == torch.float64 and not self.takes_float64
-            if too_wide or (dtype.is_complex and not self.takes_complex):
+            if dtype.is_complex and not self.takes_complex:
                 return f" of {dtype}"
-        if self.limit and self.limit.applies(*arguments, **keywords):
-            return f" {self.limit.words}"
+        for limit in (self.limit, None if may_read_values else self.reads_values):
+            if limit and limit.applies(*arguments, **keywords):
+                return f" {limit.words}"
         return None
 
 
@@ -71,5 +83,6 @@ def maps(names: str, **options: Any) -> Callable[[F], F]:
     return register
 
 
-neural = functools.partial(maps, takes_float64=False)  # for those that rest on `anygpu.nn`
+eager = functools.partial(maps, eager_only=True)
+reading = functools.partial(eager, reads_values=Limit("", lambda *_, **__: True))
 OF_INTEGERS = Limit("of integers", lambda x, *_, **__: not x.is_floating_point())

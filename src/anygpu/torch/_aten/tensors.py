@@ -14,18 +14,18 @@ from anygpu._core.dtypes import DType
 from anygpu._runtime.devices import Device
 from anygpu.torch._aten.memory_order import inverse, memory_order, order_of, permuted
 
-_OURS = {getattr(torch, dtype.name): dtype for dtype in dtypes.ELEMENT}
-_THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
+OUR_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.ELEMENT}
+_THEIRS = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
 
 
 def is_held(dtype: torch.dtype) -> bool:
-    return dtype in _OURS
+    return dtype in OUR_DTYPES
 
 
 def our_dtype(dtype: torch.dtype) -> DType:
-    if dtype not in _OURS:
+    if dtype not in OUR_DTYPES:
         raise TypeError(f"anygpu has no {dtype}")
-    return _OURS[dtype]
+    return OUR_DTYPES[dtype]
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:

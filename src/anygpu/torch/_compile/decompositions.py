@@ -18,6 +18,8 @@ from anygpu.torch._aten import OPERATORS
 
 aten = torch.ops.aten
 
+_OURS = {operator for operator, mapping in OPERATORS.items() if not mapping.eager_only}
+
 
 def _batch_norm(
     x: Tensor,
@@ -98,7 +100,7 @@ def decompositions() -> dict[Any, Any]:
         aten._native_multi_head_attention.default: _multi_head_attention,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }
-    return {operator: function for operator, function in table.items() if operator not in OPERATORS}
+    return {operator: function for operator, function in table.items() if operator not in _OURS}
 
 
 def keeping_ours_whole() -> AbstractContextManager[Any]:
@@ -107,7 +109,7 @@ def keeping_ours_whole() -> AbstractContextManager[Any]:
     `torch.export` turns that off for those that are not in the table; so does this.
     """
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    kept = [operator for operator in OPERATORS if operator.has_kernel_for_dispatch_key(composite)]
+    kept = [operator for operator in _OURS if operator.has_kernel_for_dispatch_key(composite)]
     return _override_composite_implicit_decomp(dict.fromkeys(kept, _special_op_to_preserve_cia))
 
 

@@ -28,8 +28,8 @@ class _InferenceOnly(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> NoReturn:
         raise RuntimeError(
-            'backend="anygpu" is for inference and has no backward(); '
-            "train the module that was not compiled"
+            'on the CPU, backend="anygpu" is for inference and has no backward(); to train, '
+            'call anygpu.torch.register() and model.to("anygpu")'
         )
 
 

@@ -25,7 +25,7 @@ _TRAINING = {aten.native_dropout.default, aten._native_batch_norm_legit_function
 def _lacking(node: Node) -> str | None:
     """Why we cannot run it, in words that follow its name."""
     mapping = OPERATORS.get(node.target)
-    if mapping is None:
+    if mapping is None or mapping.eager_only:
         return " (call `model.eval()` for inference)" if node.target in _TRAINING else ""
     found = [t.dtype for each in (node, *node.all_input_nodes) for t in example_tensors(each)]
     if foreign := [dtype for dtype in found if not is_held(dtype)]:

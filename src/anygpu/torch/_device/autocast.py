@@ -1,0 +1,56 @@
+"""Which operators `torch.autocast` runs in which precision. The choices are CUDA's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from anygpu.torch._aten.table import overload
+from anygpu.torch._device.kernels import Kernel
+from anygpu.torch._device.state import NAME
+
+_NARROW = """
+    _convolution addbmm addmm addmv addr baddbmm bmm conv1d conv1d.padding conv2d conv2d.padding
+    conv3d conv3d.padding conv_tbc conv_transpose1d conv_transpose2d.input conv_transpose3d.input
+    convolution einsum gru.data gru.input gru_cell linalg_multi_dot linalg_vecdot linear lstm.data
+    lstm.input lstm_cell matmul mm mv prelu rnn_relu_cell rnn_tanh_cell scaled_dot_product_attention
+"""
+_FLOAT32 = """
+    acos asin binary_cross_entropy binary_cross_entropy_with_logits cdist cosh cosine_embedding_loss
+    cosine_similarity cumprod cumsum dist erfinv exp expm1 group_norm hinge_embedding_loss
+    huber_loss kl_div l1_loss layer_norm linalg_matrix_norm linalg_matrix_norm.str_ord
+    linalg_vector_norm log
+    log10 log1p log2 log_softmax.int logsumexp margin_ranking_loss mse_loss multi_margin_loss
+    multilabel_margin_loss nll_loss nll_loss2d norm.Scalar norm.ScalarOpt_dim pdist poisson_nll_loss
+    pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor prod prod.dim_int reciprocal renorm rsqrt sinh
+    smooth_l1_loss soft_margin_loss softmax.int softplus sum sum.dim_IntList tan triplet_margin_loss
+"""
+_WIDEST = (
+    "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
+)
+_OFF = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
+
+
+def _is_eligible(x: Any) -> bool:
+    floats = torch.float32, torch.float16, torch.bfloat16
+    return isinstance(x, Tensor) and x.dtype in floats and x.device.type == NAME
+
+
+def _cast_and_run(operator: Any, policy: str, *arguments: Any, **keywords: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(_OFF):
+        found = {x.dtype for x in pytree.tree_leaves(arguments) if _is_eligible(x)}
+        narrow = policy is _NARROW or (policy is _WIDEST and torch.float32 not in found)
+        dtype = torch.get_autocast_dtype(NAME) if narrow else torch.float32
+        arguments = pytree.tree_map_only(_is_eligible, lambda x: x.to(dtype), arguments)
+        return operator(*arguments, **keywords)
+
+
+def kernels() -> Iterator[tuple[Any, Kernel]]:
+    for policy in (_NARROW, _FLOAT32, _WIDEST):
+        for operator in map(overload, policy.split()):
+            yield operator, functools.partial(_cast_and_run, operator, policy)

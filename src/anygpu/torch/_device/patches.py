@@ -1,0 +1,175 @@
+"""All that `register` replaces in PyTorch and its libraries, for want of a hook."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from anygpu.torch._device import module, tensors
+from anygpu.torch._device.memory import check_index
+from anygpu.torch._device.state import NAME
+
+_TRAINER_DEVICE = "ACCELERATE_TORCH_DEVICE"
+_set_aside: list[BaseException] = []
+
+
+def _allocate_storages() -> None:
+    """The device has no C++ allocator, so `torch.load`, `deepcopy` and `pickle` would crash."""
+    original: Any = torch.UntypedStorage.__new__
+
+    def new(cls: Any, *arguments: Any, device: Any = None, **keywords: Any) -> Any:
+        if device is None:
+            return original(cls, *arguments, **keywords)
+        if torch.device(device).type != NAME:
+            return original(cls, *arguments, device=device, **keywords)
+        check_index(torch.device(device))
+        if arguments and not isinstance(arguments[0], int):
+            return torch.tensor(arguments[0], dtype=torch.uint8, device=device).untyped_storage()
+        return tensors.torch_storage(tensors.new_memory(arguments[0] if arguments else 0))
+
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[method-assign]
+
+
+def _allocate_like_storages() -> None:
+    """`storage.new()` asks the storage's own allocator, and ours have none."""
+    original = torch.UntypedStorage.new
+
+    def new(storage: Any) -> Any:
+        ours = storage.device.type == NAME
+        return torch.UntypedStorage(device=storage.device) if ours else original(storage)  # type: ignore[no-untyped-call]
+
+    torch.UntypedStorage.new = new  # type: ignore[method-assign, assignment]
+
+
+def _file_storages_through_host() -> None:
+    """For `pickle`, PyTorch would reach a storage by its address, and ours are made up."""
+    storages: Any = torch.UntypedStorage
+    write, read = storages._write_file, storages._set_from_file
+
+    def write_file(storage: Any, *arguments: Any) -> Any:
+        return write(storage.cpu() if storage.device.type == NAME else storage, *arguments)
+
+    def set_from_file(storage: Any, *arguments: Any) -> Any:
+        if storage.device.type != NAME:
+            return read(storage, *arguments)
+        return storage.copy_(read(storages(storage.nbytes()), *arguments))
+
+    storages._write_file, storages._set_from_file = write_file, set_from_file
+
+
+@functools.cache
+def device_guard() -> Any:
+    """When a hook raises in the backward pass, PyTorch asks this object for its type while the
+    exception is still pending, and would abort. So it takes the exception aside."""
+    kind, raise_pending = torch._C._autograd.DeviceType.PrivateUse1, ctypes.pythonapi.PyErr_Occurred
+
+    class Guard(torch._C._acc.DeviceGuard):
+        def type_(self) -> Any:
+            try:
+                raise_pending()  # as any call through `pythonapi` does
+            except BaseException as error:
+                _set_aside.append(error)
+            return kind
+
+    return Guard()
+
+
+def _raise_from_backward() -> None:
+    """Without its exception, the pass ends in a SystemError. This raises the right one."""
+    autograd: Any = torch.autograd
+    original = autograd._engine_run_backward
+
+    @functools.wraps(original)
+    def run_backward(*arguments: Any, **keywords: Any) -> Any:
+        _set_aside.clear()
+        try:
+            return original(*arguments, **keywords)
+        except SystemError:
+            if not _set_aside:
+                raise
+        raise _set_aside.pop()
+
+    autograd._engine_run_backward = run_backward
+
+
+def _skip_pinning() -> None:
+    """PyTorch asks the registered device for pinned memory, as `DataLoader` does, and would raise.
+    Our uploads go through buffers of our own, so any memory will do."""
+
+    def pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
+        if not tensor.is_cpu:
+            raise RuntimeError(f"only CPU tensors can be pinned, not one on {tensor.device}")
+        return tensor
+
+    Tensor.pin_memory = pin_memory  # type: ignore[method-assign, assignment]
+
+
+def _answer_accelerator() -> None:
+    """These go to the C++ allocator and device guard."""
+    names = {"get_memory_info": "mem_get_info"}
+    same = "synchronize empty_cache memory_allocated max_memory_allocated memory_reserved"
+    for name in (*same.split(), "reset_peak_memory_stats", "memory_stats", *names):
+        own = getattr(module, names.get(name, name))
+        setattr(
+            torch.accelerator,
+            name,
+            functools.wraps(getattr(torch.accelerator, name))(functools.partial(own)),
+        )
+
+
+def _tell_trainer() -> None:
+    """Accelerate puts a model on the registered device, but transformers' `Trainer` leaves its
+    batches on the CPU unless this variable says otherwise."""
+    if _TRAINER_DEVICE not in os.environ:
+        os.environ[_TRAINER_DEVICE] = NAME
+        os.unsetenv(_TRAINER_DEVICE)  # child processes, which lack the device, must not inherit it
+
+
+def _read_safetensors_on_host() -> None:
+    """That library refuses devices that it does not know, and peft asks it for ours."""
+    if find_spec("safetensors") is None:
+        return
+    library: Any = import_module("safetensors.torch")
+    original = library.safe_open
+
+    class Moved:
+        def __init__(self, file: Any) -> None:
+            self._file = file
+
+        def __getattr__(self, name: str) -> Any:
+            method = getattr(self._file, name)
+            return lambda *given: pytree.tree_map_only(Tensor, lambda x: x.to(NAME), method(*given))
+
+    @contextlib.contextmanager
+    def open_on_host(*arguments: Any, **keywords: Any) -> Iterator[Moved]:
+        with original(*arguments, **keywords) as file:
+            yield Moved(file)
+
+    def safe_open(*arguments: Any, **keywords: Any) -> Any:
+        if not str(keywords.get("device")).startswith(NAME):
+            return original(*arguments, **keywords)
+        check_index(torch.device(keywords.pop("device")))
+        return open_on_host(*arguments, **keywords)
+
+    library.safe_open = safe_open  # which `load_file` calls
+
+
+def apply() -> None:
+    _allocate_storages()
+    _allocate_like_storages()
+    _file_storages_through_host()
+    _raise_from_backward()
+    _skip_pinning()
+    _answer_accelerator()
+    _tell_trainer()
+    _read_safetensors_on_host()

@@ -1,0 +1,113 @@
+"""The link between tensors and arrays.
+
+Our memory hangs on PyTorch's storage object, so views, `detach` and `.data` keep it, and reference
+counting frees it. Shapes, strides and offsets are PyTorch's.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anygpu._core.array import Array, allocate
+from anygpu._core.dtypes import uint8
+from anygpu._core.layout import Layout
+from anygpu._runtime.storage import Storage
+from anygpu.torch._aten.tensors import our_dtype, torch_dtype
+from anygpu.torch._device.state import NAME, current
+
+# Operators that change only metadata go to the CPU's kernels, which never follow an address.
+ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+set_storage = functools.partial(
+    torch.ops.aten.set_.source_Storage_storage_offset.redispatch, ON_CPU
+)
+
+# PyTorch tells storages apart by address. These are made up, and beyond what any CPU can map.
+_FIRST_ADDRESS, _SPACING, _PLACES = 1 << 62, 1 << 36, 1 << 26
+_numbers = itertools.count()
+
+
+@functools.cache
+def torch_device() -> torch.device:
+    return torch.device(NAME, 0)
+
+
+def is_ours(tensor: Tensor) -> bool:
+    return tensor.device == torch_device()
+
+
+def torch_storage(memory: Storage) -> torch.UntypedStorage:
+    address = _FIRST_ADDRESS + next(_numbers) % _PLACES * _SPACING
+    storage: Any = torch._C._construct_storage_from_data_pointer(
+        address, torch_device(), memory.size
+    )
+    storage._anygpu = memory
+    return storage  # type: ignore[no-any-return]
+
+
+def memory_of(tensor: Tensor) -> Storage:
+    return tensor.untyped_storage()._anygpu  # type: ignore[attr-defined, no-any-return]
+
+
+def new_memory(size: int) -> Storage:
+    return allocate((size,), uint8, current().device)._storage
+
+
+def viewing(storage: torch.UntypedStorage, dtype: torch.dtype, layout: Layout) -> Tensor:
+    tensor: Tensor = torch._C._acc.create_empty_tensor((0,), dtype)
+    set_storage(tensor, storage, layout.offset, layout.shape, layout.strides)
+    return tensor
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie between the first and the last, with both."""
+    return Layout(tuple(shape), tuple(strides)).bounds[1]
+
+
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    memory = new_memory(reach(shape, strides) * dtype.itemsize)
+    return viewing(torch_storage(memory), dtype, Layout(tuple(shape), tuple(strides)))
+
+
+def array_of(tensor: Tensor) -> Array:
+    layout = Layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
+    return Array(memory_of(tensor), our_dtype(tensor.dtype), layout)
+
+
+def tensor_of(x: Array, storages: dict[Storage, torch.UntypedStorage]) -> Tensor:
+    """Arrays that share memory must share one of PyTorch's `storages`, which gains new ones."""
+    storage = storages.get(x._storage)
+    if storage is None:
+        storage = storages[x._storage] = torch_storage(x._storage)
+    return viewing(storage, torch_dtype(x.dtype), x._layout)
+
+
+def as_array(tensor: Tensor, /) -> Array:
+    """The memory of a tensor on the device "anygpu" as an array, with no copy.
+
+    Autograd does not see what is done to the array.
+    """
+    current()
+    if not isinstance(tensor, Tensor) or not is_ours(tensor):
+        found = f"one on {tensor.device}" if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"as_array takes a tensor on the device '{NAME}', not {found}")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("as_array: call resolve_conj() or resolve_neg() on this tensor first")
+    return array_of(tensor)
+
+
+def as_tensor(x: Array, /) -> Tensor:
+    """The memory of an array as a tensor on the device "anygpu", with no copy."""
+    device = current().device
+    if not isinstance(x, Array):
+        raise TypeError(f"as_tensor takes an anygpu array, not {type(x).__name__}")
+    if x.device is not device:
+        raise ValueError(f"as_tensor: the array is on {x.device}, but PyTorch's device is {device}")
+    if min(x._layout.strides, default=0) < 0:
+        raise ValueError("as_tensor: PyTorch has no reversed views; pass `.copy()` of this one")
+    return tensor_of(x, {})
