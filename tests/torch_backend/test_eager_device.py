@@ -11,6 +11,8 @@ import pytest
 pytestmark = pytest.mark.oracle
 
 HERE = Path(__file__).parent
+FULL = bool(os.environ.get("ANYGPU_TEST_FULL"))
+DRIVERS = [n for n in os.environ.get("ANYGPU_TEST_DEVICES", "cpu").split(",") if n != "cpu"]
 ISOLATED = ["unshare", "--net", "--map-root-user"]
 
 
@@ -20,11 +22,12 @@ def run(*command, **variables):
     return done.stdout
 
 
-def test_on_device(device):
-    everything = device.name == "cpu" or os.environ.get("ANYGPU_TEST_FULL")
-    chosen = "on_device" if everything else "on_device/test_training.py::test_smoke"
+# Each process pays for importing PyTorch, so only the weakest driver joins the CPU by default.
+@pytest.mark.parametrize("name", ["cpu", *(n for n in DRIVERS if FULL or "floor" in n)])
+def test_on_device(name):
+    chosen = "on_device" if name == "cpu" or FULL else "on_device/test_training.py::test_smoke"
     command = sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"
-    assert " passed" in run(*command, HERE / chosen, ANYGPU_TEST_TORCH_DEVICE=device.name)
+    assert " passed" in run(*command, HERE / chosen, ANYGPU_TEST_TORCH_DEVICE=name)
 
 
 def test_importing_changes_nothing_and_a_missing_hook_is_named():

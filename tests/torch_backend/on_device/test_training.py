@@ -97,7 +97,7 @@ def test_losses_follow_the_cpus(name):
     assert_close(losses(model, data, "anygpu"), losses(model, data, "cpu"), rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("name", ["U-Net", "ResNet", "Llama"] if FULL else ["Llama"])
+@pytest.mark.parametrize("name", ["U-Net", "ResNet", "Llama"] if FULL else ["U-Net"])
 def test_compiled_losses_follow_the_cpus(name):
     model, data = MODELS[name](), batches(name, 4)
     assert_close(losses(model, data, "anygpu", True), losses(model, data, "cpu"), rtol=1e-4, atol=0)
@@ -231,6 +231,7 @@ def test_memory_stays_flat():
     assert len(set(used)) == 1
 
 
+@pytest.mark.skipif(not FULL, reason="needs ANYGPU_TEST_FULL")
 def test_generate_traces_nothing_for_later_tokens(monkeypatch):
     model = MODELS["Llama"]().model.eval()
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
