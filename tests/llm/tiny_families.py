@@ -360,7 +360,6 @@ def build(tiny):
             tiny.wrapper,
             text_config=config.to_dict(),
             vision_config=VISION_SIZES | VISION[tiny.wrapper],
-            **tiny_pictures.SETTINGS.get(tiny.wrapper, {}),
         )
         auto = transformers.AutoModelForImageTextToText
     torch.manual_seed(tiny.seed)

@@ -87,6 +87,8 @@ def write(wrapper, model, folder):
     import torch
     from conversion import base
 
+    # Only now, or Gemma 4 would take this id for a picture where a random text happens to have it.
+    model.config.update(SETTINGS[wrapper])
     inputs = processed(wrapper, folder)
     options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
     reply = model.generate(**inputs, max_new_tokens=REPLY, eos_token_id=None, **options)
