@@ -12,6 +12,7 @@ from anygpu._core import dtypes
 from anygpu._ops.gemm.matmul import Matmul
 from anygpu._ops.gemm.matmul_tiling import Sizes, cheapest, register_offers
 from anygpu._ops.gemm.matrix_layout import common_layout, fit_layout
+from anygpu._runtime.profiles import NVIDIA, Chip, profile_of
 
 pytestmark = pytest.mark.default_float32
 
@@ -50,7 +51,8 @@ def test_small_products_take_small_tiles_and_deep_ones_are_cut():
 
 @pytest.mark.parametrize("number", range(4))
 def test_each_tile_gives_numpys_product(number, monkeypatch):
-    device, random = fake_gpu(compute_units=132)[0], np.random.default_rng(number)
+    device, _ = fake_gpu(compute_units=132, profile=profile_of(Chip(NVIDIA, "H100")))
+    random = np.random.default_rng(number)
     offers = register_offers(device, dtypes.float32)
     assert len(offers) == 4
     monkeypatch.setattr(sys.modules[Matmul.__module__], "cheapest", lambda *_: (offers[number], 2))
