@@ -164,11 +164,19 @@ def call_as_numpy(
     return _call(label, function, theirs, arguments, keywords, None)
 
 
+def _stays_on_host(value: Any) -> bool:
+    """Whether it holds objects or strings, which no device can."""
+    return not isinstance(value, Array) and np.asarray(value).dtype.kind in "OSU"
+
+
 def call_function(
     x: Array, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
     if function in _OF_THE_ARRAY_ITSELF:
         return _OF_THE_ARRAY_ITSELF[function](*arguments, **keywords)
+    if function is np.broadcast_arrays and any(map(_stays_on_host, arguments)):
+        shape = np.broadcast_shapes(*map(np.shape, arguments))  # as matplotlib's bars need
+        return tuple(np.broadcast_to(value, shape) for value in arguments)
     label = f"{function.__module__}.{function.__name__}"
     ours = _ours(label, _PACKAGES.get(function.__module__), function.__name__)
     return _call(label, ours, _parameters(function), arguments, keywords, x.device)

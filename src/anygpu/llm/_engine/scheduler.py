@@ -98,11 +98,11 @@ class Scheduler:
             request.extras, request.drafter = NO_EXTRAS, None  # a reply may be kept for long
 
     def evict(self, request: Request) -> None:
-        sequence, request.sequence = request.sequence, None
-        if sequence is not None:
+        if (sequence := request.sequence) is not None:
             if request.done and len(request.tokens) > request.prompt_length:
                 sequence.ends.add(len(request.tokens) - 1)  # a reply's last token is never fed
             self.engine.pages.close(sequence, keep=request.error is None)
+            request.sequence = None  # last, or Ctrl-C could leave its pages in use for ever
 
     def _start_afresh(self) -> None:
         """Forget what is queued. The requests that go on will find their tokens in the cache."""
