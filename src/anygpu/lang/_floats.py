@@ -241,7 +241,12 @@ def trunc(x: Any) -> Any:
 @float_function
 def rint(x: Any) -> Any:
     """The nearest whole float, halves going to the even one."""
-    return compute(Op.ROUND_EVEN, x.type, x)
+    whole: Any = compute(Op.ROUND_EVEN, x.type, x)
+    if x.type is not Type.F64 or not builder().target.float64:
+        return whole
+    # Without AVX-512, llvmpipe rounds a float64 tie towards zero. Half of a tie is no tie.
+    halved: Any = compute(Op.ROUND_EVEN, x.type, x * 0.5)
+    return select(abs(x - whole) == 0.5, halved + halved, whole)
 
 
 @float_function
