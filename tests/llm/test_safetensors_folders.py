@@ -89,7 +89,7 @@ def test_an_adapter_is_not_ignored(tmp_path):
     write_json(tmp_path / "adapter_config.json", {"peft_type": "LORA"})
     lora = write_gguf(tmp_path / "lora", {"general.type": "adapter"})
     for source in (tmp_path, tmp_path / "model.safetensors", lora):
-        with pytest.raises(ModelError, match=r"an adapter.*merge it"):
+        with pytest.raises(ModelError, match=r"an adapter.*as its lora"):
             open_checkpoint(source)
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(ModelError, match="holds an adapter"):

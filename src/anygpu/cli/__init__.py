@@ -15,6 +15,7 @@ from anygpu.cli._check import check
 from anygpu.cli._demo import demo
 from anygpu.cli._devices import devices
 from anygpu.cli._downloads import models, pull, remove
+from anygpu.cli._finetune import finetune
 from anygpu.cli._inspect import inspect
 from anygpu.cli._kernels import kernels
 from anygpu.cli._perplexity import perplexity
@@ -36,6 +37,7 @@ app = typer.Typer(
 for command in (
     run,
     serve,
+    finetune,
     models,
     pull,
     remove,

@@ -32,6 +32,9 @@ GpuMemory = Annotated[
     str | None,
     Option(metavar="SIZE", help="The most to take, such as 11GB; the rest runs on the CPU."),
 ]
+Lora = Annotated[
+    str | None, Option(metavar="PATH", help="An adapter to apply: a PEFT folder or a GGUF file.")
+]
 Sequences = Annotated[
     int | None, Option(min=1, help="The most replies at once. By default, fitted to memory.")
 ]

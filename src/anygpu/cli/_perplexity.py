@@ -27,6 +27,7 @@ def perplexity(
     cache_type: options.CacheType = None,
     gpu_memory: options.GpuMemory = None,
     sequences: options.Sequences = None,
+    lora: options.Lora = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Measure a model's perplexity on a text. It goes in pieces of 512 tokens, or of --context."""
@@ -36,7 +37,7 @@ def perplexity(
     with file.open("rb") as stream:
         text = "".join(pieces_of(stream, file))
     rest = quantize, precision, cache_type, gpu_memory
-    model = llm.load(source, device, context, *rest, sequences=sequences)
+    model = llm.load(source, device, context, *rest, sequences=sequences, lora=lora)
     window = context or min(model.context, _USUAL_WINDOW)
     announce(model)
 

@@ -53,6 +53,7 @@ def run(
     cache_type: options.CacheType = None,
     gpu_memory: options.GpuMemory = None,
     sequences: options.Sequences = None,
+    lora: options.Lora = None,
     no_draft: options.NoDraft = False,
     profile: options.Profile = None,
 ) -> None:
@@ -92,7 +93,7 @@ def run(
 
     rest = quantize, precision, cache_type, gpu_memory
     draft: Any = None if no_draft else "auto"
-    model = llm.load(source, device, context, *rest, sequences=sequences, draft=draft)
+    model = llm.load(source, device, context, *rest, sequences=sequences, lora=lora, draft=draft)
     usual = {"temperature": 0.7, **(model.sampling_defaults or {"min_p": 0.05})}
     sampling: dict[str, Any] = usual | given | {"max_tokens": max_tokens}
     _ = model._requests  # an embedding model refuses here

@@ -42,11 +42,17 @@ def serve(
     cache_type: options.CacheType = None,
     gpu_memory: options.GpuMemory = None,
     sequences: options.Sequences = None,
+    lora: Annotated[
+        list[str] | None,
+        Option(metavar="PATH", help="An adapter, to offer under its own name. May be repeated."),
+    ] = None,
     no_draft: options.NoDraft = False,
 ) -> None:
     """Serve models over HTTP to OpenAI and Anthropic clients."""
     if missing := [name for name in _NEEDED if find_spec(name) is None]:
         raise ValueError(f"serving needs {', '.join(missing)}: {install_command('serve')}")
+    if lora and len(set(sources)) > 1:
+        raise ValueError("--lora adapts one model, so it takes a single MODEL")
 
     from anygpu import get_device, llm
     from anygpu.serve import _process
@@ -64,12 +70,12 @@ def serve(
             note(f"anygpu: warning: anyone who reaches {host} can use the model; set --api-key")
         if not keys and "*" in access.origins:
             note("anygpu: warning: any web page can use the model; set --api-key")
-        if len(set(sources)) == 1:
+        if len(set(sources)) == 1 and not lora:
             model = llm.load(sources[0], device, **recipe, draft=draft)
             announce(model, with_context=True)
             models = Models.of_one(model)
         else:
-            models = Models.of_several(sources, get_device(device), draft, **recipe)
+            models = Models.of_several(sources, get_device(device), draft, lora or (), **recipe)
             for entry in models.entries:
                 note(f"{entry.name} on {models.device} when asked for, context {entry.context:,}")
         app = create_app(models, access, queue, client_timeout)

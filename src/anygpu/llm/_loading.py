@@ -16,7 +16,8 @@ from anygpu.llm._engine.encoding import Encoder, Encoding
 from anygpu.llm._engine.engine import Engine
 from anygpu.llm._engine.network import Precision
 from anygpu.llm._errors import size_text
-from anygpu.llm._files import Progress, Source
+from anygpu.llm._files import Checkpoint, Progress, Source
+from anygpu.llm._files.adapters import open_adapter
 from anygpu.llm._model import Model
 from anygpu.llm._outline import Outline, Recipe
 from anygpu.llm._pictures.sight import Sight
@@ -35,6 +36,7 @@ def load(
     gpu_memory: int | str | None = None,
     *,
     sequences: int | None = None,
+    lora: Source | None = None,
     draft: Literal["auto"] | None = "auto",
     progress: Progress | bool = True,
 ) -> Model:
@@ -55,6 +57,8 @@ def load(
     Up to `sequences` replies run at once, and more wait. By default that is up to 32, and they
     share one context's worth of cache. If it is given, each gets its own as far as memory allows.
 
+    `lora` is an adapter to apply: a PEFT folder, or a GGUF file from llama.cpp.
+
     `draft="auto"` is speculative decoding: where a reply repeats earlier text, a step checks
     several tokens. It changes no probability. None turns it off.
 
@@ -65,11 +69,15 @@ def load(
         raise ValueError(f'draft must be "auto" or None, not {draft!r}')
     recipe = Recipe(context, quantize, precision, cache_type, gpu_memory, sequences)
     place, *others = named_devices(device)
-    checkpoint = fetch(source, progress, lambda headers: Outline(headers, place, recipe))
-    outline = Outline(checkpoint, place, recipe)
+    adapter = None if lora is None else open_adapter(lora)
+
+    def outlined(checkpoint: Checkpoint) -> Outline:
+        return Outline(adapter.attach(checkpoint) if adapter else checkpoint, place, recipe)
+
+    outline = outlined(fetch(source, progress, outlined))
     if outline.is_encoder:
         if others:
-            raise ValueError(f"{checkpoint.name} is an encoder, which runs on one device")
+            raise ValueError(f"{outline.checkpoint.name} is an encoder, which runs on one device")
         return _load_encoder(outline, progress)
     further = None if device is None else others
     return _load_decoder(outline, further, progress, speculates=draft is not None)
@@ -125,14 +133,14 @@ def _read(
     outline: Outline, elsewhere: dict[str, Device], progress: Progress | bool
 ) -> Future[Tokenizer | None]:
     name = outline.checkpoint.name
-    with ThreadPoolExecutor(1) as meanwhile, _reporting(name, progress) as report:
+    with ThreadPoolExecutor(1) as meanwhile, reporting_reads(name, progress) as report:
         tokenizer = meanwhile.submit(tokenizer_of, outline.checkpoint)
         outline.weights.load(report, elsewhere)
     return tokenizer
 
 
 @contextmanager
-def _reporting(name: str, progress: Progress | bool) -> Iterator[Callable[[int, int], None]]:
+def reporting_reads(name: str, progress: Progress | bool) -> Iterator[Callable[[int, int], None]]:
     if callable(progress):
         yield lambda done, total: progress(name, done, total)
     elif progress and sys.stderr is not None and sys.stderr.isatty():

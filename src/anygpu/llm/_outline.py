@@ -16,6 +16,7 @@ from anygpu.llm._engine.network import Network, PagedState, Precision
 from anygpu.llm._errors import ModelError
 from anygpu.llm._families import family_of
 from anygpu.llm._files import Checkpoint
+from anygpu.llm._files.adapters import check_applied
 from anygpu.llm._weights import Weights
 
 _CACHE_TYPES = {"f16": np.dtype("float16"), "f32": np.dtype("float32"), "q8_0": "Q8_0"}
@@ -80,6 +81,7 @@ class Outline:
         self.checkpoint, self.device, self.recipe = checkpoint, device, recipe
         self.weights = Weights(device, recipe.quantize, recipe.context)
         self.network = self.build()
+        check_applied(checkpoint)
         checkpoint.check_all_used()
         check_context(checkpoint.name, self.network.trained_context, recipe.context)
         self.is_encoder = hasattr(self.network, "embed")

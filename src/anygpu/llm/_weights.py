@@ -37,8 +37,8 @@ class Weights:
         self.context = context
         self._device = device
         self._quantize = quantize
-        self._wanted: dict[str, Tensor] = {}
-        self._loaded: dict[str, Any] = {}
+        self.wanted: dict[str, Tensor] = {}
+        self.loaded: dict[str, Any] = {}
         self._cancelled = threading.Event()
         self._unquantized: set[str] = set()
         self._plain: set[str] = set()
@@ -59,8 +59,8 @@ class Weights:
         return matrix
 
     def _get(self, tensor: Tensor) -> Any:
-        self._wanted[tensor.name] = tensor
-        return self._loaded.get(tensor.name)
+        self.wanted[tensor.name] = tensor
+        return self.loaded.get(tensor.name)
 
     def _new_type(self, tensor: Tensor) -> str | None:
         """The type to quantize a matrix to, if it can be and would shrink."""
@@ -73,7 +73,7 @@ class Weights:
     @property
     def sizes(self) -> dict[str, int]:
         """The bytes that each tensor asked for will take on the device."""
-        return {name: self._size(tensor) for name, tensor in self._wanted.items()}
+        return {name: self._size(tensor) for name, tensor in self.wanted.items()}
 
     @property
     def nbytes(self) -> int:
@@ -92,7 +92,7 @@ class Weights:
         `elsewhere` names the tensors that go to another device than the rest.
         """
         places = elsewhere or {}
-        tensors = sorted(self._wanted.values(), key=lambda tensor: -tensor.nbytes)
+        tensors = sorted(self.wanted.values(), key=lambda tensor: -tensor.nbytes)
         done, total = 0, sum(tensor.nbytes for tensor in tensors)
         with ThreadPoolExecutor(min(_MOST_READERS, os.cpu_count() or 1)) as readers:
             try:
@@ -103,7 +103,7 @@ class Weights:
                     for tensor in tensors
                 }
                 for future in as_completed(reading):
-                    self._loaded[reading[future].name] = future.result()
+                    self.loaded[reading[future].name] = future.result()
                     done += reading[future].nbytes
                     report(done, total)
             finally:

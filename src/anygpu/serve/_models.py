@@ -11,7 +11,9 @@ from typing import Any, Literal
 from anygpu import Device, llm
 from anygpu.llm import Model, ModelError
 from anygpu.llm._budget import Budget
+from anygpu.llm._errors import printable
 from anygpu.llm._files import open_checkpoint
+from anygpu.llm._files.adapters import open_adapter
 from anygpu.llm._outline import Outline, Recipe
 from anygpu.serve._errors import ApiError
 
@@ -39,9 +41,16 @@ def _ready(model: Model) -> Model:
     return model
 
 
-def _planned(source: str, device: Device, draft: Draft, options: dict[str, Any]) -> Entry:
+def _planned(
+    source: str, lora: str | None, device: Device, draft: Draft, options: dict[str, Any]
+) -> Entry:
     """Its context is the one that it would get alone, whichever others are loaded beside it."""
     checkpoint = open_checkpoint(source, True)
+    name = checkpoint.name
+    if lora is not None:
+        adapter = open_adapter(lora)
+        adapter.attach(checkpoint)
+        name = printable(adapter.path.resolve().name.removesuffix(".gguf"))
     unsized: dict[str, Any] = {
         "context": None
     }  # one --context is for all, and may be too long here
@@ -55,9 +64,15 @@ def _planned(source: str, device: Device, draft: Draft, options: dict[str, Any])
         cache = budget.kv_budget(context, options["sequences"])
         context, sequences, size = cache.context, cache.sequences, needs.total(cache)
     load = partial(
-        llm.load, source, device, **{**options, "context": context}, draft=draft, progress=False
+        llm.load,
+        source,
+        device,
+        **{**options, "context": context},
+        lora=lora,
+        draft=draft,
+        progress=False,
     )
-    return Entry(checkpoint.name, source, context, sequences, size, load)
+    return Entry(name, lora or source, context, sequences, size, load)
 
 
 class Models:
@@ -79,10 +94,17 @@ class Models:
 
     @classmethod
     def of_several(
-        cls, sources: Sequence[str], device: Device, draft: Draft = "auto", **options: Any
+        cls,
+        sources: Sequence[str],
+        device: Device,
+        draft: Draft = "auto",
+        adapters: Sequence[str] = (),
+        **options: Any,
     ) -> "Models":
-        """Downloads and checks them all, and loads none."""
-        entries = [_planned(source, device, draft, options) for source in dict.fromkeys(sources)]
+        """Downloads and checks them all, and loads none. The adapters are of the first."""
+        wanted: list[tuple[str, str | None]] = [(source, None) for source in sources]
+        wanted += [(sources[0], each) for each in adapters]
+        entries = [_planned(a, b, device, draft, options) for a, b in dict.fromkeys(wanted)]
         names = [entry.name for entry in entries]
         for entry in entries:
             entry.name = entry.name if names.count(entry.name) == 1 else entry.source

@@ -90,7 +90,7 @@ class Checkpoint:
         `parts` gives each one's name and number of rows. That pattern comes `repeats` times.
         """
         total = sum(parts.values())
-        for kind in ("weight", "bias"):
+        for kind in ("weight", "bias", "lora_b"):
             if (tensor := self.tensors.get(f"{fused}.{kind}")) is None:
                 continue
             if tensor.shape[-2:][:1] != (total * repeats,) or min(parts.values()) < 1:
@@ -110,6 +110,9 @@ class Checkpoint:
             if (tensor := self.tensors.pop(f"{fused}.{kind}", None)) is not None:
                 for part in parts:
                     self.tensors[f"{part}.{kind}"] = replace(tensor, name=f"{part}.{kind}")
+        if (tensor := self.tensors.pop(f"{fused}.lora_a", None)) is not None:
+            # Under its one name, so that the parts share one array.
+            self.tensors |= {f"{part}.lora_a": tensor for part in parts}
 
     def skip(self, *patterns: str) -> None:
         """Count as knowingly unused the tensors that match a pattern such as "vision_tower.*"."""

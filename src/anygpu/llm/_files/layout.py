@@ -31,10 +31,8 @@ SMALL_FILES = (
     *PROCESSORS,
     *(f"{folder}/{name}" for folder in DENSE_FOLDERS for name in (CONFIG, WEIGHTS)),
 )
-ADAPTER_ADVICE = (
-    "adapters are not applied; merge it into its model, as PEFT's merge_and_unload does"
-)
-_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+ADAPTER_ADVICE = "load the model that it adapts, from a place of its own, and give this as its lora"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _USUAL_TYPE = "Q4_K_M"
 # With no Q4_K_M, the first of these that there is: by nearness to it in size, then in quality.
 _NEXT_BEST = """
@@ -132,7 +130,7 @@ def type_of(name: str) -> str | None:
 
 
 def _refuse_adapter(names: Collection[str], origin: object) -> None:
-    if found := [name for name in _ADAPTER if name in names]:
+    if found := [name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if name in names]:
         raise ModelError(f"{origin} holds an adapter ({found[0]}): {ADAPTER_ADVICE}")
 
 

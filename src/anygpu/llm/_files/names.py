@@ -280,6 +280,17 @@ def gguf_tensor_names(architecture: str, names: Collection[str]) -> dict[str, st
     return _without_clashes(names, rename)
 
 
+def transformers_name(architecture: str, module: str, wrapper: str = "") -> str | None:
+    """The usual name of a layer's module, given GGUF's; None if transformers has no such one."""
+    _, layer, name = module.split(".", 2)
+    found = [own for own, ours in _TABLES.get(architecture, _LLAMA).items() if ours == name]
+    if architecture == "gpt2":
+        return f"transformer.h.{layer}.{found[0]}"
+    if not found or (name == "attn_qkv" and architecture != "phi3"):
+        return None
+    return f"model.{wrapper}layers.{layer}.{found[-(architecture == 'phi3')]}"  # which fuses
+
+
 def _without_clashes(names: Collection[str], rename: Callable[[str], str]) -> dict[str, str]:
     renamed, taken = {}, set(names)
     for name in names:

@@ -41,7 +41,8 @@ def read_text(path: Path) -> str:
     try:
         text: str = webencodings.decode(raw, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
-        raise ModelError(f"{path} is not UTF-8 text (byte {error.start})") from None
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ModelError(f"{path} is not UTF-8 text (byte {error.start}, line {line})") from None
     return text.replace("\r\n", "\n")
 
 

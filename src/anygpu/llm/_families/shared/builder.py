@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from anygpu import Array, nn, quant
@@ -26,13 +26,29 @@ _EPS = (
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """What a LoRA adapter adds. It goes by names, since training puts its own arrays under them."""
+
+    arrays: Mapping[str, Array]
+    down: str
+    up: str
+
+    def __call__(self, x: Array) -> Array:
+        return nn.linear(nn.linear(x, self.arrays[self.down]), self.arrays[self.up])
+
+
+@dataclass(frozen=True)
 class Linear:
     weight: quant.PackedArray
     bias: Array | None
     precision: Precision
     scale: Array | None = None
+    adapter: LowRank | None = None
 
     def __call__(self, x: Array) -> Array:
+        return self._product(x) if self.adapter is None else self.adapter(x) + self._product(x)
+
+    def _product(self, x: Array) -> Array:
         if self.scale is None:
             return nn.linear(x, self.weight, self.bias, precision=self.precision)
         y = nn.linear(x, self.weight, precision=self.precision) * self.scale
@@ -123,9 +139,20 @@ class Builder:
             tensor = self.tensor(f"{name}.weight", rows, columns)
         weight = self.weights.matrix(order(tensor), delicate=delicate)
         bias = self.optional(f"{name}.bias", rows, order=order)
+        adapter = self._adapter(name, rows, columns, order)
         if delicate:
-            return Linear(weight, bias, "exact")
-        return Linear(weight, bias, self.precision, self.scale(name))
+            return Linear(weight, bias, "exact", None, adapter)
+        return Linear(weight, bias, self.precision, self.scale(name), adapter)
+
+    def _adapter(self, name: str, rows: int, columns: int, order: Order) -> LowRank | None:
+        if not self.has(f"{name}.lora_a"):
+            return None
+        rank = self.length(f"{name}.lora_a")
+        down = self.tensor(f"{name}.lora_a", rank, columns)
+        up = order(self.tensor(f"{name}.lora_b", rows, rank))
+        self.weights.array(down)
+        self.weights.array(up)
+        return LowRank(self.weights.loaded, down.name, up.name)
 
     def scale(self, name: str, matrices: int = 1) -> Array | None:
         """The factor of each whole matrix, which NVFP4 and FP8 files keep beside it."""
