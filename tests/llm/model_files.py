@@ -4,7 +4,6 @@ import base64
 import io
 import json
 
-import gguf
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -20,6 +19,8 @@ CHATML = (
 
 
 def write_gguf(path, metadata=None, tensors=None, alignment=None, architecture="llama", **options):
+    import gguf  # late, since tiny_families.py needs the converter's version
+
     writer = gguf.GGUFWriter(path, architecture, **options)
     if alignment:
         writer.data_alignment = alignment  # its own method takes only powers of two

@@ -102,7 +102,7 @@ def test_training_follows_peft(models, name, tmp_path, monkeypatch):
     tiny = tiny_families.MODELS[name]
     source = models / name / ("model.gguf" if tiny.converts and not tiny.wrapper else "")
     assert_trains_as_peft(
-        source, lambda: tiny_families.build(tiny), tokenizer, tmp_path, 4, 3e-3, "exact", 1e-4
+        source, lambda: tiny_families.build(tiny), tokenizer, tmp_path, 4, 2e-2, "exact", 1e-4
     )
 
 

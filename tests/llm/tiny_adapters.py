@@ -6,6 +6,7 @@ Beside what tiny_families.py writes, each folder gets `adapter/`, `adapted.npy`,
 `adapter.gguf`.
 """
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -15,7 +16,10 @@ import tiny_families
 
 IDS = tiny_families.IDS[:40]
 IN_GGUF = ("llama-3", "phi3")
-_MODULES = r".*layers\.\d+\.(self_attn|mlp|mlp\.shared_experts)\.(?!kv_b)\w*proj\w*|.*\.c_\w+"
+_MODULES = (
+    r"(?!.*(vis|audio|kv_b)).*\.\d+\."
+    r"((self_attn|mlp|mlp\.shared_experts)\.\w*proj\w*|\w+\.c_\w+)"
+)
 
 
 def write(name, folder, converter):
@@ -23,15 +27,16 @@ def write(name, folder, converter):
     import torch
 
     tiny_families.write(name, folder)
+    base = tiny_families.build(tiny_families.MODELS[name])
     config = peft.LoraConfig(
         r=4,
         lora_alpha=6,
-        target_modules=_MODULES,
+        target_modules=[each for each, _ in base.named_modules() if re.fullmatch(_MODULES, each)],
         init_lora_weights=False,
         fan_in_fan_out=name == "gpt2",
         **({} if name in IN_GGUF else {"use_rslora": True, "alpha_pattern": {"o_proj": 2}}),
     )
-    model = peft.get_peft_model(tiny_families.build(tiny_families.MODELS[name]), config).eval()
+    model = peft.get_peft_model(base, config).eval()
     model.save_pretrained(folder / "adapter")
     with torch.no_grad():
         logits = model(input_ids=torch.tensor([IDS]), use_cache=False).logits[0]

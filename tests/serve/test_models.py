@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from serving import CHAT, HELLO, NO_END, in_a_process, in_a_thread
 
+from anygpu import llm
 from anygpu._runtime.discovery import get_device
 from anygpu.cli import run_command
 from anygpu.llm import _synthetic
@@ -113,3 +114,15 @@ def test_pages_of_an_allowed_origin_may_ask(model):
         assert [ask("OPTIONS", ours, **asking), ask("GET", ours, **key)] == [(200, ours)] * 2
         assert ask("GET", ours) == (401, ours)
         assert [ask("OPTIONS", other, **asking)[1], ask("GET", other, **key)] == [None, (403, None)]
+
+
+def test_an_adapter_is_offered_under_its_name(files, tmp_path):
+    data = [{"messages": [*HELLO, {"role": "assistant", "content": "Aye."}]}]
+    options = {"device": "cpu", "steps": 30, "learning_rate": 0.01, "progress": False}
+    llm.finetune(files[0], data, tmp_path / "aye", **options)
+    with in_a_process(files[0], "--context", "128", "--lora", str(tmp_path / "aye")) as (server, _):
+        assert [each.id for each in server.openai().models.list()] == ["a", "aye"]
+        for name in "a", "aye":
+            body = {"model": name, "messages": HELLO, "temperature": 0, "max_tokens": 9}
+            text = server.reply(CHAT, body)["choices"][0]["message"]["content"]
+            assert (text == "Aye.") == (name == "aye")

@@ -89,6 +89,7 @@ def finetune(
     records = read_records(data)
     bars = progress is True
     checkpoint = fetch(source, bars, lambda headers: _outline(headers, place, recipe))
+    plan: dict[str, object] = {"model": f"{checkpoint.architecture} of {checkpoint.nbytes:,} bytes"}
     factors = Factors(checkpoint, rank)
     outline = _outline(checkpoint, place, recipe)
     if (tokenizer := tokenizer_of(checkpoint)) is None:
@@ -99,7 +100,6 @@ def finetune(
     _check_memory(outline, len(factors.values), schedule.row_length)
 
     total = steps or schedule.steps_in_an_epoch
-    plan: dict[str, object] = {"model": f"{checkpoint.architecture} of {checkpoint.nbytes:,} bytes"}
     plan |= {"data digest": schedule.digest, "steps": total, "rank": rank, "seed": seed}
     plan |= {"learning_rate": float(learning_rate), "batch_size": batch_size}
     plan |= {"holdout": float(holdout), "quantize": recipe.quantize, "precision": recipe.precision}

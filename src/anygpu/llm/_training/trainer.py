@@ -82,12 +82,11 @@ class Trainer:
         return total
 
     def _accumulate(self, row: Array) -> Array:
-        loss: Array
         loss, gradients = ag.value_and_grad(self._loss)(self._parameters, row)
         self._loaded.update(self._parameters)
         for name, gradient in gradients.items():
             self._sums[name] += gradient
-        return loss
+        return cast(Array, loss)
 
     def _update(self, share: Array) -> None:
         means = {name: total * share for name, total in self._sums.items()}
