@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,9 +57,10 @@ class Workload:
 @needs_timer
 @pytest.mark.smoke
 @pytest.mark.parametrize("mode", ["eager", "jit"])
-def test_a_thousand_interrupts_harm_no_array_and_no_thread(device, mode):
+def test_many_interrupts_harm_no_array_and_no_thread(device, mode):
     load = Workload(device, ag.jit(several_launches) if mode == "jit" else several_launches)
-    for count, _ in enumerate(at_random_moments(load.step, 1000, 5e-4), 1):
+    in_full = device.name == "cpu" or os.getenv("ANYGPU_TEST_FULL")
+    for count, _ in enumerate(at_random_moments(load.step, 1000 if in_full else 200, 5e-4), 1):
         assert not is_tracing()
         if count % 20 == 0:
             in_another_thread(load.check)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from anygpu._autodiff.primitive import has_gradient
 from anygpu._core import dtypes
 from anygpu._core.array import Array, check_arrays, upload
 from anygpu._core.operator import is_tracing
+from anygpu._core.sharing import host_view
 from anygpu._ops.components import check_ordered
 from anygpu._ops.index.compaction import refuse_while_tracing
 from anygpu._ops.index.tallies import count_keys, fold_into
@@ -33,6 +35,13 @@ def _tally(name: str, keys: Array, bins: int, weights: Any) -> Array:
     return totals.reshape(bins).astype(dtype, copy=False)
 
 
+def _suits_the_host(keys: Array, weights: Array) -> bool:
+    """On a CPU, one pass in order is as repeatable as sorting the keys, and far faster."""
+    is_cpu = keys.device.capabilities.simd_registers and keys.device._host is not None
+    fits = keys.size and weights.shape == keys.shape and weights.dtype == dtypes.float64
+    return bool(is_cpu and fits) and not has_gradient(weights)
+
+
 def bincount(x: Array, /, weights: Any = None, minlength: int = 0) -> Array:
     """How often each of 0, 1, 2, ... occurs in `x`, or the sum of its `weights`."""
     check_arrays("bincount", x)
@@ -52,6 +61,9 @@ def bincount(x: Array, /, weights: Any = None, minlength: int = 0) -> Array:
     if weights is not None:
         weights = beside("bincount", x, weights)
         weights = weights.astype(dtypes.in_double(weights.dtype), copy=False)
+        if _suits_the_host(x, weights):
+            keys, values = (cast(Any, host_view(array)) for array in (x, weights))
+            return upload(np.bincount(keys.astype(np.intp, copy=False), values, bins), x.device)
     return _tally("bincount", x, bins, weights)
 
 
