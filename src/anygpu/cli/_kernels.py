@@ -105,6 +105,6 @@ def _table(rows: list[dict[str, Any]]) -> str:
     if all(row["spills"] is None for row in rows):
         verdict = "the driver does not say which spill"
     else:
-        verdict = f"{sum(bool(row['spills']) for row in rows)} spill registers"
+        verdict = f"{sum(bool(row['spills']) for row in rows)} of them spill"
     table = "".join(template.format(*line) + "\n" for line in lines)
     return f"{table}{len(rows)} kernels compiled, none run; {verdict}\n"
