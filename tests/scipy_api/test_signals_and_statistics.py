@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from expressions import assert_agrees, lines
 
+import anygpu as ag
+
 RANDOM = np.random.default_rng(0)
 ARRAYS = {
     "x": RANDOM.normal(size=3000),
@@ -108,3 +110,18 @@ def test_each_kernel_on_each_device(device):
 def test_an_option_that_is_lacking_is_named(module, code, option):
     with pytest.raises(NotImplementedError, match=f"`{option}`"):
         eval(code, {"m": importlib.import_module(f"anygpu.scipy.{module}")})
+
+
+@pytest.mark.many_kernels
+@pytest.mark.parametrize(
+    "code", ["fft.dct(x)", "linalg.expm(x)", "stats.skew(x)", "signal.welch(x, nperseg=4)[1]"]
+)
+def test_gradients(code, device):
+    pytest.importorskip("scipy")
+    x, step = (ag.asarray(ARRAYS[name][:6], device=device) for name in "qa")
+
+    def loss(x):
+        return (eval(f"scipy.{code}", {"scipy": ag.scipy, "x": x}) ** 2).sum()
+
+    slope = float(loss(x + 1e-6 * step) - loss(x - 1e-6 * step)) / 2e-6
+    assert float((ag.grad(loss)(x) * step).sum()) == pytest.approx(slope, 1e-6)
