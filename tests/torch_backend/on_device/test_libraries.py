@@ -52,6 +52,12 @@ def test_trainer_with_a_lora_follows_the_cpu_and_resumes(make, steps, tmp_path):
     assert_close([got, resumed], [wanted, wanted], rtol=1e-3, atol=0)
 
 
+def test_a_loaded_model_can_switch_to_training(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="anygpu")
+    assert model.train().device.type == "anygpu"
+
+
 @published
 def test_a_pipeline_generates():
     def reply(device):

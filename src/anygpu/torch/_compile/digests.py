@@ -18,7 +18,9 @@ def bytes_of(tensor: Tensor) -> memoryview:
     """A window on its memory, from its first element to its last."""
     reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     start, size = tensor.storage_offset() * tensor.itemsize, (reach + 1) * tensor.itemsize
-    memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data
+    memory = (
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy().data
+    )
     return memory[start : start + size * (tensor.numel() > 0)]
 
 

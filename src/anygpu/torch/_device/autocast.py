@@ -36,13 +36,18 @@ _WIDEST = (
 _OFF = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 
+def suspended() -> Any:
+    """For the inside of a kernel, which on CUDA no cast can reach."""
+    return torch._C._ExcludeDispatchKeyGuard(_OFF)
+
+
 def _is_eligible(x: Any) -> bool:
     floats = torch.float32, torch.float16, torch.bfloat16
     return isinstance(x, Tensor) and x.dtype in floats and x.device.type == NAME
 
 
 def _cast_and_run(operator: Any, policy: str, *arguments: Any, **keywords: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(_OFF):
+    with suspended():
         found = {x.dtype for x in pytree.tree_leaves(arguments) if _is_eligible(x)}
         narrow = policy is _NARROW or (policy is _WIDEST and torch.float32 not in found)
         dtype = torch.get_autocast_dtype(NAME) if narrow else torch.float32

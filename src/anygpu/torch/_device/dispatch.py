@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from anygpu.torch._aten import OPERATORS
-from anygpu.torch._device import schemas
+from anygpu.torch._device import autocast, schemas
 from anygpu.torch._device.decompositions import DECOMPOSITIONS
 from anygpu.torch._device.fallback import check_devices, on_cpu
 from anygpu.torch._device.fusing import Fused
@@ -52,7 +52,8 @@ def _decomposed(operator: Any, function: Kernel) -> Kernel:
         ]
         _decomposing.operators.append(operator)
         try:
-            result = function(*given, **keywords)
+            with autocast.suspended():
+                result = function(*given, **keywords)
         finally:
             _decomposing.operators.pop()
         if result is NotImplemented:

@@ -21,6 +21,7 @@ from anygpu._core.operator import Trace, is_tracing, tracing
 from anygpu._ops.launch_cache import cached_call
 from anygpu._runtime.storage import Storage
 from anygpu.torch._aten.tensors import OUR_DTYPES
+from anygpu.torch._device import autocast
 from anygpu.torch._device.tensors import tensor_of
 
 _MOST_RECORDINGS = 256
@@ -82,7 +83,7 @@ class _Recording:
     def _of_arrays(self, *arrays: Array) -> list[Array]:
         function, form = self._call
         arguments, keywords = form.filled(list(arrays), {})
-        with torch.no_grad():
+        with torch.no_grad(), autocast.suspended():
             result = function(*arguments, **keywords)
         made: list[Array] = []
         if not _describe([result], [], made, {}):
@@ -124,7 +125,8 @@ class Fused:
                 recording = self._count(key, (arguments, keywords), arrays)
             if recording is not None:
                 return recording(arrays, storages)
-        return self._function(*arguments, **keywords)
+        with autocast.suspended():
+            return self._function(*arguments, **keywords)
 
     def _count(self, key: Hashable, call: Any, arrays: list[Array]) -> _Recording | None:
         count = self._counts.pop(key, 0)

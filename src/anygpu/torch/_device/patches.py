@@ -19,7 +19,6 @@ from anygpu.torch._device import module, tensors
 from anygpu.torch._device.memory import check_index
 from anygpu.torch._device.state import NAME
 
-_TRAINER_DEVICE = "ACCELERATE_TORCH_DEVICE"
 _set_aside: list[BaseException] = []
 
 
@@ -127,12 +126,13 @@ def _answer_accelerator() -> None:
         )
 
 
-def _tell_trainer() -> None:
-    """Accelerate puts a model on the registered device, but transformers' `Trainer` leaves its
-    batches on the CPU unless this variable says otherwise."""
-    if _TRAINER_DEVICE not in os.environ:
-        os.environ[_TRAINER_DEVICE] = NAME
-        os.unsetenv(_TRAINER_DEVICE)  # child processes, which lack the device, must not inherit it
+def _tell_transformers() -> None:
+    """Without the first variable, `Trainer` leaves its batches on the CPU while Accelerate moves
+    the model here. Without the second, `train()` raises, as hub kernels know only some devices."""
+    for name, value in (("ACCELERATE_TORCH_DEVICE", NAME), ("USE_HUB_KERNELS", "NO")):
+        if name not in os.environ:
+            os.environ[name] = value
+            os.unsetenv(name)  # child processes, which lack the device, must not inherit it
 
 
 def _read_safetensors_on_host() -> None:
@@ -171,5 +171,5 @@ def apply() -> None:
     _raise_from_backward()
     _skip_pinning()
     _answer_accelerator()
-    _tell_trainer()
+    _tell_transformers()
     _read_safetensors_on_host()
