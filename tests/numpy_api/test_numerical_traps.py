@@ -52,8 +52,10 @@ def test_powers_of_negative_numbers_and_of_zero(put):
     np.testing.assert_allclose(bases**exponents, [9, 1, -8, NAN], rtol=1e-6)
     assert (bases**2).tolist() == [9, 0, 4, 4]
     assert (bases**0).tolist() == [1, 1, 1, 1]
-    whole = put([2, 1, -1, -1, -3], np.int32) ** put([-2, -5, -3, -4, 3], np.int32)
-    assert whole.tolist() == [0, 1, -1, 1, -27]
+    whole = put([2, 1, -1, -1, -3], np.int32)
+    assert (whole ** put([0, 5, 3, 4, 3], np.int32)).tolist() == [1, 1, -1, 1, -27]
+    with pytest.raises(ValueError, match="no negative power"):
+        (whole ** put([-2, -5, -3, -4, 3], np.int32)).tolist()
 
 
 def test_sine_and_cosine_far_from_zero(put):
