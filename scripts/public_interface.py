@@ -102,7 +102,7 @@ def server():
     from anygpu.serve._guard import Access
     from anygpu.serve._metrics import Metrics
 
-    routes = create_app(mock.MagicMock(), Access([], []), 0).routes
+    routes = create_app(mock.MagicMock(entries=[mock.Mock(sequences=1)]), Access([], []), 0).routes
     for route in sorted(routes, key=lambda route: route.path):
         yield from (f"{method} {route.path}" for method in sorted(route.methods))
     metrics = Metrics(mock.MagicMock(), int).registry.collect()

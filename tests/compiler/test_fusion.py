@@ -215,3 +215,30 @@ def test_tracing_is_linear(piece):
 
     calls(50)  # compiles
     assert calls(500) <= 12 * calls(50)
+
+
+def test_a_late_epilogue_keeps_no_activations_waiting():
+    def scratch(layers):
+        rng = np.random.default_rng(0)
+        hosts = [rng.normal(size=(8, 256)).astype("f") / 16 for _ in range(layers)]
+        x = ag.asarray(rng.normal(size=(512, 8)), dtype=ag.float32, device="cpu")
+        weights = [ag.asarray(host, device="cpu") for host in hosts]
+        sums = [ag.zeros_like(weight) for weight in weights]
+
+        def loss(weights):
+            h = x
+            for weight in weights:
+                h = ag.checkpoint(lambda h, w: h + ag.tanh(h @ w) @ w.T)(h, weight)
+            return (h * h).mean()
+
+        @ag.jit
+        def accumulate():
+            for total, gradient in zip(sums, ag.grad(loss)(weights), strict=True):
+                total += gradient
+
+        accumulate()
+        np.testing.assert_allclose(sums[0], ag.grad(loss)(weights)[0], rtol=1e-3, atol=1e-3)
+        return sum(slot.size for slot in set(accumulate._last_plan._scratch.slots.values()))
+
+    one_activation = 512 * 256 * 4
+    assert scratch(16) - scratch(8) < 4 * one_activation

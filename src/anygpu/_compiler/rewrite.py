@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from anygpu._compiler.grouping import grouped
+from anygpu._compiler.hoisting import hoisted
 from anygpu._compiler.values import functionalized, simplified
 from anygpu._core.operator import Operator
 from anygpu._runtime.storage import Storage
@@ -149,4 +150,4 @@ def rewrite(operators: list[Operator], kept: Collection[Storage]) -> list[Operat
     for stage in Stage:
         graph.apply_rules(stage)
     graph.remove_dead()
-    return grouped(graph.operators(), kept)
+    return hoisted(grouped(graph.operators(), kept), kept)

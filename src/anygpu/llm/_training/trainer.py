@@ -25,7 +25,7 @@ _PIECES = 1 << 27  # numbers, of the unpacked weights, scores and logits that ex
 
 def training_bytes(network: Decoder, parameters: int, length: int) -> int:
     """What a run takes beside the model's weights: its state, and the values of a row."""
-    activations = length * (2 * network.depth * network.width + _LIVE_ROWS * network.widest_row)
+    activations = length * (3 * network.depth * network.width + _LIVE_ROWS * network.widest_row)
     largest = max(network.vocabulary, network.widest_row, length) * max(network.width, length)
     return 4 * (4 * parameters + activations + min(_PIECES, 4 * largest)) + length * length
 
