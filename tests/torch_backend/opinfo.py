@@ -26,6 +26,8 @@ _OVERFLOWING = {"fmod", "remainder", "__rmod__", "sinc", "gcd", "lcm"}
 # These give some values a weight of zero, or nearly. Whether a NaN or an infinity spreads through
 # it differs between PyTorch's own kernels, so only what is finite on both sides is compared.
 _WEIGHTED = ("interpolate", "upsample", "grid_sample", "attention", "var_mean", "std_mean")
+# These turn an infinity into NaN or not by the order of their steps. The places must still agree.
+_NORMS = ("layer_norm", "group_norm")
 
 
 class Call(NamedTuple):
@@ -188,6 +190,8 @@ def difference(info, got, wanted):
         x = x.cpu()
         if any(word in info.name for word in _WEIGHTED) and x.shape == y.shape:
             x = torch.where(x.isfinite() & y.isfinite() | y.isfinite().all(), x, y)
+        if info.name.endswith(_NORMS) and x.shape == y.shape:
+            x = torch.where(x.isfinite() | y.isfinite(), x, y)
         relative = TOLERANCES.get(y.dtype, 0)
         finite = (
             y.detach()[y.isfinite()].abs()
