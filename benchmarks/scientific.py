@@ -65,6 +65,11 @@ def cases(scale):
     def with_vector(matrix):
         return matrix, floats(matrix.shape[1]).astype(matrix.dtype)
 
+    def even_filter():
+        """Any other gives no real result, and then libraries differ."""
+        k = floats(edge, edge // 2 + 1)
+        return k + np.roll(k[::-1], 1, axis=0)
+
     def spectral(side, u, k):
         return side.xp.fft.irfft2(side.xp.fft.rfft2(u) * k)
 
@@ -101,7 +106,7 @@ def cases(scale):
     )
     yield (
         "irfft2(rfft2(u) * k)",
-        lambda: [floats(edge, edge), floats(edge, edge // 2 + 1)],
+        lambda: [floats(edge, edge), even_filter()],
         spectral,
     )
 

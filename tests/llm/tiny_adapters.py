@@ -18,7 +18,7 @@ IDS = tiny_families.IDS[:40]
 IN_GGUF = ("llama-3", "phi3")
 _MODULES = (
     r"(?!.*(vis|audio|kv_b)).*\.\d+\."
-    r"((self_attn|mlp|mlp\.shared_experts)\.\w*proj\w*|\w+\.c_\w+)"
+    r"((self_attn|mlp)\.\w*proj\w*|\w+\.c_\w+)"
 )
 
 
@@ -28,10 +28,13 @@ def write(name, folder, converter):
 
     tiny_families.write(name, folder)
     base = tiny_families.build(tiny_families.MODELS[name])
+    # Beside experts, peft takes the name of any dense block to mean them too.
+    has_experts = any("experts" in each for each, _ in base.named_modules())
+    chosen = [each for each, _ in base.named_modules() if re.fullmatch(_MODULES, each)]
     config = peft.LoraConfig(
         r=4,
         lora_alpha=6,
-        target_modules=[each for each, _ in base.named_modules() if re.fullmatch(_MODULES, each)],
+        target_modules=[each for each in chosen if "attn" in each or not has_experts],
         init_lora_weights=False,
         fan_in_fan_out=name == "gpt2",
         **({} if name in IN_GGUF else {"use_rslora": True, "alpha_pattern": {"o_proj": 2}}),

@@ -22,6 +22,7 @@ from anygpu._runtime.storage import Storage
 
 _BLOCK_BYTES = 256 << 20
 _MOST_WASTE = 4  # how many times larger than a temporary its slot may be
+_LONG_LIFE = 32  # phases; for so long a larger slot would be missed, and made again
 
 Extent = tuple[int, int] | None
 
@@ -78,7 +79,8 @@ def _slots(temporaries: list[Storage], phases: dict[Storage, list[int]]) -> dict
         while busy and busy[0][0] < first:
             bisect.insort(free, heapq.heappop(busy)[2], key=lambda slot: slot.size)
         at = bisect.bisect_left(free, temporary.size, key=lambda slot: slot.size)
-        fits = at < len(free) and free[at].size <= _MOST_WASTE * temporary.size
+        waste = _MOST_WASTE if last - first < _LONG_LIFE else 1
+        fits = at < len(free) and free[at].size <= waste * temporary.size
         found[temporary] = slot = free.pop(at) if fits else _Slot(temporary.size)
         heapq.heappush(busy, (last, number, slot))
     return found

@@ -39,6 +39,7 @@ MASKS: dict[str, Callable[[Capabilities], Capabilities]] = {
     "no-float64": lambda offered: _without(offered, float64=False),
     "no-int64": lambda offered: _without(offered, int64=False),
     "no-native-exp": lambda offered: _without(offered, native_exp=False),
+    "no-native-rounding": lambda offered: _without(offered, native_rounding=False),
     SAFE: lambda offered: _without(offered, matrix=None, subgroup_size=0, int8_dot=False),
 }
 

@@ -91,6 +91,8 @@ _ADRENO_PROPRIETARY = replace(_ADRENO, without=("no-subgroups",))
 # Small tiles compile sooner, and a software driver is for tests.
 _SOFTWARE = Profile(
     family="software",
+    # Without AVX-512, llvmpipe's float64 ties go to zero, and fractions above 2**24 stay.
+    without=("no-native-rounding",),
     registers=112,
     roomy_workgroup=1024,
     shared_per_invocation=512,
@@ -98,7 +100,7 @@ _SOFTWARE = Profile(
 )
 
 # Its exp2 and log2 turn NaN into numbers.
-_SWIFTSHADER = replace(_SOFTWARE, without=("no-native-exp",))
+_SWIFTSHADER = replace(_SOFTWARE, without=(*_SOFTWARE.without, "no-native-exp"))
 
 # Xe-cores, by PCI id.
 _INTEL_CORES = {

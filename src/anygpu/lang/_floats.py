@@ -232,21 +232,27 @@ def ceil(x: Any) -> Any:
     return compute(Op.CEIL, x.type, x)
 
 
+def _rounds_by_floor(x: Any) -> bool:
+    target = builder().target
+    return x.type is Type.F64 and target.float64 and not target.native_rounding
+
+
 @float_function
 def trunc(x: Any) -> Any:
     """`x` without its fraction."""
+    if _rounds_by_floor(x):
+        return copysign(floor(abs(x)), x)
     return compute(Op.TRUNC, x.type, x)
 
 
 @float_function
 def rint(x: Any) -> Any:
     """The nearest whole float, halves going to the even one."""
-    whole: Any = compute(Op.ROUND_EVEN, x.type, x)
-    if x.type is not Type.F64 or not builder().target.float64:
-        return whole
-    # Without AVX-512, llvmpipe rounds a float64 tie towards zero. Half of a tie is no tie.
-    halved: Any = compute(Op.ROUND_EVEN, x.type, x * 0.5)
-    return select(abs(x - whole) == 0.5, halved + halved, whole)
+    if not _rounds_by_floor(x):
+        return compute(Op.ROUND_EVEN, x.type, x)
+    below = floor(abs(x))
+    rest, is_odd = abs(x) - below, floor(below * 0.5) != below * 0.5
+    return copysign(select((rest > 0.5) | (rest == 0.5) & is_odd, below + 1.0, below), x)
 
 
 @float_function

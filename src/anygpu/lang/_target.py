@@ -20,6 +20,7 @@ class Target:
     calls: bool = False  # whether the emitter takes `Call`; without it, routines are inlined
     int8_dot: bool = False
     native_exp: bool = True  # without it, EXP2 and LOG2 become polynomials
+    native_rounding: bool = True  # without it, TRUNC and ROUND_EVEN of F64 come from FLOOR
     matrix: tuple[int, int, int] | None = None  # M, N, K of a tile product, f16 into f32
     images: int = 0  # the longest side of an image, in texels; 0 where there are none
     binding_alignment: int = 256  # in bytes; 1 where a buffer argument may start anywhere
