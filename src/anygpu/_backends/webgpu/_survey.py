@@ -10,6 +10,7 @@ from anygpu._backends.webgpu._expressions import Dialect
 from anygpu._backends.webgpu._native import ffi, lib, text_of
 from anygpu._errors import DeviceError
 from anygpu._runtime.backend import Capabilities, Kind
+from anygpu._runtime.masking import masked
 from anygpu._runtime.profiles import Chip, profile_of
 from anygpu.lang._ir import Type
 from anygpu.lang._target import MAX_BUFFERS, Target
@@ -117,13 +118,14 @@ class Survey:
         )
         hardware = self._hardware()
         largest = min(limits.maxBufferSize, hardware.max_allocation) & ~255
-        return replace(
+        offered = replace(
             hardware,
             target=target,
             max_allocation=largest,
             max_binding=min(limits.maxStorageBufferBindingSize, _LARGEST_BINDING, largest) & ~255,
             max_groups=(limits.maxComputeWorkgroupsPerDimension,) * 3,
         )
+        return masked(offered, *hardware.profile.without)
 
     def _hardware(self) -> Capabilities:
         """WebGPU tells neither the memory's size nor the number of cores, but Vulkan does."""
