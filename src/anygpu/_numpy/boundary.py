@@ -34,12 +34,14 @@ def _on_device(
 
 def _mark_scalar(function: Callable[..., Any], result: Array, given: tuple[Any, ...]) -> None:
     """What is made or viewed in no dimensions is an array in NumPy. The rest are scalars."""
-    arrays = [value for value in given if type(value) is Array]
-    if any(result is x for x in arrays):
-        return
-    is_made = function.__module__.endswith(".creation") and function.__name__ != "astype"
-    sources = [x for x in arrays if x._storage is result._storage or function.__name__ == "astype"]
-    result._is_scalar = not is_made and all(x._is_scalar for x in sources)
+    converts = function.__name__ == "astype"
+    is_scalar = converts or not function.__module__.endswith(".creation")
+    for x in given:
+        if x is result:
+            return
+        if type(x) is Array and (converts or x._storage is result._storage):
+            is_scalar = is_scalar and x._is_scalar
+    result._is_scalar = is_scalar
 
 
 def _widened(function: Callable[..., Any], package: str) -> Callable[..., Any]:
