@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 from pathlib import Path
 
 RESULTS = Path(__file__).parent / "results"
@@ -63,7 +64,18 @@ def beside_pytorch(results, unit, per_second):
     return "\n".join(rows)
 
 
+def beside_jax(results):
+    rows = ["| µs | anygpu | JAX | ratio | launches |", "|---|--:|--:|--:|--:|"]
+    for result in results:
+        ours, peer = result["ours"] * 1e6, result["peer"] * 1e6
+        cells = result["program"], number(ours), number(peer), f"**{peer / ours:.2f}**"
+        rows.append(f"| {' | '.join(cells)} | {result['launches']} |")
+    mean = statistics.geometric_mean(result["peer"] / result["ours"] for result in results)
+    return "\n".join([*rows, f"| geometric mean | | | **{mean:.2f}** | |"])
+
+
 def with_tables(page):
+    page = with_table(page, "programs", beside_jax(load("programs")))
     page = with_table(page, "arrays", beside_pytorch(load("arrays"), "µs", 1e6))
     page = with_table(page, "pytorch", beside_pytorch(load("pytorch"), "ms", 1e3))
     for suite in ("gpu", "portable", "cpu"):
