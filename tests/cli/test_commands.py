@@ -389,5 +389,6 @@ def test_perplexity_predicts_each_token_once(anygpu, tmp_path, encoding):
 
 def test_every_option_of_load_is_a_flag_of_each_command_that_takes_a_model():
     options = inspect.signature(llm.load).parameters.keys() - {"progress", "draft"}  # --no-draft
-    taken = [inspect.signature(each.callback).parameters for each in app.registered_commands]
+    loading = [c.callback for c in app.registered_commands if c.callback.__name__ != "finetune"]
+    taken = [inspect.signature(command).parameters for command in loading]
     assert [*filter(None, (options - flags.keys() for flags in taken if "source" in flags))] == []

@@ -28,6 +28,7 @@ def bench(
     cache_type: options.CacheType = None,
     gpu_memory: options.GpuMemory = None,
     sequences: options.Sequences = None,
+    lora: options.Lora = None,
     profile: options.Profile = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -47,12 +48,12 @@ def bench(
         raise ValueError(f"these tests need a context of {needed:,}, not {context:,}")
     started = time.perf_counter()
     rest = quantize, precision, cache_type, gpu_memory
-    model = llm.load(source, device, context, *rest, sequences=sequences)
+    model = llm.load(source, device, context, *rest, sequences=sequences, lora=lora)
     model.device.synchronize()
     load_seconds = time.perf_counter() - started
     if model.context < needed:  # the default is tried first, since it is what `run` would use
         del model
-        model = llm.load(source, device, needed, *rest, sequences=sequences)
+        model = llm.load(source, device, needed, *rest, sequences=sequences, lora=lora)
     announce(model)
 
     stopwatch = Stopwatch(model, settings, depth, repeats)

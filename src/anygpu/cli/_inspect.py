@@ -16,13 +16,14 @@ def inspect(
     cache_type: options.CacheType = None,
     gpu_memory: options.GpuMemory = None,
     sequences: options.Sequences = None,
+    lora: options.Lora = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show what a model is, and the memory that it needs. Reads no weights."""
     from anygpu._runtime.pool import size_text
     from anygpu.llm._inspection import inspect_model
 
-    loading = device, context, quantize, precision, cache_type, gpu_memory, sequences
+    loading = device, context, quantize, precision, cache_type, gpu_memory, sequences, lora
     found = inspect_model(source, *loading)
     if as_json:
         show(json.dumps(dataclasses.asdict(found), indent=2) + "\n")

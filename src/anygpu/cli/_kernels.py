@@ -66,6 +66,7 @@ def kernels(
     cache_type: options.CacheType = None,
     gpu_memory: options.GpuMemory = None,
     sequences: options.Sequences = None,
+    lora: options.Lora = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show the registers and spills of a model's kernels. None is run."""
@@ -78,7 +79,9 @@ def kernels(
     workloads: Iterable[Workload] = array_workloads(twin)
     if source is not None:
         loading = context, quantize, precision, cache_type, gpu_memory
-        workloads = model_workloads(llm.load(source, twin, *loading, sequences=sequences))
+        workloads = model_workloads(
+            llm.load(source, twin, *loading, sequences=sequences, lora=lora)
+        )
     rows = described(driver, workloads)
     if as_json:
         show(json.dumps(_identity(twin) | {"kernels": rows}, indent=2) + "\n")

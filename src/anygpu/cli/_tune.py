@@ -28,6 +28,7 @@ def tune(
     cache_type: options.CacheType = None,
     gpu_memory: options.GpuMemory = None,
     sequences: options.Sequences = None,
+    lora: options.Lora = None,
 ) -> None:
     """Search for the model's fastest tile shapes. Later runs on this driver use them."""
     from anygpu import llm
@@ -35,7 +36,15 @@ def tune(
 
     _check_cache()
     model = llm.load(
-        source, device, context, quantize, precision, cache_type, gpu_memory, sequences=sequences
+        source,
+        device,
+        context,
+        quantize,
+        precision,
+        cache_type,
+        gpu_memory,
+        sequences=sequences,
+        lora=lora,
     )
     announce(model)
 

@@ -11,6 +11,7 @@ from anygpu.llm._budget import Budget, free_memory
 from anygpu.llm._downloads import preview
 from anygpu.llm._engine.network import Precision
 from anygpu.llm._files import Source
+from anygpu.llm._files.adapters import open_adapter
 from anygpu.llm._outline import Outline, Recipe
 
 
@@ -43,11 +44,15 @@ def inspect_model(
     cache_type: str | None = None,
     gpu_memory: int | str | None = None,
     sequences: int | None = None,
+    lora: Source | None = None,
 ) -> Inspection:
     """As `load` with the same options would find it. A model that does not fit is no error."""
     recipe = Recipe(context, quantize, precision, cache_type, gpu_memory, sequences)
     place = get_device(device)
-    outline = Outline(checkpoint := preview(source, True), place, recipe)
+    checkpoint = preview(source, True)
+    if lora is not None:
+        open_adapter(lora).attach(checkpoint)
+    outline = Outline(checkpoint, place, recipe)
     needs, trained = outline.needs, outline.network.trained_context
     cache = scratch = 0
     if not outline.is_encoder:
