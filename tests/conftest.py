@@ -2,7 +2,8 @@
 
 `ANYGPU_TEST_DEVICES` lists them, separated by commas, and then an absent one is a failure.
 Otherwise everything runs on the CPU, and tests marked `smoke` also on each driver that is found.
-Tests marked `many_kernels` leave the CPU only with `ANYGPU_TEST_FULL` set.
+Tests marked `many_kernels` leave the CPU only with `ANYGPU_TEST_FULL` set, which also adds the
+largest downloads.
 With `ANYGPU_TEST_STRICT` set, a test that skips for want of a driver, tool or oracle fails.
 """
 
@@ -56,7 +57,7 @@ def pytest_runtest_makereport(item, call):
     if report.skipped and call.excinfo and os.environ.get("ANYGPU_TEST_STRICT"):
         skip = call.excinfo.value
         if (
-            item.get_closest_marker("oracle")
+            (item.get_closest_marker("oracle") and "needs ANYGPU_TEST_FULL" not in str(skip))
             or isinstance(skip.__context__, ag.DeviceError)
             or re.search("could not import|not installed|does not name", str(skip))
         ):

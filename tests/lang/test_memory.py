@@ -358,3 +358,17 @@ def test_any_number_of_scalars_beside_eight_buffers(device, count):
         launches.append((out, [*a.view("uint32"), *b.view("uint32"), *others[:, 0]]))
     for out, expected in launches:
         np.testing.assert_array_equal(out, expected)
+
+
+def test_an_index_past_the_end_of_a_loop_is_not_followed(device):
+    @kernel
+    def gathered_sum(out: Buffer[f32], x: Buffer[f32], indices: Buffer[i32], count: i32) -> None:
+        total = 0.0
+        for at in range(count):
+            total += x[indices[at]]
+        out[0] = total
+
+    out, x = ag.zeros(1, ag.float32, device=device), ag.arange(4, dtype=ag.float32, device=device)
+    indices = ag.asarray([3, 1, 3, 2**31 - 1], ag.int32, device=device)
+    gathered_sum(out, x, indices, 3, threads=1)
+    assert out.tolist() == [7]

@@ -48,7 +48,7 @@ def test_the_usual_mix_with_experts(tmp_path, width, kinds):
 
 def test_the_tokenizer_covers_the_vocabulary(tmp_path):
     tokenizer = load_tokenizer(write_model(tmp_path / "m.gguf", tokenizer=True))
-    assert (len(tokenizer), tokenizer.end_ids) == (TINY.vocabulary, {258})
+    assert (len(tokenizer), tokenizer.end_ids) == (TINY.vocabulary, {256, 258})
     assert tokenizer.encode("é!") == list("é!".encode())
     assert tokenizer.encode(tokenizer.decode([400])) == [400]
     ids = tokenizer.encode_chat([{"role": "user", "content": "hi"}], add_generation_prompt=False)

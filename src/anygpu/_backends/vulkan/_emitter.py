@@ -86,6 +86,7 @@ class _Emitter:
             else:
                 has_tiles |= type(statement) is ir.MatrixLoad
         # The older model can share buffer writes only by bypassing the nearest cache.
+        self._from_memory: set[ir.Operand] = set()  # values that depend on a buffer's contents
         self._mixed_dots = dialect.mixed_dots
         self._vulkan_model = has_tiles or (shares_buffers and dialect.memory_model)
         if self._vulkan_model:
@@ -175,6 +176,8 @@ class _Emitter:
                 self._ids[result] = self._built_in(BuiltIn.WORKGROUP_ID, _GROUP_AXES[op])
             return
         ids = [self._id(operand) for operand in operands]
+        if self._from_memory and not self._from_memory.isdisjoint(operands):
+            self._from_memory.add(result)
         if op is Op.MATRIX_ITEM:
             tile, place = operands
             assert isinstance(tile.type, ir.MatrixType) and isinstance(place, ir.Constant)
@@ -289,10 +292,25 @@ class _Emitter:
 
     # Memory.
 
+    def _varying(self, index: int) -> int:
+        """The same index, which the driver cannot know to be the same in all invocations.
+
+        llvmpipe runs a loop's body once more with no lane active, and still makes its uniform
+        loads. An index read from past the end of an array then leads anywhere.
+        """
+        module, integer = self._module, self._module.type(Type.I32)
+        group, boolean = self._built_in(BuiltIn.WORKGROUP_ID, 0), module.type(Type.BOOL)
+        always = module.reused(Code.I_NOT_EQUAL, boolean, group, module.integer(2**31 - 1))
+        lane = self._built_in(BuiltIn.LOCAL_INVOCATION_ID, 0)
+        return module.reused(Code.SELECT, integer, always, index, lane)
+
     def _load(self, statement: ir.Load) -> None:
         module, addressing = self._module, self._addressing
         memory, element, results = statement.memory, statement.element, statement.results
         root, offset = self._index(statement.index)
+        if not self._dialect.masks_uniform_loads and memory.space is ir.Space.BUFFER:
+            root = self._varying(root) if statement.index in self._from_memory else root
+            self._from_memory.update(results)
         width = addressing.unit(memory, len(results))
         access = addressing.access(memory, element.size * width)
         for first in range(0, len(results), width):

@@ -22,6 +22,7 @@ class Dialect:
     reconverges: bool = False  # a subgroup can be made to meet again after a branch or a loop
     vector_shared: bool = True  # one component of a shared vector can be written alone
     mixed_dots: bool = False  # only dots of signed with unsigned bytes are fast
+    masks_uniform_loads: bool = True  # a load that no invocation reaches does not happen
 
 
 class Parameters(NamedTuple):

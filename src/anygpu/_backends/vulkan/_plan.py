@@ -98,6 +98,7 @@ class Plan:
             ),
             # Metal may write a whole vector to change one component, racing with its neighbours.
             vector_shared=not survey.is_subset,
+            masks_uniform_loads=not (addresses and survey.name.startswith("llvmpipe")),
             mixed_dots="mixed-dots" in options
             or bool(
                 dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated
