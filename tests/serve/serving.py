@@ -18,7 +18,7 @@ from anygpu.serve._guard import Access
 from anygpu.serve._models import Models
 
 HELLO = [{"role": "user", "content": "hi"}]
-NO_END = {"258": -1000}  # the synthetic models' end token
+NO_END = {"256": -1000, "258": -1000}  # the synthetic models' end tokens
 CHAT = "/v1/chat/completions"
 
 

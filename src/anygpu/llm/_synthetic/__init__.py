@@ -46,7 +46,7 @@ def write_model(
     `shape` is a `Shape` or a key of `SHAPES`. `types` overrides its matrices' types: one of
     `TYPES` or `MIXES`, or a list that the matrices take in turn. `tokenizer` adds a
     byte-level one with a ChatML template: id n below 256 is byte n, and 256 to 258 are
-    <|endoftext|>, <|im_start|> and <|im_end|>, which is the end id.
+    <|endoftext|>, <|im_start|> and <|im_end|>, of which the first and the last end a reply.
     """
     if isinstance(shape, str):
         if shape not in SHAPES:
