@@ -57,7 +57,6 @@ def test_the_command_teaches_a_reply(model, tmp_path, capsys):
     assert "".join(piece.text for piece in reply) == "Aye."
 
 
-@pytest.mark.smoke
 def test_each_device_takes_the_steps_of_the_cpu(model, tmp_path, device):
     options = {"steps": 3, "batch_size": 2, "learning_rate": 0.01, "precision": "exact"}
     ours = llm.finetune(model, DATA, tmp_path / "a", device=device, progress=False, **options)
