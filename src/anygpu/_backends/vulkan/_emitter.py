@@ -85,9 +85,9 @@ class _Emitter:
                 shares_buffers |= statement.buffers
             else:
                 has_tiles |= type(statement) is ir.MatrixLoad
-        # The older model can share buffer writes only by bypassing the nearest cache.
         self._from_memory: set[ir.Operand] = set()  # values that depend on a buffer's contents
         self._mixed_dots = dialect.mixed_dots
+        # The older model can share buffer writes only by bypassing the nearest cache.
         self._vulkan_model = has_tiles or (shares_buffers and dialect.memory_model)
         if self._vulkan_model:
             module.capabilities.add(Capability.VULKAN_MEMORY_MODEL)
@@ -195,6 +195,12 @@ class _Emitter:
         if self._products.note(statement):
             self._operations.pin(self._ids[result])
 
+    def _opaque_truth(self) -> int:
+        """A condition that always holds, though the driver cannot know that."""
+        module = self._module
+        group, boolean = self._built_in(BuiltIn.WORKGROUP_ID, 0), module.type(Type.BOOL)
+        return module.reused(Code.I_NOT_EQUAL, boolean, group, module.integer(2**31 - 1))
+
     def _hide_identities(self, op: Op, operands: Sequence[ir.Operand], ids: list[int]) -> None:
         """Pass a zero or repeated operand through a choice that the driver cannot see through."""
         module = self._module
@@ -202,8 +208,7 @@ class _Emitter:
             is_zero = isinstance(operand, ir.Constant) and operand.value == 0
             if is_zero or (position and ids[0] == ids[1] and op is Op.SUB):
                 assert isinstance(operand.type, Type)
-                group, boolean = self._built_in(BuiltIn.WORKGROUP_ID, 0), module.type(Type.BOOL)
-                always = module.reused(Code.I_NOT_EQUAL, boolean, group, module.integer(2**31 - 1))
+                always = self._opaque_truth()
                 choices = (ids[position], module.constant(operand.type, 3.0))
                 ids[position] = module.value(
                     Code.SELECT, module.type(operand.type), always, *choices
@@ -298,9 +303,7 @@ class _Emitter:
         llvmpipe runs a loop's body once more with no lane active, and still makes its uniform
         loads. An index read from past the end of an array then leads anywhere.
         """
-        module, integer = self._module, self._module.type(Type.I32)
-        group, boolean = self._built_in(BuiltIn.WORKGROUP_ID, 0), module.type(Type.BOOL)
-        always = module.reused(Code.I_NOT_EQUAL, boolean, group, module.integer(2**31 - 1))
+        module, integer, always = self._module, self._module.type(Type.I32), self._opaque_truth()
         lane = self._built_in(BuiltIn.LOCAL_INVOCATION_ID, 0)
         return module.reused(Code.SELECT, integer, always, index, lane)
 
