@@ -9,6 +9,8 @@ llama-bench and llama-batched-bench must be on the PATH. It needs Linux.
 
 import argparse
 import contextlib
+import math
+import multiprocessing
 import os
 import shlex
 import signal
@@ -79,6 +81,14 @@ def alone():
             os.environ[ROSTER] = path
 
 
+def time_gpus():
+    """Each GPU's rate sizes its submissions and is cached, so it is taken while all is quiet."""
+    import anygpu as ag
+
+    for device in ag.devices():
+        device._submission_for(math.inf)
+
+
 def start(command, log, roster):
     with log.open("wb") as output:
         return subprocess.Popen(
@@ -134,6 +144,8 @@ def main():
     options.logs.mkdir(parents=True, exist_ok=True)
     stem = "-".join(options.sets) or "also"
     logs = [options.logs / f"{stem}-{number}.txt" for number in range(len(commands))]
+    with multiprocessing.get_context("spawn").Pool(1) as pool:  # so that no GPU stays open here
+        pool.apply(time_gpus)
     statuses = run(commands, logs, options.seconds)
     for (command, status), log in zip(statuses.items(), logs, strict=True):
         verdict = {0: "done", None: "OUT OF TIME"}.get(status, f"FAILED with status {status}")

@@ -22,7 +22,7 @@ def _ones(out: Buffer[f32]) -> None:
     out[local_id()] = 1.0
 
 
-def timed_gpu(monkeypatch, flops, version=None, **profile):
+def timed_gpu(monkeypatch, flops, version=None, wait=2e-5, **profile):
     """Its clock runs as if it did so many operations a second. Also gives each trial's time."""
     device, driver = fake_gpu(version=version, profile=Profile(**profile))
     device._is_timed = False
@@ -30,7 +30,7 @@ def timed_gpu(monkeypatch, flops, version=None, **profile):
 
     def timed(launch):
         if launch.groups[0] == pacing._ROW and len(launch.spans) == 1:
-            trials.append(launch.groups[1] * pacing._ROW_WORK / flops + 2e-5)
+            trials.append(launch.groups[1] * pacing._ROW_WORK / flops + wait)
         else:
             dispatch(launch)
 
@@ -44,7 +44,8 @@ def test_a_submission_takes_the_time_that_the_profile_allows(monkeypatch, flops)
     device, _, trials = timed_gpu(monkeypatch, flops, submission_seconds=0.004)
     assert device._submission_for(pacing.FIRST_WORK) == pacing.FIRST_WORK and not trials
     assert device._submission_for(1e15) / flops == pytest.approx(0.004, rel=0.02)
-    assert max(trials) < 0.01 and sum(trials) < 0.04
+    # The slowest needs one trial past the first, to tell its slowness from waiting.
+    assert max(trials) < max(0.01, 2 * trials[0]) and sum(trials) < max(0.04, 10 * trials[0])
     count = len(trials)
     device._submission_for(1e16)
     assert len(trials) == count
@@ -77,6 +78,14 @@ def test_a_long_run_of_small_launches_is_timed_too(monkeypatch):
 def test_a_gpu_that_is_busy_for_once_keeps_its_submissions(monkeypatch):
     idle, busy = (timed_gpu(monkeypatch, f, "1")[0]._submission_for(1e15) for f in (4e12, 1e12))
     assert busy == idle
+
+
+@pytest.mark.parametrize("flops", [4e11, 2e12, 6e13])
+@pytest.mark.parametrize("wait", [1e-3, 3e-3, 2e-2])
+def test_waiting_behind_another_program_is_not_taken_for_slowness(monkeypatch, flops, wait):
+    device, _, trials = timed_gpu(monkeypatch, flops, wait=wait, submission_seconds=0.01)
+    assert 0.01 / 3.1 < device._submission_for(1e15) / flops < 0.01
+    assert max(trials) < 3 * wait + 0.005
 
 
 def test_a_dry_run_times_nothing(monkeypatch):

@@ -27,6 +27,7 @@ _ROW = 256  # workgroups
 _ROW_WORK = 2.0 * _ROW * _THREADS * _CHAINS * _TURNS * _UNROLLED
 _MOST_ROWS = 4096
 _LONG_ENOUGH = 2e-3  # seconds, against which the host's part is small
+_OVER_FIRST = 1.5  # times the first trial's time, so that waiting is at most two thirds of the last
 _REPEATS = 3
 
 
@@ -66,10 +67,13 @@ def measured_work(device: Device, driver: Driver) -> float:
     entry = ("peak rate", adapter.description, adapter.driver)
     known = rate = float(cache.load(*entry) or 0)
     _seconds(driver, word, rows)  # which compiles, and waits for earlier work
+    enough = 0.0
     while True:
         seconds = min(_seconds(driver, word, rows) for _ in range(_REPEATS))
         rate = max(rate, rows * _ROW_WORK / seconds)
-        if seconds >= _LONG_ENOUGH or rows >= _MOST_ROWS:
+        # The first time may be all waiting, behind the work of another program.
+        enough = enough or max(_LONG_ENOUGH, _OVER_FIRST * seconds)
+        if seconds >= enough or rows >= _MOST_ROWS:
             break
         rows = min(rows * (4 if 4 * seconds < _LONG_ENOUGH else 2), _MOST_ROWS)
     if rate > known:
