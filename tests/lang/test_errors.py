@@ -15,10 +15,10 @@ pytestmark = pytest.mark.default_float32
 HEADER = """\
 import math
 from anygpu.lang import *
-kept = []
+kept, keep = [], lambda value: kept.append(value)
 def plain(value):
     return 1 if value > 0 else 2
-
+Tally = type("Tally", (), {"n": 0, "add": lambda self: setattr(self, "n", self.n + 1)})
 def body(out: Buffer[f32], words: Buffer[u32], n: i32):
 """
 # The line that must be quoted ends in "#".
@@ -31,7 +31,10 @@ FAULTS = {
     "`a` gets no number before the loop": "for i in range(n):\n    a = i\nout[0] = a #",
     "`a` enters the loop as i32 and becomes f32": "a = 0\nfor i in range(n): #\n    a += out[i]",
     "`a` changes its length": "a = [0]\nwhile n: #\n    a = a + [1]",
-    "used outside the `if` or loop": "if n:\n    kept.append(out[1])\nout[0] = kept[0] #",
+    "used outside the `if` or loop": "if n:\n    keep(out[1])\nout[0] = kept[0] #",
+    "`kept` is changed in place": "if n:\n    kept.append(1)\nout[0] = len(kept) #",
+    "`t` is changed in place": "t = Tally()\nif n:\n    t.add()\nout[0] = t.n #",
+    "`u` is changed in place": "u = [Tally()]\nfor i in range(n): #\n    u[0].add()",
     "`a` is changed in place": "a = []\nif n:\n    a.append(1)\nout[0] = len(a) #",
     "`b` is changed in place": "b = [[]]\nif n:\n    b[0].append(1)\nelse:\n    n = len(b[0]) #",
     "`c` is changed in place": "c = {}\nfor i in range(n): #\n    c.update(k=1)",

@@ -1,6 +1,9 @@
 """A kernel sees the Python values that its code reads as they are at each call."""
 
+import collections
+import functools
 import math
+import types
 
 import numpy as np
 import pytest
@@ -67,3 +70,46 @@ def test_constants_that_are_equal_but_not_alike():
     for value, wanted in [(0.0, 1), (-0.0, -1), (0, 2), (np.float32(0), 1), (-np.float32(0), -1)]:
         first_of(out, ((value,),), groups=1, workgroup=1)
         assert out.item() == wanted
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+    def __init__(self):
+        self.count = 0
+
+    def add(self):
+        self.count += 1
+
+
+class Filter:
+    @functools.cached_property
+    def gain(self):
+        return 3.0
+
+
+@ag.kernel
+def under_a_test(out: Buffer[f32], make: Const[object], use: Const[object]):
+    state = make()
+    if out[0] > 0:
+        use(state)
+    out[1] = use(state)
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (Slotted, Slotted.add),
+        (types.SimpleNamespace, lambda state: setattr(state, "seen", True)),
+        (collections.deque, lambda state: state.append(1)),
+    ],
+)
+def test_an_object_may_not_change_under_a_run_time_test(make, use):
+    with pytest.raises(ag.KernelError, match="`state` is changed in place"):
+        under_a_test(ag.zeros(2, dtype=ag.float32, device="cpu"), make, use, threads=1)
+
+
+def test_a_cached_property_is_no_change():
+    out = ag.zeros(2, dtype=ag.float32, device="cpu")
+    under_a_test(out, Filter, lambda state: state.gain, groups=1, workgroup=1)
+    assert out.tolist() == [0, 3]

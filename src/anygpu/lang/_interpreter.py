@@ -189,8 +189,8 @@ class _Call:
             if self.is_users:
                 self.scope.withdraw_aliases(root.id, items, holder.lineno)
 
-    def contents(self) -> Contents:
-        return self.scope.contents() if self.is_users else {}
+    def contents(self, *block: ast.stmt) -> Contents:
+        return self.scope.contents(list(block)) if self.is_users else {}
 
     def withdraw_changed(
         self, contents: Contents, node: ast.stmt, block: list[ast.stmt], *copies: dict[str, Any]
@@ -230,7 +230,7 @@ class _Call:
             return self.run((node.body if condition else node.orelse) + rest)
         if self.loops:
             raise KernelError(_RETURN_WHILE_UNROLLING)
-        before, contents = dict(self.scope), self.contents()
+        before, contents = dict(self.scope), self.contents(node, *rest)
 
         def finish(branch: list[ast.stmt]) -> Any:
             self.scope.restore(before)
@@ -267,7 +267,7 @@ class _Call:
             return self.run(node.body if condition else node.orelse)
         branch = ir.If(condition.operand, [], [])
         builder().emit(branch)
-        before, contents, ends = dict(self.scope), self.contents(), list[Any]()
+        before, contents, ends = dict(self.scope), self.contents(node), list[Any]()
         known = set(before)
         for block, statements in ((branch.then, node.body), (branch.otherwise, node.orelse)):
             self.scope.restore(before)
@@ -393,7 +393,7 @@ class _Call:
         self.loops.append(loop)
         with builder().inside(statement.body):
             reload()
-            contents = self.contents()
+            contents = self.contents(node)
             finished = _flow.negate(test())
             loop.has_exit = finished is not False
             if finished is True:

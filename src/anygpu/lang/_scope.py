@@ -7,7 +7,11 @@ from __future__ import annotations
 
 import ast
 import operator
+import sys
+from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 from anygpu._errors import KernelError
@@ -16,14 +20,29 @@ from anygpu.lang._source import names_in
 Contents = dict[str, list[Any]]
 
 
+def _attributes(item: Any) -> list[Any]:
+    """Names and values, of an object of the user's. A cached property's value is no change."""
+    kind = type(item)
+    package = str(kind.__module__).partition(".")[0]
+    if kind is not SimpleNamespace and (package == "anygpu" or package in sys.stdlib_module_names):
+        return []
+    state = object.__getstate__(item)
+    parts: Any = state if isinstance(state, tuple) else [state]  # a dictionary, and the slots
+    pairs = (pair for part in parts if part for pair in part.items())
+    kept = (pair for pair in pairs if not isinstance(getattr(kind, pair[0], 0), cached_property))
+    return [each for pair in kept for each in pair]
+
+
 def _within(value: Any) -> Iterator[Any]:
     """The value, and all that it holds at any depth."""
     seen, pending = set(), [value]
     while pending:
         yield (item := pending.pop())
-        if isinstance(item, list | tuple | set | dict) and id(item) not in seen:
+        if id(item) not in seen:
             seen.add(id(item))
-            pending += [*item, *item.values()] if isinstance(item, dict) else item
+            if isinstance(item, list | tuple | set | deque | dict):
+                pending += [*item, *item.values()] if isinstance(item, dict) else item
+            pending += _attributes(item)
 
 
 def uses(item: Any, holder: Any) -> int:
@@ -68,9 +87,14 @@ class Scope(dict[str, Any]):
                     other, f"shares a list that `{name}` changes at line {line}; {advice}"
                 )
 
-    def contents(self) -> Contents:
-        """To find out later which names were changed in place, as by `append`."""
-        return {name: list(_within(value)) for name, value in self.items()}
+    def contents(self, block: list[ast.stmt]) -> Contents:
+        """To find out later which names were changed in place, as by `append`.
+
+        Of the names around the call, only those in the block count.
+        """
+        used = sorted(names_in(block) - self.reasons.keys())
+        around = {n: names[n] for names in reversed(self.outer) for n in used if n in names}
+        return {name: list(_within(value)) for name, value in (around | self).items()}
 
 
 def changed_in_place(contents: Contents, block: list[ast.stmt]) -> list[str]:
