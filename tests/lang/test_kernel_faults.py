@@ -6,7 +6,17 @@ from fake_gpu import fake_gpu
 
 import anygpu as ag
 from anygpu.backend import ir
-from anygpu.lang import Buffer, Const, barrier, global_id, i32, local_id, shared, workgroup_sum
+from anygpu.lang import (
+    Buffer,
+    Const,
+    barrier,
+    global_id,
+    i32,
+    local_id,
+    shared,
+    workgroup_size,
+    workgroup_sum,
+)
 
 
 def integers(values, device):
@@ -25,7 +35,7 @@ def test_an_index_far_out_of_range_that_all_invocations_share(device):
     """llvmpipe makes such a load even in a branch that nobody takes."""
     out, x = integers([0] * 4, device), integers([5, 6], device)
     for indices, message in [
-        ((2 * 10**9, 0), r"(?s)kernel pick: one into `x` .* line 19, in pick\n.*= x\[first]$"),
+        ((2 * 10**9, 0), r"(?s)kernel pick: one into `x` .* line 20, in pick\n.*= x\[first]$"),
         ((0, 2 * 10**9), r"(?s)shared array is from 0 to 3.*= slots\[second]$"),
     ]:
         pick(out, x, *indices, groups=1, workgroup=4)
@@ -50,20 +60,22 @@ def test_the_turn_after_the_last_loads_nothing(device):
 @ag.kernel
 def total_of(out: Buffer[i32], n: i32, loops: Const[bool]):
     if loops:
-        for i in range(local_id(), n, 32):
+        for i in range(local_id(), n, workgroup_size()):
             out[i] = workgroup_sum(1)
     elif global_id() < n:
         out[global_id()] = workgroup_sum(1)
 
 
 @pytest.mark.parametrize(("loops", "line"), [(False, "elif global_id"), (True, "for i in range")])
-def test_a_barrier_that_only_some_reach(device, loops, line):
-    out = integers([0] * 64, device)
-    total_of(out, 50, loops, groups=2, workgroup=32)
+@pytest.mark.parametrize("subgroups", [1, 2])
+def test_a_barrier_that_only_some_reach(device, loops, line, subgroups):
+    size = subgroups * (device.target.subgroup_size or 16)
+    out = integers([0] * 2 * size, device)
+    total_of(out, 2 * size - 3, loops, groups=2, workgroup=size)
     with pytest.raises(ag.KernelError, match=f"(?s)only part of a workgroup.*{line}"):
         out.tolist()
-    total_of(out, 64, loops, groups=2, workgroup=32)
-    assert out.tolist() == [32] * 64
+    total_of(out, 2 * size, loops, groups=2, workgroup=size)
+    assert out.tolist() == [size] * 2 * size
 
 
 @ag.kernel

@@ -197,6 +197,8 @@ def _reduce(
                 stride *= 2
     if stride < width:
         values = _through_shared(values, combine, stride, width)
+    elif width > 1 and builder().checked and builder().in_user_code:
+        barrier()  # so that it is reported if only some come here, whatever the subgroup's size
     return values if isinstance(value, Vector) else values[0]
 
 
