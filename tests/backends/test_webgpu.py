@@ -173,6 +173,17 @@ def test_a_difference_is_hidden_before_a_product_is_taken_from_it(webgpu):
     assert re.search(rf"\({inner}\) \^ u32\(parameters.zero\)\) - v\d+", wgsl)
 
 
+def test_a_comparison_does_not_show_what_it_chooses_between(webgpu):
+    """NVIDIA's driver would take its own maximum, which drops a NaN."""
+
+    def larger(x: Buffer[f32]):
+        a, b = x[0], x[1]
+        x[0] = b if a < b else a
+
+    command = Kernel(larger)(*on(webgpu, np.ones(2, "float32")), threads=1)
+    assert re.search(r"\^ u32\(parameters.zero\)\) < v\d+", command.program.handle._wgsl.decode())
+
+
 def test_a_replay_makes_no_bind_group_and_is_one_submission(driver, monkeypatch):
     step, (x, y) = load_step(driver, 100), zeroed_spans(driver, 2)
     recording = driver.record([step(x, x, 1)])

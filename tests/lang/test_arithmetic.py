@@ -124,7 +124,10 @@ def test_min_and_max(device, dtype):
 
 
 def extremes(a, b):
-    return min(a, b), max(a, b), min(max(a, 1), b)
+    larger = a
+    if a <= b:
+        larger = b
+    return min(a, b), max(a, b), min(max(a, 1), b), larger
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint64"])

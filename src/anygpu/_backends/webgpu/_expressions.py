@@ -125,6 +125,7 @@ class Expressions(SourceWriter, abc.ABC):
         """WGSL lets a driver simplify floats as if they were real numbers, with no way to refuse.
 
         NVIDIA's reorders `(a - b) - c * d`. With the inner sum hidden, it can still be an FMA.
+        It also turns `b if a < b else a` into its own maximum, which drops a NaN.
         """
         op, operands = statement.op, statement.operands
         operand = operands[position]
@@ -135,6 +136,8 @@ class Expressions(SourceWriter, abc.ABC):
             return is_zero and position == 1 and op in (Op.DIV, Op.REM)
         if position == 1 and operand is operands[0] and op in (Op.SUB, Op.DIV, *_COMPARISONS):
             return True
+        if op in (Op.LESS, Op.LESS_EQUAL):
+            return position == int(isinstance(operands[0], ir.Constant))
         maker = self._made_by.get(operand)
         if op in _SUMS:
             return is_zero or maker in _SUMS
