@@ -90,6 +90,8 @@ _NVIDIA = Profile(
     roomy_workgroup=1024,
     shared_per_invocation=512,
     costs=H100_COSTS,
+    dense_dots=True,
+    float16_pairs=True,
     # The tiles were measured here, and its slow compiler must be left to work in parallel.
     checks_spills=False,
 )
