@@ -51,7 +51,8 @@ def test_any_share_of_any_shape(seed):
     slices, tiles, share = (int(random.choice(n)) for n in ([2, 4, 16], [1, 2], [1, 2, 3, 7]))
     pieces = int(random.choice([2, 4])) if format.chunk > 64 else 1
     tiling = Tiling(min(tokens, 2), slices, tiles, pieces, share, stages=seed % 2 == 0)
-    assert nmse(product_with(tiling, form, weight, x), x @ dense.T) < LIMITS[form], tiling
+    for each in (tiling, tiling._replace(share=1, stages=False, interleaves=True)):
+        assert nmse(product_with(each, form, weight, x), x @ dense.T) < LIMITS[form], each
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])
@@ -92,14 +93,16 @@ def test_logits_of_formats_that_wait_for_loads_take_small_workgroups(rows):
     device, driver = imitated(NVIDIA)
     driver.capabilities = replace(driver.capabilities, compute_units=132)
 
-    def is_small(type, rows):
-        problem = Problem(FORMATS[type], 1, rows // 16, 4096 // FORMATS[type].chunk, 1, Form.INT8)
+    def is_small(type, rows, tokens=1):
+        chunks = 4096 // FORMATS[type].chunk
+        problem = Problem(FORMATS[type], tokens, rows // 16, chunks, 1, Form.INT8)
         usual = matvec_tiling.tilings(device, problem)[0]
-        return (usual.threads, usual.share, usual.pieces) == (256, 1, 1)
+        return (usual.threads, usual.share, usual.pieces, usual.interleaves) == (256, 1, 1, True)
 
     types = "F16", "IQ4_XS", "IQ2_XS", "IQ1_S", "MXFP4", "Q4_K"
     assert [type for type in types if is_small(type, rows)] == list(types[:4])
     assert not any(is_small(type, 14336) for type in types)
+    assert all(is_small(type, rows, tokens=2) for type in types)
 
 
 def test_products_of_one_input_fill_the_device_once_between_them():

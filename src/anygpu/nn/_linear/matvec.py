@@ -134,6 +134,28 @@ def _store_share(
             out.store(first_token + t, first_row + row, *results, partners=partners)
 
 
+@helper
+def _one_strip(
+    out: Writer,
+    weights: Sequence[Tiles],
+    x: Staged,
+    own: Sequence[int],
+    tiling: Tiling,
+    first_token: int,
+    tokens: int,
+    first_row: int,
+) -> None:
+    """The slices take its chunks in turn, and hand in their sums only once."""
+    tile, rows, count = group_id(1) * tiling.tiles, weights[0].rows, len(weights)
+    later = [min(tile + i, (rows - 1) // TILE_ROWS) for i in unroll(1, tiling.tiles)]
+    strips = [(weight, each) for each in [tile, *later] for weight in weights]
+    k_loop = KLoop(strips, workgroup_size(), tiling.pieces)
+    sums = k_loop.sums(k_loop.start(), x, [token * x.stride for token in own], k_loop.chunks)
+    for i in unroll(tiling.tiles):
+        top, own_sums = (tile + i) * TILE_ROWS, sums[i * count : (i + 1) * count]
+        finish(out, own_sums, first_token, tokens, first_row + top, rows - top)
+
+
 @Kernel
 def matvec(
     out: Writer,
@@ -151,19 +173,9 @@ def matvec(
     if together > 1 and first_token >= tokens:
         return
     own = [0] if together == 1 else [min(first_token + t, tokens - 1) for t in unroll(together)]
-    if tiling.slices == 1:
+    if tiling.slices == 1 or tiling.interleaves:
         assert staged is not None
-        tile = group_id(1)
-        k_loop = KLoop([(weight, tile) for weight in weights], TILE_ROWS, 1)
-        sums = k_loop.sums([], staged, [token * staged.stride for token in own], k_loop.chunks)
-        finish(
-            out,
-            sums,
-            first_token,
-            tokens,
-            (first_row // TILE_ROWS + tile) * TILE_ROWS,
-            rows - tile * TILE_ROWS,
-        )
+        _one_strip(out, weights, staged, own, tiling, first_token, tokens, first_row)
         return
     share = _share_of(weights, tiling)
     k_loop = KLoop(share.tiles_of(share.strip), workgroup_size(), tiling.pieces)

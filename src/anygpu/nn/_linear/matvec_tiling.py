@@ -37,6 +37,7 @@ class Tiling(NamedTuple):
     pieces: int = 1  # invocations that share a chunk, and so shorten the work after its load
     share: int = 1  # strips that a workgroup takes
     stages: bool = False  # whether it stages its own activations, in shared memory
+    interleaves: bool = False  # whether slices take chunks in turn; only for one strip, unstaged
 
     @property
     def threads(self) -> int:
@@ -171,12 +172,13 @@ def _wants_small_workgroups(device: Device, problem: Problem) -> bool:
     """Whether many small workgroups, which keep more invocations resident, beat a few large ones.
 
     That takes a launch of several waves, as for a model's logits. With nothing to decode, the large
-    ones have too few loads in flight. A lookup for every weight leaves them waiting for those.
+    ones have too few loads in flight. A lookup for every weight, or a second token's activations,
+    leaves them waiting for those.
     """
     format, wave = problem.format, max(device.capabilities.compute_units, _LEAST_GROUPS)
-    is_long = problem.tokens == problem.weights == 1 and problem.tiles > _MOST_SHARE * wave
+    is_long = problem.tokens <= 2 and problem.weights == 1 and problem.tiles > _MOST_SHARE * wave
     looks_up = format.codebook_words or (format.planes and format.chunk_words > _WHOLE_WORDS)
-    return is_long and bool(format.dense or looks_up)
+    return is_long and bool(format.dense or looks_up or problem.tokens == 2)
 
 
 def tilings(device: Device, problem: Problem) -> list[Tiling]:
@@ -188,5 +190,5 @@ def tilings(device: Device, problem: Problem) -> list[Tiling]:
     if _wants_small_workgroups(device, problem):
         tiles = 2 if shared_codebook_words(problem.format, device.target) else 1  # share its copy
         small = _fitted(device, problem, _Workgroup(256, tiles, 1, 1))
-        found.insert(0, small._replace(share=1, stages=False))
+        found.insert(0, small._replace(share=1, stages=False, interleaves=True))
     return list(dict.fromkeys(found))
