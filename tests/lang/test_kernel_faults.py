@@ -35,7 +35,7 @@ def test_an_index_far_out_of_range_that_all_invocations_share(device):
     """llvmpipe makes such a load even in a branch that nobody takes."""
     out, x = integers([0] * 4, device), integers([5, 6], device)
     for indices, message in [
-        ((2 * 10**9, 0), r"(?s)kernel pick: one into `x` .* line 20, in pick\n.*= x\[first]$"),
+        ((2 * 10**9, 0), r"(?s)kernel pick: one into `x` .* line 29, in pick\n.*= x\[first]$"),
         ((0, 2 * 10**9), r"(?s)shared array is from 0 to 3.*= slots\[second]$"),
     ]:
         pick(out, x, *indices, groups=1, workgroup=4)
