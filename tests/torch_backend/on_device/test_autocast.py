@@ -25,7 +25,10 @@ def test_it_casts_for_the_operators_that_cuda_does():
     def casts(name, device):
         return torch._C._dispatch_has_kernel_for_dispatch_key(name, f"Autocast{device}")
 
-    names = [name for name in torch._C._dispatch_get_all_op_names() if casts(name, "CUDA")]
+    names = torch._C._dispatch_get_all_op_names()
+    # Other libraries add their own, and named tensors are gone from later releases.
+    names = [name for name in names if name.startswith("aten::") and "imname" not in name]
+    names = [name for name in names if casts(name, "CUDA")]
     parts_of_others = "cudnn", "_thnn", "flash", "deprecated"
     missing = [name for name in names if not casts(name, "PrivateUse1")]
     assert len(names) > 100

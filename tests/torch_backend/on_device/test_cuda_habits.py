@@ -40,6 +40,13 @@ def test_activations_can_wait_on_the_host():
     assert_close(torch.autograd.grad(total, x)[0].cpu(), 2 * X)
 
 
+@pytest.fixture(params=[False, True], ids=["alone", "beside another"])
+def _any_accelerators(request, monkeypatch):
+    if request.param:
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+
+
+@pytest.mark.usefixtures("_any_accelerators")
 def test_data_parallel_moves_the_model_and_its_inputs():
     model = nn.Linear(4, 2)
     wanted, wrapped = model(X), nn.DataParallel(model)
@@ -47,6 +54,7 @@ def test_data_parallel_moves_the_model_and_its_inputs():
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.usefixtures("_any_accelerators")
 def test_distributed_checkpoints(tmp_path):
     checkpoint.save({"x": X.to("anygpu"), "y": X}, checkpoint_id=tmp_path)
     loaded = {"x": torch.zeros(3, 4), "y": torch.zeros(3, 4, device="anygpu")}

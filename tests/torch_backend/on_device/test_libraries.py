@@ -62,6 +62,12 @@ def test_trainer_takes_bfloat16(tmp_path):
     assert (seen, loss) == ([torch.bfloat16], pytest.approx(wanted, rel=0.01))
 
 
+def test_trainer_passes_over_another_accelerator(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.training_args, "is_torch_mps_available", lambda: True)
+    options = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=3)
+    assert (options.device.type, options.train_batch_size) == ("anygpu", 3)
+
+
 def test_a_loaded_model_can_switch_to_training(tmp_path):
     tiny().save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="anygpu")

@@ -1,13 +1,10 @@
-"""All that `register` replaces in PyTorch and its libraries, for want of a hook."""
+"""All that `register` replaces in PyTorch, for want of a hook."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import os
 import warnings
-from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -174,9 +171,20 @@ def _skip_pinning() -> None:
 
 
 def _scatter_to_one_device() -> None:
-    """`DataParallel` picks the device by itself, and would then use CUDA's `scatter`."""
+    """`DataParallel` would move a model to CUDA if there is any, and always use its `scatter`."""
     wrapper: Any = torch.nn.DataParallel
-    original = wrapper.scatter
+    start, original = wrapper.__init__, wrapper.scatter
+
+    def start_here(
+        model: Any, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0
+    ) -> None:
+        if any(each.device.type not in ("cpu", NAME) for each in module.parameters()):
+            start(model, module, device_ids, output_device, dim)
+            return
+        torch.nn.Module.__init__(model)
+        model.src_device_obj, model.dim = torch.device(NAME, 0), dim
+        model.device_ids, model.output_device = device_ids or [0], 0
+        model.module = module.to(NAME)
 
     def scatter(model: Any, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
         if model.src_device_obj.type != NAME:
@@ -185,7 +193,12 @@ def _scatter_to_one_device() -> None:
             module.set_device(index)
         return pytree.tree_map_only(Tensor, lambda x: x.to(NAME), ((inputs,), (kwargs or {},)))
 
-    wrapper.scatter = scatter
+    wrapper.__init__, wrapper.scatter = start_here, scatter
+
+
+def _save_from_any_device(filesystem: Any) -> None:
+    """The usual loader of distributed checkpoints copies from one kind of device, CUDA first."""
+    filesystem._OverlappingCpuLoader = lambda resolve, **_: filesystem._SerialCpuLoader(resolve)
 
 
 def _compile_by_default() -> None:
@@ -219,46 +232,6 @@ def _answer_accelerator() -> None:
                 setattr(place, name, answer)
 
 
-def _tell_transformers() -> None:
-    """Without the first variable, `Trainer` leaves its batches on the CPU while Accelerate moves
-    the model here. Without the second, `train()` raises, as hub kernels know only some devices."""
-    for name, value in (("ACCELERATE_TORCH_DEVICE", NAME), ("USE_HUB_KERNELS", "NO")):
-        if name not in os.environ:
-            os.environ[name] = value
-            os.unsetenv(name)  # child processes, which lack the device, must not inherit it
-
-
-def _allow_bfloat16(training_args: Any) -> None:
-    """`TrainingArguments(bf16=True)` asks only the devices that transformers knows by name."""
-    training_args.is_torch_bf16_gpu_available = module.is_bf16_supported
-
-
-def _read_safetensors_on_host(library: Any) -> None:
-    """That library refuses devices that it does not know, and peft asks it for ours."""
-    original = library.safe_open
-
-    class Moved:
-        def __init__(self, file: Any) -> None:
-            self._file = file
-
-        def __getattr__(self, name: str) -> Any:
-            method = getattr(self._file, name)
-            return lambda *given: pytree.tree_map_only(Tensor, lambda x: x.to(NAME), method(*given))
-
-    @contextlib.contextmanager
-    def open_on_host(*arguments: Any, **keywords: Any) -> Iterator[Moved]:
-        with original(*arguments, **keywords) as file:
-            yield Moved(file)
-
-    def safe_open(*arguments: Any, **keywords: Any) -> Any:
-        if not str(keywords.get("device")).startswith(NAME):
-            return original(*arguments, **keywords)
-        check_index(torch.device(keywords.pop("device")))
-        return open_on_host(*arguments, **keywords)
-
-    library.safe_open = safe_open  # which `load_file` calls
-
-
 def apply() -> None:
     _allocate_storages()
     _allocate_like_storages()
@@ -272,7 +245,5 @@ def apply() -> None:
     _scatter_to_one_device()
     _compile_by_default()
     _answer_accelerator()
-    _tell_transformers()
     register_post_import_hook(_break_graphs_at_generators, "torch._dynamo.variables.script_object")
-    register_post_import_hook(_allow_bfloat16, "transformers.training_args")
-    register_post_import_hook(_read_safetensors_on_host, "safetensors.torch")
+    register_post_import_hook(_save_from_any_device, "torch.distributed.checkpoint.filesystem")

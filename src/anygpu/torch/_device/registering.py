@@ -22,6 +22,7 @@ from anygpu.torch._device import (  # noqa: F401  (some only add their kernels)
     draws,
     filling,
     foreach,
+    library_patches,
     mixed_convolution,
     module,
     optimizers,
@@ -152,3 +153,4 @@ def register(device: Device | str | None = None, *, strict: bool = False) -> Non
     for function in (_run, patches.device_guard().type_.__func__, module.current_stream):
         _hide_from_dynamo(function)
     patches.apply()
+    library_patches.apply()
