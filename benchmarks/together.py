@@ -21,7 +21,7 @@ import time
 from pathlib import Path
 
 ROSTER = "ANYGPU_BENCHMARK_ROSTER"  # a file with each job's process group, and the lock of `alone`
-DRAIN_SECONDS = 0.2  # for the work that the paused jobs have queued
+DRAIN_SECONDS = 0.1  # for the work that the paused jobs have queued
 
 EIGHT_B, MIXTURE = "{models}/llama-3.1-8b.gguf", "{models}/qwen3-30b-a3b.gguf"
 SETS = {
