@@ -10,6 +10,7 @@ from random_arrays import assert_same, some_dtype, some_shape, twins
 import anygpu as ag
 from anygpu._ops import launch_cache
 from anygpu._ops.map import elementwise
+from anygpu._ops.sort import sort_rows
 
 pytestmark = pytest.mark.default_float32
 
@@ -174,3 +175,14 @@ def test_a_stored_element_is_seen_by_jit_and_grad():
     for _ in range(2):
         x[1] = 1.0
         assert jitted(ag.ones(3, device="cpu")).item() == 6
+
+
+@pytest.mark.parametrize("name", ["sort", "argsort"])
+def test_a_long_sort_is_planned_only_twice(monkeypatch, plans, name):
+    planned, passes = [], sort_rows._passes
+    monkeypatch.setattr(sort_rows, "_passes", lambda *x: planned.append(1) or passes(*x))
+    for seed in range(4):
+        values = np.random.default_rng(seed).standard_normal(300_000, np.float32)
+        got = getattr(ag, name)(ag.asarray(values, device="cpu"))
+        assert np.array_equal(np.asarray(got), getattr(np, name)(values, stable=True))
+    assert len(planned) == 2

@@ -140,7 +140,7 @@ def traced_stub(
         or any(not s.placeholder or s.extent or s.device is not given[0].device for s in made)
         or any(s.device is not given[0].device for s in given)
         or sum(s.size for s in made if s not in returned)
-        > max(_MOST_SCRATCH_BYTES, 2 * sum(s.size for s in given), *(2 * s.size for s in returned))
+        > max(_MOST_SCRATCH_BYTES, 3 * sum(s.size for s in given), *(3 * s.size for s in returned))
         or (shifts and (is_view or not all(array.size for array in arrays.values())))
     ):
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from anygpu._compiler import fused_io, terms
@@ -11,6 +11,7 @@ from anygpu._compiler.fused_io import Writer
 from anygpu._compiler.terms import Call, Input, Output, Result
 from anygpu._core import dtypes
 from anygpu._core.array import Array, allocate
+from anygpu._core.dtypes import DType
 from anygpu._core.kernel import launch
 from anygpu._integers import ceil_div
 from anygpu._ops.fast_paths import drawn, fast_path
@@ -74,15 +75,21 @@ def _by_digits(job: Sorting, device: Device) -> None:
     parts = ceil_div(length, span)
     grid = {"groups": (parts, rows), "workgroup": threads, "work": 64 * rows * length}
     keys, labels = job.keys, job.labels
+    counts = allocate((rows, BINS * parts), dtypes.int32, device)
+
+    @cache
+    def spare(what: str, dtype: DType, turn: int) -> Array:
+        """The passes take turns between two of each."""
+        return allocate((rows, length), dtype, device)
+
     for shift in range(0, 8 * order.digits, 8):
-        counts = allocate((rows, BINS * parts), dtypes.int32, device)
         launch(count(counts, order, keys, length, parts, span, shift, **grid))
         step = Sorting(order, keys, labels, job.sorted_keys, job.sorted_labels, rows, length)
         if shift < 8 * (order.digits - 1):
-            moved = allocate((rows, length), order.key_dtype, device)
+            moved = spare("keys", order.key_dtype, shift // 8 % 2)
             step.sorted_keys, keys = row_writer(moved), row_reader(moved)
             if job.sorted_labels is not None:
-                moved = allocate((rows, length), dtypes.int32, device)
+                moved = spare("labels", dtypes.int32, shift // 8 % 2)
                 step.sorted_labels, labels = row_writer(moved), row_reader(moved)
         launch(scatter(step, cumsum(counts, 1, dtypes.int32), parts, span, shift, **grid))
 
