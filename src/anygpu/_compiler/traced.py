@@ -232,7 +232,8 @@ class Traced:
     def _spread_doubts(self, storages: list[Storage]) -> None:
         written = [storages[number] for number in self._written] + self._captured_written
         for device in self.plan.devices:
-            read, here = ([s for s in group if s.device is device] for group in (storages, written))
+            read = [storage for storage in storages if storage.device is device]
+            here = [storage for storage in written if storage.device is device]
             device._errors.spread(read, here, self._reports_errors)
 
     def _replay(self, storages: list[Storage], starts: list[int]) -> None:

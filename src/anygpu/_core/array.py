@@ -426,7 +426,9 @@ class Array:
                 return
             except (TypeError, ValueError, IndexError, NotImplementedError):
                 pass
-        if _is_basic(key):
+        if key is Ellipsis:
+            function_named("assign")(self._view(self._layout), value)
+        elif _is_basic(key):
             function_named("assign")(self._view(self._layout.indexed(key)), value)
         else:
             function_named("set_item")(self, key, value)

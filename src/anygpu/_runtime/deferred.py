@@ -58,7 +58,8 @@ class DeferredErrors:
         if self._storage._span is None:
             with self._device._locked:
                 self._storage.place(self._device._pool)  # it outlives any other allocator
-        return self._storage.span._replace(size=_WORD_BYTES)
+        allocation, offset, _ = self._storage.span
+        return Span(allocation, offset, _WORD_BYTES)
 
     def expect(self, driver: Driver) -> None:
         """Precedes each launch that may report."""
@@ -94,7 +95,8 @@ class DeferredErrors:
         if len(found) == 1 and not (only := (*found,))[0].settled:  # as in every training step
             for storage in written:
                 old = storage.doubts
-                storage.doubts = only if not old or old == only else _unsettled(found, old)
+                is_alone = not old or old == only or (len(old) == 1 and old[0].settled)
+                storage.doubts = only if is_alone else _unsettled(found, old)
         elif found:
             merged: dict[tuple[Pending, ...], tuple[Pending, ...]] = {}  # most have the same
             for storage in written:
@@ -117,10 +119,10 @@ class DeferredErrors:
             for pending in {own, *storage.doubts}
             if pending and not pending.settled and (pending is self._holder or pending.saved)
         ]
-        spans = [
-            (p.saved.span if p.saved and p is not self._holder else self.word)._replace(size=4)
-            for p, _ in watched
+        found = [
+            p.saved.span if p.saved and p is not self._holder else self.word for p, _ in watched
         ]
+        spans = [Span(allocation, offset, 4) for allocation, offset, _ in found]
 
         def check(words: list[Bytes]) -> None:
             error = None

@@ -346,15 +346,18 @@ class Device:
             self._queued_work, self._worth_starting = 0.0, _WORTH_STARTING
             wait = driver.download(spans + words)
 
-        @_noting_loss
-        def finish(device: Device) -> Bytes:
-            with device._locked:
-                data, *found = wait()
-                if check is not None:
-                    check(found)
+        def finish() -> Bytes:
+            try:
+                with self._locked:
+                    data, *found = wait()
+                    if check is not None:
+                        check(found)
+            except DeviceLostError as error:
+                self._note_loss(error)
+                raise
             return data[lead : lead + size]
 
-        return functools.partial(finish, self)
+        return finish
 
     @_noting_loss
     def flush(self) -> None:

@@ -294,9 +294,11 @@ def assign(target: Array, values: Any) -> None:
     if from_host and target._layout.is_dense and not is_tracing() and not current_tapes():
         storage, offset, size, _ = target._binding()
         if offset % 4 == size % 4 == 0:
-            data = np.ascontiguousarray(_host_values(as_numpy(values), target.dtype))
-            span = Span(storage.span.allocation, storage.span.offset + offset, size)
-            target.device._upload(span, data.reshape(-1).view(np.uint8))
+            if type(values) is not np.ndarray or values.dtype != target.dtype:
+                values = _host_values(as_numpy(values), target.dtype)
+            allocation, start, _ = storage.span
+            data = values.ravel().view(np.uint8)
+            storage.device._upload(Span(allocation, start + offset, size), data)
             return
     cached_call(assign, (target, values), _write, target, values)
 
