@@ -56,6 +56,7 @@ class Work(NamedTuple):
     at_once: int  # runs that an invocation stores together, so that their loads overlap
     ragged: bool = False  # whether the depth may not be whole steps
     results: int = 1  # with two right factors, two results meet in the epilogue
+    stages_first: bool = False  # only for whole steps, with one stage and a prefetch
 
 
 @struct
@@ -112,6 +113,25 @@ def _k_loop(work: Work, inner: InnerProduct, cells: Buffer[Any]) -> Sums:
 
 
 @helper
+def _staging_first(work: Work, inner: InnerProduct, cells: Buffer[Any]) -> Sums:
+    """As `_k_loop`, but a turn starts by staging, so that the code for it is there only once."""
+    depth, loaders = inner.tile.depth, work.loaders
+
+    def fetch(start: int) -> list[Any]:
+        return [loader.fetch(start) for loader in loaders[::-1]][::-1]
+
+    fetched, sums = fetch(work.first), inner.zeros()
+    for start in range(work.first, work.end, depth):
+        barrier()
+        pairs = zip(loaders, fetched, strict=True)
+        held = [loader.stage(own, start, cells, 0, True) for loader, own in pairs]
+        barrier()
+        fetched = fetch(start + depth)
+        sums = inner.add(sums, cells, 0, held)
+    return sums
+
+
+@helper
 def _epilogue(work: Work, inner: InnerProduct, sums: Sums, cells: Buffer[Any]) -> None:
     """The sums pass through shared memory, so that neighbours store neighbouring results.
 
@@ -151,4 +171,5 @@ def matmul(job: Job, inner: Const[InnerProduct]) -> None:
     if job.is_idle():
         return
     cells, work = shared(inner.cell, inner.shared_cells), job.work(inner)
-    _epilogue(work, inner, _k_loop(work, inner, cells), cells)
+    k_loop = _staging_first if work.stages_first else _k_loop
+    _epilogue(work, inner, k_loop(work, inner, cells), cells)
