@@ -1,6 +1,7 @@
 """`torch.autocast` on the device."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ def test_it_casts_for_the_operators_that_cuda_does():
 
     names = torch._C._dispatch_get_all_op_names()
     # Other libraries add their own, and named tensors are gone from later releases.
-    names = [name for name in names if name.startswith("aten::") and "imname" not in name]
+    names = [name for name in names if re.match(r"aten::(?!.*(imname|\.names))", name)]
     names = [name for name in names if casts(name, "CUDA")]
     parts_of_others = "cudnn", "_thnn", "flash", "deprecated"
     missing = [name for name in names if not casts(name, "PrivateUse1")]
