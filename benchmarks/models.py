@@ -38,7 +38,7 @@ from anygpu.llm._synthetic import SHAPES, write_model
 from anygpu.nn._sampling_settings import sampling_settings
 
 CHECKED_ROWS = 32  # the last of a prompt
-CHECKED_STEPS = 8
+CHECKED_STEPS = 48  # so that a run of near ties between experts cannot set the median
 NMSE_LIMIT = 1e-3
 PEER_WARM_UPS = 2
 PROMPT = 512
@@ -256,10 +256,10 @@ def in_waves(rows, folder):
     yield wave
 
 
-def timed(suites, options):
+def timed(rows, options):
     """Each row, with our speeds and the peer's."""
-    rows, peers = list(dict.fromkeys(row for rows in suites.values() for row in rows)), {}
-    for wave in in_waves(rows, options.folder):
+    peers = {}
+    for wave in in_waves(rows, options.folder) if rows else ():
         with ExitStack() as stack:
             workers = {row: stack.enter_context(processes(1)) for row in wave}
             sizes = {r: (r.file(options.folder), 64 if r.device == "cpu" else 128) for r in wave}
@@ -296,22 +296,24 @@ def main():
         suite: [row for row in SUITES[suite] if re.search(options.match, row.label)]
         for suite in options.suites
     }
-    if not any(suites.values()):
+    rows = list(dict.fromkeys(row for own in suites.values() for row in own))
+    if not rows:
         parser.error(f"no row matches {options.match!r}")
     options.folder.mkdir(parents=True, exist_ok=True)
     checked = check(suites, options.folder, options.peer)
     for row, nmse in checked.items():
         figures = ", ".join(f"{name} NMSE {value:.1e}" for name, value in nmse.items())
         print(f"{row.label} on {row.device}: {figures}", flush=True)
-    if not all(value <= NMSE_LIMIT for nmse in checked.values() for value in nmse.values()):
-        raise SystemExit(f"an NMSE is over {NMSE_LIMIT}, so times would not count")
-    for row, speeds in timed(suites, options):
+    right = {row for row, nmse in checked.items() if all(v <= NMSE_LIMIT for v in nmse.values())}
+    for row, speeds in timed([row for row in rows if row.shortened in right], options):
         size = bytes_read(row.file(options.folder))
         result = row._asdict() | speeds | {"nmse": checked[row.shortened], "bytes": size}
         print(report.line(result), f"after {time.perf_counter() - started:.0f} s", flush=True)
-        for suite in (suite for suite, rows in suites.items() if row in rows):
+        for suite in (suite for suite, own in suites.items() if row in own):
             save(suite, result)
     report.publish()
+    if wrong := [row.label for row in rows if row.shortened not in right]:
+        raise SystemExit(f"not timed, for an NMSE over {NMSE_LIMIT}: {'; '.join(wrong)}")
 
 
 if __name__ == "__main__":
