@@ -104,17 +104,15 @@ def steps(c: ag.Array, a: ag.Array, b: ag.Array) -> dict[str, Callable[[], None]
 
 
 def seconds_for(step: Callable[[], None]) -> float:
-    """Calls only queue work, so the clock stops after `synchronize`. `jit` keeps Python out."""
+    """Calls only queue work, so the clock stops after `synchronize`. `jit` keeps Python out.
 
-    @ag.jit
-    def repeated() -> None:
-        for _ in range(CALLS):
-            step()
-
-    times = []
+    The loop is outside `jit`, which would compute equal products only once.
+    """
+    replay, times = ag.jit(step), []
     for _ in range(1 + ROUNDS):
         began = time.perf_counter()
-        repeated()
+        for _ in range(CALLS):
+            replay()
         ag.synchronize()
         times.append(time.perf_counter() - began)
     return statistics.median(times[1:]) / CALLS
