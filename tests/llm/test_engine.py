@@ -112,7 +112,7 @@ def test_a_token_takes_one_submit_and_six_barriers_a_layer(device, tmp_path):
     barriers = []
     for layers in (1, 3):
         path = write_model(tmp_path / f"{layers}.gguf", types="Q4_K_M", layers=layers)
-        model = llm.load(path, device)
+        model = llm.load(path, device, draft=None)  # an accepted draft would save a submit
         assert len(list(model.generate([1], 2))) == 2
         step = engine_of(model).step(engine_of(model).bucket(1, 1))
         (recording,) = step.run._last_plan.recordings

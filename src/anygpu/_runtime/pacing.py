@@ -59,7 +59,7 @@ def _seconds(driver: Driver, word: _Word, rows: int) -> float:
 
 
 def measured_work(device: Device, driver: Driver) -> float:
-    """Each trial is at most four times as long as one that was short. The caller holds the device.
+    """Trials grow until one is long enough, fourfold only while short. The caller holds the device.
 
     A busy machine can only make the device seem slower, so the best rate ever seen is kept.
     """
