@@ -222,3 +222,21 @@ def test_rounded_convolution_gives_way_where_it_loses_its_race(
     found = nn.conv2d(*(ag.asarray(host, device=device) for host in hosts), precision=precision)
     np.testing.assert_array_equal(found, np.einsum("nchw,fcij->nfhw", *hosts))
     assert multiplied_with(driver) == arithmetic
+
+
+def test_a_trace_weighs_tiles_once_for_each_size_and_format(gpus, monkeypatch):
+    (device, _), random = gpus["RDNA2"], np.random.default_rng(0)
+    layers = [(rows, type) for rows in (16, 48) for type in ("Q4_0", "Q8_0")] * 2
+
+    def drawn(rows):
+        return ag.asarray(random.standard_normal((rows, 64), "f4"), device=device)
+
+    x, weights = drawn(21), [quant.quantize(drawn(rows), type) for rows, type in layers]
+    for weight in weights[:2]:
+        nn.linear(x, weight)  # probes plan products of their own
+    weighed, plans = [], tiler.plans
+    monkeypatch.setattr(tiler, "plans", lambda *given: weighed.append(given) or plans(*given))
+    results = ag.jit(lambda x: [nn.linear(x, weight) for weight in weights])(x)
+    assert len(weighed) == len(set(layers))
+    for result, weight in zip(results, weights, strict=True):
+        assert nmse(np.asarray(result), np.asarray(x) @ np.asarray(weight.dequantize()).T) < 1e-4

@@ -21,7 +21,7 @@ from anygpu.lang import Buffer, f16, f32, global_id, i32, u32, unroll
 from anygpu.lang._function import Function
 from anygpu.lang._ir import Type
 from anygpu.lang._target import Target
-from anygpu.nn._experts import gemm
+from anygpu.nn._linear import gemm
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from anygpu._compiler.terms import Output
 from anygpu._core.array import Array
 from anygpu._core.operator import derive_once
 from anygpu._integers import ceil_div
-from anygpu._ops.gemm import kernel, tiler
+from anygpu._ops.gemm import kernel
 from anygpu._ops.gemm.inner_products import InnerProduct
 from anygpu._ops.gemm.kernel import Job, Work
 from anygpu._ops.gemm.tiler import Bounds, Plan, Sizes
@@ -22,7 +22,7 @@ from anygpu.lang import Const, group_id, struct
 from anygpu.nn._experts.grouping import Batches
 from anygpu.nn._experts.kernels import Pairs, Stack
 from anygpu.nn._experts.products import BatchedMatVec, ExpertProduct
-from anygpu.nn._linear.gemm import as_float16, offers, staged_float16, takes_matrix_units
+from anygpu.nn._linear.gemm import as_float16, packed_plans, staged_float16, takes_matrix_units
 from anygpu.nn._linear.loaders import Tokens, packed_work
 from anygpu.nn._linear.operator import is_tiled, may_round, staged_form
 from anygpu.nn._linear.staging import Form, Staged
@@ -77,7 +77,7 @@ class _Tiled(ExpertProduct):
         depth = weight._chunks * format.chunk
         pairs = math.ceil(_UNEVEN * self.ids.size / experts)
         sizes = Sizes(experts, pairs, rows * len(self.weights), depth)
-        return tiler.plans(device, offers(device, format, form), sizes, Bounds(1))
+        return packed_plans(device, format, form, sizes, Bounds(1))
 
     def _gemm(self, x: Staged, inner: InnerProduct, commands: list[Command]) -> list[Command]:
         rows, batches = self.weights[0].shape[1], self._batches(inner.tile.rows, commands)

@@ -147,12 +147,22 @@ def offers(device: Device, format: Format, form: Form) -> list[Offer]:
     return []
 
 
+def packed_plans(
+    device: Device, format: Format, form: Form, sizes: Sizes, bounds: Bounds
+) -> list[Plan]:
+    """Weighed once in a trace, since a model's layers repeat the same few problems."""
+    key = "plans", device.capabilities, format, form, sizes, bounds
+    return derive_once(
+        key, [], lambda: tiler.plans(device, offers(device, format, form), sizes, bounds)
+    )
+
+
 def _plans(product: Product, form: Form) -> list[Plan]:
     weight, device, tokens = product.weights[0], product.x.device, product.rows
     format, rows = weight._format, weight.shape[0]
     sizes = Sizes(1, tokens, rows * len(product.weights), weight._chunks * format.chunk)
     most = min(_MOST_SPLITS, binding_limit(device) // (4 * tokens * rows))
-    return tiler.plans(device, offers(device, format, form), sizes, Bounds(most, unit=format.chunk))
+    return packed_plans(device, format, form, sizes, Bounds(most, unit=format.chunk))
 
 
 @dataclass(eq=False)
@@ -183,7 +193,8 @@ class MatMul(Product):
 
 
 def takes_matrix_units(device: Device, format: Format) -> bool:
-    return bool(offers(device, format, Form.FLOAT16))
+    key = "takes matrix units", device.capabilities, format
+    return derive_once(key, [], lambda: bool(offers(device, format, Form.FLOAT16)))
 
 
 def staged_float16(x: Array) -> Staged:
